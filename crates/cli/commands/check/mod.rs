@@ -1,0 +1,8 @@
+//! `prec check`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`prec check` is not built yet")
+}

@@ -1,0 +1,8 @@
+//! `prec list`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`prec list` is not built yet")
+}

@@ -1,0 +1,8 @@
+//! `prec record`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`prec record` is not built yet")
+}

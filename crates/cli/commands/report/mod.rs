@@ -1,0 +1,8 @@
+//! `prec report`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`prec report` is not built yet")
+}

@@ -1,0 +1,69 @@
+//! The `prec` command: arguments, messages and the wiring of the libraries.
+
+mod commands;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use commands::{archive, check, dump, list, manual, record, report, unwind};
+
+/// A sampling profiler: whole stacks without frame pointers, on and off the CPU, in a small perf.data
+#[derive(Parser)]
+#[command(name = "prec", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  prec record -- make -j8              Profile a command and its children
+  prec record -a --duration 10         Profile the whole machine for ten seconds
+  prec record --off-cpu -p 1234        See where a running process waits
+  prec report                          Show where the time went
+  prec record -o profile.svg -- ./app  Go straight to a flame graph";
+
+#[derive(Subcommand)]
+enum Command {
+    Record(Box<record::Args>),
+    Report(report::Args),
+    Unwind(unwind::Args),
+    Dump(dump::Args),
+    List(list::Args),
+    Check(check::Args),
+    Archive(archive::Args),
+    Completions(manual::CompletionsArgs),
+    Man(manual::ManArgs),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Record(args) => record::run(*args),
+        Command::Report(args) => report::run(args),
+        Command::Unwind(args) => unwind::run(args),
+        Command::Dump(args) => dump::run(args),
+        Command::List(args) => list::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Archive(args) => archive::run(args),
+        Command::Completions(args) => manual::completions(args),
+        Command::Man(args) => manual::man(args),
+    };
+    result.unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        // With stderr gone too, the exit status is all that is left to say.
+        let _ = writeln!(io::stderr(), "prec: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// A reader such as `head` has seen enough. `prec record` reports this itself, as there it costs data.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

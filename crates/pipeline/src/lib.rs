@@ -1,0 +1,1 @@
+//! Follows tasks through a record stream, unwinds its samples and accounts for waits.

@@ -1,0 +1,1 @@
+//! Finds binaries and debug files, and names addresses.

@@ -1,0 +1,1 @@
+//! What the tests share: skipping, building fixtures and running perf.

@@ -1,0 +1,1 @@
+//! Turns registers and stack bytes into call chains.
