@@ -1,1 +1,24 @@
-//! Finds binaries and debug files, and names addresses.
+//! Finds the binaries behind a recording, keeps those that will not last, and names addresses.
+//!
+//! Every path and every byte here may come from a hostile process, and the caller is often root.
+//! Nothing in this crate opens a FIFO or a device, and a file of the wrong build is never returned.
+
+mod binary;
+mod build_id;
+mod cache;
+mod debug_file;
+mod finder;
+mod jit_keeper;
+mod kernel;
+mod mapped;
+mod open;
+mod sigbus;
+mod vdso;
+
+pub use binary::{Binary, Origin, SharedBytes};
+pub use build_id::BuildId;
+pub use cache::{Cache, StoreError};
+pub use finder::{FileId, Finder, Missing, Wanted};
+pub use jit_keeper::JitKeeper;
+pub use kernel::{kernel_build_id, module_build_id};
+pub use mapped::MappedFile;

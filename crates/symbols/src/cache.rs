@@ -1,0 +1,240 @@
+//! perf's build-id cache.
+//!
+//! A file recorded as PATH lives at `PATH/ID/elf` under the cache (`vdso` and `kallsyms` for those
+//! two), and is found through the link `.build-id/XX/REST` to its directory.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::finder::without_deleted;
+use crate::open::{plain_components, read_regular};
+use crate::{Binary, BuildId, Origin, kernel, vdso};
+
+const KERNEL: &str = "[kernel.kallsyms]";
+/// Beside `kallsyms`: the boot and the modules that the copy describes.
+const LAYOUT: &str = "layout";
+
+/// Why something was not put into the cache.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StoreError {
+    /// The cache is indexed by build id.
+    #[error("it has no build id (link it with -Wl,--build-id)")]
+    NoBuildId,
+    /// The file was truncated while in use.
+    #[error("it was truncated while in use")]
+    Damaged,
+    /// The copy would pass [`Cache::BUDGET`], or nearly fill the disk.
+    #[error("it is too large for the space left in the build-id cache")]
+    TooLarge,
+    /// Reading or writing failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// A build-id cache in perf's layout. Clones share one budget.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+    written: Arc<AtomicU64>,
+}
+
+impl Cache {
+    /// The most bytes that one `Cache` value adds, since profiled processes choose what is copied.
+    pub const BUDGET: u64 = 4 << 30;
+    /// A copy never takes the last of the disk, which the recording may need.
+    const RESERVE: u64 = 64 << 20;
+
+    /// The cache at `root`, which is created by the first store.
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self {
+            root: root.into(),
+            written: Arc::default(),
+        }
+    }
+
+    /// The cache that perf uses: `$PERF_BUILDID_DIR`, or else `~/.debug`.
+    pub fn of_user() -> Option<Self> {
+        let var = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let home = || Some(Path::new(&var("HOME")?).join(".debug"));
+        let root = var("PERF_BUILDID_DIR").map(PathBuf::from).or_else(home)?;
+        Some(Self::new(root))
+    }
+
+    /// The cache's directory.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(crate) fn candidates(&self, id: BuildId, name: &str) -> impl Iterator<Item = PathBuf> {
+        id.spellings().flat_map(move |hex| {
+            let link = self.link(&hex);
+            // Before Linux 4.8, perf made the link point at the file itself.
+            let old = (name != "debug").then(|| link.clone());
+            std::iter::once(link.join(name)).chain(old)
+        })
+    }
+
+    fn link(&self, hex: &str) -> PathBuf {
+        self.root.join(".build-id").join(&hex[..2]).join(&hex[2..])
+    }
+
+    /// Keeps a copy of a binary or vdso that was mapped as `recorded_path`, unless the cache has
+    /// this build already. Returns the path of the copy.
+    pub fn store(&self, recorded_path: &Path, binary: &Binary) -> Result<PathBuf, StoreError> {
+        let is_vdso = recorded_path == Path::new(vdso::NAME);
+        self.store_elf(recorded_path, binary, if is_vdso { "vdso" } else { "elf" })
+    }
+
+    /// Like [`store`](Self::store), for the debug file of the binary mapped as `recorded_path`.
+    pub fn store_debug(&self, recorded_path: &Path, debug: &Binary) -> Result<PathBuf, StoreError> {
+        self.store_elf(recorded_path, debug, "debug")
+    }
+
+    fn store_elf(&self, path: &Path, binary: &Binary, name: &str) -> Result<PathBuf, StoreError> {
+        let id = binary.build_id().ok_or(StoreError::NoBuildId)?;
+        let copy = self.link(&id.to_string()).join(name);
+        if Binary::open(&copy, Origin::Cache).is_ok_and(|old| old.build_id() == Some(id)) {
+            return Ok(copy);
+        }
+        self.reserve(binary.bytes().len() as u64)?;
+        let (entry, relative) = self.make_entry(path, id)?;
+        replace_file(&entry, name.as_ref(), |file| {
+            // The kernel answers EFAULT, not SIGBUS, when it is the one to meet a missing page.
+            match file.write_all(binary.bytes()) {
+                Err(e) if Errno::from_io_error(&e) == Some(Errno::FAULT) => {
+                    Err(StoreError::Damaged)
+                }
+                Err(error) => Err(error.into()),
+                // `cp` over a file rewrites it in place, under our mapping.
+                Ok(()) if binary.is_damaged() || BuildId::of_elf(binary.bytes()) != Some(id) => {
+                    Err(StoreError::Damaged)
+                }
+                Ok(()) => Ok(()),
+            }
+        })?;
+        self.make_link(id, &relative)?;
+        Ok(copy)
+    }
+
+    /// Keeps the running kernel's symbols, and returns the path of the copy.
+    ///
+    /// Reading them is slow, so nothing is done while the copy is of this boot and these modules.
+    pub fn store_kallsyms(&self) -> Result<PathBuf, StoreError> {
+        let id = kernel::kernel_build_id().ok_or(StoreError::NoBuildId)?;
+        let dir = self.root.join(KERNEL).join(id.to_string());
+        let layout = kernel::layout()?;
+        let stored = read_regular(&dir.join(LAYOUT), 1 << 20);
+        if stored.is_ok_and(|old| old == layout.as_bytes()) && dir.join("kallsyms").is_file() {
+            return Ok(dir.join("kallsyms"));
+        }
+        let (layout, text) = kernel::read_steadily(kernel::layout, kernel::read_kallsyms)?;
+        let (entry, _) = self.make_entry(Path::new(KERNEL), id)?;
+        let copy = self.store_kallsyms_text(id, &text)?;
+        replace_file(&entry, LAYOUT.as_ref(), |f| f.write_all(layout.as_bytes()))?;
+        Ok(copy)
+    }
+
+    /// Keeps `text` as the symbols of the kernel `id`, and returns the path of the copy.
+    pub fn store_kallsyms_text(&self, id: BuildId, text: &[u8]) -> Result<PathBuf, StoreError> {
+        self.reserve(text.len() as u64)?;
+        let (entry, relative) = self.make_entry(Path::new(KERNEL), id)?;
+        let _ = rustix::fs::unlinkat(&entry, LAYOUT, AtFlags::empty());
+        replace_file(&entry, "kallsyms".as_ref(), |file| file.write_all(text))?;
+        self.make_link(id, &relative)?;
+        Ok(self.root.join(relative).join("kallsyms"))
+    }
+
+    pub(crate) fn reserve(&self, size: u64) -> Result<(), StoreError> {
+        std::fs::create_dir_all(&self.root)?;
+        let disk = rustix::fs::statvfs(&self.root).map_err(io::Error::from)?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        // Some filesystems, such as ramfs, report no size at all.
+        if disk.f_blocks != 0 && size.saturating_add(Self::RESERVE) > free {
+            return Err(StoreError::TooLarge);
+        }
+        let add = |sum: u64| sum.checked_add(size).filter(|&sum| sum <= Self::BUDGET);
+        let reserved = self.written.fetch_update(Relaxed, Relaxed, add);
+        reserved.map(drop).map_err(|_| StoreError::TooLarge)
+    }
+
+    /// Makes the directory of a build. Returns it, with its path relative to the root.
+    fn make_entry(&self, recorded_path: &Path, id: BuildId) -> io::Result<(OwnedFd, PathBuf)> {
+        const MAX_PATH: usize = 1024;
+        let make = |parent: &Path| {
+            let relative = parent.join(id.to_string());
+            Ok((self.make_dirs(&relative)?, relative))
+        };
+        if recorded_path == Path::new(KERNEL) || recorded_path == Path::new(vdso::NAME) {
+            return make(recorded_path);
+        }
+        let plain: PathBuf = plain_components(without_deleted(recorded_path)).collect();
+        let name = plain.as_os_str().as_bytes();
+        // Names such as .build-id and [kernel.kallsyms] are the cache's own.
+        let usable = !matches!(name.first(), None | Some(b'.' | b'[')) && name.len() <= MAX_PATH;
+        match usable.then(|| make(&plain)) {
+            Some(Ok(entry)) => Ok(entry),
+            _ => make(Path::new("[other]")),
+        }
+    }
+
+    /// Makes directories under the root without following any link.
+    pub(crate) fn make_dirs(&self, relative: &Path) -> io::Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        std::fs::create_dir_all(&self.root)?;
+        let root = rustix::fs::open(&self.root, flags, Mode::empty())?;
+        plain_components(relative).try_fold(root, |parent, name| {
+            match rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)) {
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(error) => return Err(error.into()),
+            }
+            let flags = flags | OFlags::NOFOLLOW;
+            Ok(rustix::fs::openat(parent, name, flags, Mode::empty())?)
+        })
+    }
+
+    fn make_link(&self, id: BuildId, entry: &Path) -> io::Result<()> {
+        let hex = id.to_string();
+        let dir = self.make_dirs(&Path::new(".build-id").join(&hex[..2]))?;
+        let temporary = temporary_name();
+        rustix::fs::symlinkat(Path::new("../..").join(entry), &dir, &temporary)?;
+        rustix::fs::renameat(&dir, &temporary, &dir, &hex[2..]).map_err(|error| {
+            let _ = rustix::fs::unlinkat(&dir, &temporary, AtFlags::empty());
+            error.into()
+        })
+    }
+}
+
+fn temporary_name() -> String {
+    use std::hash::BuildHasher;
+    format!(".prec-{:016x}", std::hash::RandomState::new().hash_one(0))
+}
+
+/// Puts a new file at `name` in one step, in place of any file or link there. Only its owner can
+/// read it, since the source may have been private.
+pub(crate) fn replace_file<E: From<io::Error>>(
+    dir: &OwnedFd,
+    name: &OsStr,
+    fill: impl FnOnce(&mut File) -> Result<(), E>,
+) -> Result<(), E> {
+    let temporary = temporary_name();
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let created = rustix::fs::openat(dir, &temporary, flags, Mode::RUSR | Mode::WUSR);
+    let mut file = File::from(created.map_err(io::Error::from)?);
+    let result = fill(&mut file).and_then(|()| {
+        Ok(rustix::fs::renameat(dir, &temporary, dir, name).map_err(io::Error::from)?)
+    });
+    if result.is_err() {
+        let _ = rustix::fs::unlinkat(dir, &temporary, AtFlags::empty());
+    }
+    result
+}

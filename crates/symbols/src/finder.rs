@@ -1,0 +1,333 @@
+//! Finds the file behind a mapping.
+
+use std::ffi::OsStr;
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use crate::open::{Located, under};
+use crate::{Binary, BuildId, Cache, MappedFile, Origin, vdso};
+
+/// A file as a mapping record identifies it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    /// The major number of its device.
+    pub major: u32,
+    /// The minor number of its device.
+    pub minor: u32,
+    /// Its inode number.
+    pub inode: u64,
+    /// Tells apart files that had the same inode number in turn. Zero if unknown.
+    pub generation: u64,
+}
+
+/// What is known about a mapped file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Wanted<'a> {
+    /// The name in the mapping record.
+    pub path: &'a Path,
+    /// When known, it alone decides whether a file is the right one.
+    pub build_id: Option<BuildId>,
+    /// Decides when there is no build id.
+    pub file_id: Option<FileId>,
+    /// The addresses of the mapping.
+    pub range: Option<Range<u64>>,
+    /// A process on this machine that made the mapping and may still have it.
+    pub live_pid: Option<u32>,
+}
+
+impl<'a> Wanted<'a> {
+    /// A file of which only the recorded name is known so far.
+    pub fn new(path: &'a Path) -> Self {
+        Self {
+            path,
+            build_id: None,
+            file_id: None,
+            range: None,
+            live_pid: None,
+        }
+    }
+}
+
+/// Why a binary cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Missing {
+    /// There is no such file.
+    #[error("not found")]
+    NotFound,
+    /// The file is another build.
+    #[error("the file there is another build than {wanted}")]
+    WrongBuild {
+        /// The recorded id.
+        wanted: BuildId,
+        /// The id of the file that was found.
+        found: Option<BuildId>,
+    },
+    /// No build id was recorded, and the file is not the inode that was mapped.
+    #[error("the file there is not the one that was mapped, and no build id was recorded")]
+    Replaced,
+    /// The file is not an ELF file.
+    #[error("not an ELF file")]
+    NotElf,
+    /// The file cannot be read, for the given reason.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
+impl From<io::Error> for Missing {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Self::NotFound,
+            _ => Self::Unreadable(error.to_string()),
+        }
+    }
+}
+
+/// Knows the places where binaries and debug files may be. It never uses the network.
+#[derive(Debug)]
+pub struct Finder {
+    symfs: Option<PathBuf>,
+    caches: Vec<Cache>,
+    debug_dirs: Vec<PathBuf>,
+    same_kernel: bool,
+    own_vdso: OnceLock<Option<Binary>>,
+    /// The vdso of 32-bit processes, remembered for those that exit before they can be read.
+    compat_vdso: OnceLock<Binary>,
+}
+
+impl Default for Finder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Finder {
+    /// Looks at recorded paths, in the user's build-id cache and in /usr/lib/debug.
+    pub fn new() -> Self {
+        Self {
+            symfs: None,
+            caches: Cache::of_user().into_iter().collect(),
+            debug_dirs: vec!["/usr/lib/debug".into()],
+            same_kernel: false,
+            own_vdso: OnceLock::new(),
+            compat_vdso: OnceLock::new(),
+        }
+    }
+
+    /// Looks under `root` first, for paths, `.debug` (a cache) and `usr/lib/debug`.
+    ///
+    /// Outside it, only a file with the recorded build id is then accepted.
+    pub fn with_symfs(mut self, root: impl Into<PathBuf>) -> Self {
+        let root = root.into();
+        self.caches.insert(0, Cache::new(root.join(".debug")));
+        self.debug_dirs.insert(0, root.join("usr/lib/debug"));
+        self.symfs = Some(root);
+        self
+    }
+
+    /// Looks in `cache` before the other caches.
+    pub fn with_cache(mut self, cache: Cache) -> Self {
+        self.caches.insert(0, cache);
+        self
+    }
+
+    /// Looks in `dir`, which is laid out like /usr/lib/debug, before the other debug directories.
+    pub fn with_debug_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.debug_dirs.insert(0, dir.into());
+        self
+    }
+
+    /// Says that the recording comes from the running kernel, so that our own vdso will do for one
+    /// whose build id was not recorded.
+    pub fn with_same_kernel(mut self, same: bool) -> Self {
+        self.same_kernel = same;
+        self
+    }
+
+    /// Finds the file that was mapped, or else says what is wrong with the nearest miss.
+    pub fn find(&self, wanted: &Wanted<'_>) -> Result<Binary, Missing> {
+        if wanted.path == Path::new(vdso::NAME) {
+            return self.find_vdso(wanted);
+        }
+        let mut why = Missing::NotFound;
+        let mut attempt = |path: &Path, origin, check| match load(path, origin, wanted, check) {
+            Ok(binary) => Some(binary),
+            Err(error) => {
+                // map_files is closed to ordinary users, which says nothing about the file.
+                if why == Missing::NotFound && origin != Origin::Process {
+                    why = error;
+                }
+                None
+            }
+        };
+        let path = without_deleted(wanted.path);
+        let in_process = wanted.live_pid.and_then(|pid| {
+            process_paths(pid, wanted).find_map(|p| attempt(&p, Origin::Process, Check::Inode))
+        });
+        in_process
+            .or_else(|| {
+                let root = self.symfs.as_ref()?;
+                // Like perf, accept a flat directory of binaries too, but only by build id.
+                let flat = wanted.build_id.and(path.file_name());
+                std::iter::once(under(root, path))
+                    .chain(flat.map(|name| root.join(name)))
+                    .find_map(|path| attempt(&path, Origin::Path, Check::Nothing))
+            })
+            .or_else(|| {
+                let allowed = self.symfs.is_none() || wanted.build_id.is_some();
+                (allowed && path.is_absolute())
+                    .then(|| attempt(path, Origin::Path, Check::InodeAndDevice))?
+            })
+            .or_else(|| self.by_build_id(wanted.build_id?))
+            .ok_or(why)
+    }
+
+    fn by_build_id(&self, id: BuildId) -> Option<Binary> {
+        let cached = self.cached(id, "elf").map(|path| (path, Origin::Cache));
+        let linked = self.in_debug_dirs(id, "");
+        cached
+            .chain(linked.map(|path| (path, Origin::DebugDirectory)))
+            .find_map(|(path, origin)| Binary::open(&path, origin).ok()?.of_build(id).ok())
+    }
+
+    fn find_vdso(&self, wanted: &Wanted<'_>) -> Result<Binary, Missing> {
+        let native = wanted.range.as_ref().is_none_or(vdso::is_native);
+        let accept = |binary: &Binary| match wanted.build_id {
+            Some(id) => binary.build_id() == Some(id),
+            None => true,
+        };
+        let trusted = wanted.live_pid.is_some() || self.same_kernel;
+        if native
+            && (trusted || wanted.build_id.is_some())
+            && let Some(own) = self.own_vdso.get_or_init(vdso::own)
+            && accept(own)
+        {
+            return Ok(own.clone());
+        }
+        if let (Some(pid), Some(range)) = (wanted.live_pid, &wanted.range) {
+            let read = vdso::of_process(pid, range).ok();
+            if let Some(binary) = read.or_else(|| self.compat_vdso.get().cloned())
+                && accept(&binary)
+            {
+                self.compat_vdso.get_or_init(|| binary.clone());
+                return Ok(binary);
+            }
+        }
+        let id = wanted.build_id.ok_or(Missing::NotFound)?;
+        self.cached(id, "vdso")
+            .find_map(|path| Binary::open(&path, Origin::Cache).ok()?.of_build(id).ok())
+            // One recorded id stands for every "[vdso]", so it may be that of the other word size.
+            .filter(|binary| {
+                let is_64 = binary.bytes().get(4) == Some(&2);
+                (wanted.range.as_ref()).is_none_or(|r| is_64 == (r.start > u64::from(u32::MAX)))
+            })
+            .ok_or(Missing::NotFound)
+    }
+
+    /// Where the caches would keep the file `name` of a build.
+    pub(crate) fn cached(&self, id: BuildId, name: &str) -> impl Iterator<Item = PathBuf> {
+        self.caches.iter().flat_map(move |c| c.candidates(id, name))
+    }
+
+    pub(crate) fn in_debug_dirs(&self, id: BuildId, suffix: &str) -> impl Iterator<Item = PathBuf> {
+        self.debug_dirs.iter().flat_map(move |dir| {
+            id.spellings()
+                .map(move |hex| dir.join(format!(".build-id/{}/{}{suffix}", &hex[..2], &hex[2..])))
+        })
+    }
+
+    pub(crate) fn debug_dirs(&self) -> &[PathBuf] {
+        &self.debug_dirs
+    }
+
+    pub(crate) fn symfs(&self) -> Option<&Path> {
+        self.symfs.as_deref()
+    }
+}
+
+/// How a file is checked when no build id is known.
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    /// The user chose the file.
+    Nothing,
+    /// The path goes through the process, so it is on the right filesystem.
+    Inode,
+    InodeAndDevice,
+}
+
+fn load(path: &Path, origin: Origin, wanted: &Wanted<'_>, check: Check) -> Result<Binary, Missing> {
+    let located = Located::at(path)?;
+    let by_inode = wanted.build_id.is_none() && check != Check::Nothing;
+    let file_id = wanted.file_id.filter(|id| by_inode && id.inode != 0);
+    if file_id.is_some_and(|id| !is_same_inode(&located, id, check)) {
+        return Err(Missing::Replaced);
+    }
+    let file = located.open()?;
+    // ext4 hands a deleted file's number to the next one, such as the same program linked again.
+    if let Some(id) = file_id.filter(|id| id.generation != 0 && !located.has_virtual_device)
+        && generation(&file).is_some_and(|found| found != id.generation as u32)
+    {
+        return Err(Missing::Replaced);
+    }
+    let binary = Binary::new(MappedFile::map(&file)?, path, origin)?;
+    match wanted.build_id {
+        Some(id) => binary.of_build(id),
+        None => Ok(binary),
+    }
+}
+
+fn is_same_inode(file: &Located, id: FileId, check: Check) -> bool {
+    if file.has_virtual_device {
+        // overlayfs with xino puts the number of the layer into the high bits.
+        return file.stat.st_ino as u32 == id.inode as u32;
+    }
+    let same_device = file.stat.st_dev == rustix::fs::makedev(id.major, id.minor);
+    file.stat.st_ino == id.inode && (same_device || check == Check::Inode)
+}
+
+#[allow(unsafe_code)]
+fn generation(file: &std::fs::File) -> Option<u32> {
+    use std::os::fd::AsRawFd;
+    // Filesystems write an int here, although the request is declared with a long.
+    let mut words = [0u32; 2];
+    // SAFETY: the descriptor is open, and the request writes at most a long.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION, &mut words) };
+    (status == 0).then_some(words[0])
+}
+
+/// The paths under /proc that may lead to a mapped file, the surest first.
+fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = PathBuf> + 'a {
+    const MAX_DESCRIPTORS: usize = 4096;
+    let proc = PathBuf::from(format!("/proc/{pid}"));
+    let range = wanted.range.as_ref();
+    let mapped = range.map(|r| proc.join(format!("map_files/{:x}-{:x}", r.start, r.end)));
+    let rooted = under(&proc.join("root"), without_deleted(wanted.path));
+    // The kernel names a file the same way in a mapping and in these links.
+    let is_wanted = |link: &PathBuf| {
+        std::fs::read_link(link)
+            .is_ok_and(|to| without_deleted(&to) == without_deleted(wanted.path))
+    };
+    let exe = proc.join("exe");
+    let descriptors = std::iter::once(proc.join("fd"))
+        .flat_map(std::fs::read_dir)
+        .flatten()
+        .take(MAX_DESCRIPTORS)
+        .filter_map(|entry| Some(entry.ok()?.path()));
+    let links = std::iter::once(exe).chain(descriptors).filter(is_wanted);
+    // The process may have run another program since, or mapped something else at this range.
+    let checkable = wanted.build_id.is_some() || wanted.file_id.is_some();
+    let mapped = mapped.filter(|link| checkable || is_wanted(link));
+    mapped.into_iter().chain([rooted]).chain(links)
+}
+
+/// A mapping's name without the kernel's remark that the file was unlinked.
+pub(crate) fn without_deleted(path: &Path) -> &Path {
+    let name = path.as_os_str().as_bytes();
+    Path::new(OsStr::from_bytes(
+        name.strip_suffix(b" (deleted)").unwrap_or(name),
+    ))
+}

@@ -1,0 +1,208 @@
+//! Rescues the JIT files of processes in containers.
+//!
+//! A runtime writes /tmp/perf-PID.map and jit-PID.dump in its own filesystem and under its own
+//! idea of its pid. Readers look on the host, under the recorded pid, after the container is gone.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use rustix::fs::{Mode, OFlags, Stat};
+
+use crate::cache::replace_file;
+use crate::open::{Located, directory_of_process};
+use crate::{Cache, MappedFile, StoreError};
+
+/// Each process costs at most two descriptors.
+const MAX_HELD: usize = 128;
+const MAX_SIZE: u64 = 1 << 30;
+
+/// Holds on to the JIT files of running processes, and copies them to where readers will look.
+///
+/// A map file goes to /tmp/perf-PID.map, the only place where perf reads it; a jitdump goes into
+/// the cache. Files that are in the right place already are left alone.
+#[derive(Debug)]
+pub struct JitKeeper {
+    cache: Cache,
+    /// `None` for a process that needs no help.
+    maps: FxHashMap<u32, Option<MapFile>>,
+    dumps: FxHashMap<u32, Dump>,
+    failures: Vec<(u32, StoreError)>,
+}
+
+#[derive(Debug)]
+enum MapFile {
+    /// The JVM, for one, writes its map only on request or at exit.
+    Awaited {
+        tmp: OwnedFd,
+        name: PathBuf,
+    },
+    Open(File),
+}
+
+#[derive(Debug)]
+struct Dump {
+    file: File,
+    /// The directory of the copy, relative to the cache.
+    dir: PathBuf,
+}
+
+impl JitKeeper {
+    /// A keeper whose copies count against the budget of `cache`.
+    pub fn new(cache: Cache) -> Self {
+        Self {
+            cache,
+            maps: FxHashMap::default(),
+            dumps: FxHashMap::default(),
+            failures: Vec::new(),
+        }
+    }
+
+    /// Call this when `pid` maps anonymous code. Repeated calls are cheap.
+    pub fn saw_code(&mut self, pid: u32) {
+        if let Some(known) = self.maps.get_mut(&pid) {
+            *known = known.take().map(MapFile::try_open);
+            return;
+        }
+        let mut map = MapFile::of_process(pid);
+        if map.is_some() && self.maps.values().flatten().count() >= MAX_HELD {
+            self.fail(pid, too_many());
+            map = None;
+        }
+        self.maps.insert(pid, map.map(MapFile::try_open));
+    }
+
+    /// Call this when `pid` maps a `jit-N.dump`. If that path will not serve later, this returns
+    /// the path of the future copy, which the recording should give in its place.
+    pub fn saw_dump(&mut self, pid: u32, path: &Path) -> Option<PathBuf> {
+        let name = format!("jit-{pid}.dump");
+        if !self.dumps.contains_key(&pid) {
+            let dir = directory_of_process(pid, path.parent()?).ok()?;
+            let located = Located::inside(dir, path.file_name()?.as_ref()).ok()?;
+            if path.ends_with(&name) && is_at(&located.stat, path) {
+                return None;
+            }
+            if self.dumps.len() >= MAX_HELD {
+                self.fail(pid, too_many());
+                return None;
+            }
+            // Pids come round again, and `perf inject` fills the directory with its own files.
+            let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+            let dir = format!("[jit]/{}-{pid}", now.as_secs()).into();
+            let file = located.open().ok()?;
+            self.dumps.insert(pid, Dump { file, dir });
+        }
+        let copy = self.cache.root().join(&self.dumps[&pid].dir).join(name);
+        std::path::absolute(copy).ok()
+    }
+
+    /// Call this when the last thread of `pid` has exited: its files are copied and let go.
+    pub fn exited(&mut self, pid: u32) {
+        if let Some(MapFile::Open(file)) = self.maps.remove(&pid).flatten().map(MapFile::try_open)
+            && let Err(error) = self.copy_map(pid, &file)
+        {
+            self.fail(pid, error);
+        }
+        if let Some(dump) = self.dumps.remove(&pid)
+            && let Err(error) = self.copy_dump(pid, &dump)
+        {
+            self.fail(pid, error);
+        }
+    }
+
+    /// Copies the files of the remaining processes. Returns the pids whose files were lost, and why.
+    pub fn finish(mut self) -> Vec<(u32, StoreError)> {
+        let pids: Vec<u32> = self.maps.keys().chain(self.dumps.keys()).copied().collect();
+        pids.into_iter().for_each(|pid| self.exited(pid));
+        self.failures
+    }
+
+    fn fail(&mut self, pid: u32, error: StoreError) {
+        const MAX_FAILURES: usize = 1024;
+        if self.failures.len() < MAX_FAILURES {
+            self.failures.push((pid, error));
+        }
+    }
+
+    fn contents(&self, file: &File) -> Result<MappedFile, StoreError> {
+        let contents = MappedFile::map(file)?;
+        match contents.as_ref().len() as u64 {
+            size @ ..=MAX_SIZE => self.cache.reserve(size).map(|()| contents),
+            _ => Err(StoreError::TooLarge),
+        }
+    }
+
+    fn copy_map(&self, pid: u32, file: &File) -> Result<(), StoreError> {
+        let text = self.contents(file)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let tmp = rustix::fs::open("/tmp", flags, Mode::empty()).map_err(io::Error::from)?;
+        let name = format!("perf-{pid}.map");
+        replace_file(&tmp, name.as_ref(), |copy| {
+            Ok(copy.write_all(text.as_ref())?)
+        })
+    }
+
+    fn copy_dump(&self, pid: u32, dump: &Dump) -> Result<(), StoreError> {
+        let bytes = self.contents(&dump.file)?;
+        let dir = self.cache.make_dirs(&dump.dir)?;
+        replace_file(&dir, format!("jit-{pid}.dump").as_ref(), |copy| {
+            copy.write_all(bytes.as_ref())?;
+            // `perf inject --jit` maps each function into the process that the dump names.
+            for offset in pid_fields(bytes.as_ref()) {
+                copy.write_all_at(&pid.to_ne_bytes(), offset as u64)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl MapFile {
+    fn of_process(pid: u32) -> Option<Self> {
+        let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        let own_pid = pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok());
+        let own_pid = own_pid.unwrap_or(pid);
+        let tmp = directory_of_process(pid, Path::new("/tmp")).ok()?;
+        let in_place = own_pid == pid && is_at(&rustix::fs::fstat(&tmp).ok()?, Path::new("/tmp"));
+        let name = format!("perf-{own_pid}.map").into();
+        (!in_place).then_some(Self::Awaited { tmp, name })
+    }
+
+    fn try_open(self) -> Self {
+        match &self {
+            Self::Awaited { tmp, name } => Located::inside(tmp, name)
+                .and_then(|located| located.open())
+                .map_or(self, Self::Open),
+            Self::Open(_) => self,
+        }
+    }
+}
+
+fn is_at(file: &Stat, path: &Path) -> bool {
+    rustix::fs::stat(path).is_ok_and(|at| (at.st_dev, at.st_ino) == (file.st_dev, file.st_ino))
+}
+
+fn too_many() -> StoreError {
+    io::Error::other(format!(
+        "more than {MAX_HELD} JIT processes run in containers"
+    ))
+    .into()
+}
+
+/// The offsets of the pids and tids in a jitdump of this machine's byte order.
+fn pid_fields(dump: &[u8]) -> Vec<usize> {
+    let word = |at: usize| Some(u32::from_ne_bytes(*dump.get(at..)?.first_chunk()?) as usize);
+    let mut fields = vec![20];
+    let mut at = word(8).unwrap_or(dump.len());
+    while let (Some(kind), Some(size @ 16..)) = (word(at), word(at + 4)) {
+        if kind <= 1 && word(at + 20).is_some() {
+            fields.extend([at + 16, at + 20]);
+        }
+        at += size;
+    }
+    fields
+}

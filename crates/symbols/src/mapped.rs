@@ -1,0 +1,134 @@
+//! The bytes of a file, mapped into memory.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use memmap2::Mmap;
+
+use crate::open::Located;
+use crate::sigbus::Guard;
+
+/// A regular file's bytes. It holds no descriptor.
+///
+/// If the file is truncated meanwhile, the lost part reads as zeros. To that end the first mapping
+/// installs a SIGBUS handler, which leaves faults at all other addresses to the previous one.
+pub struct MappedFile(Bytes);
+
+enum Bytes {
+    // The guard is dropped first, so that it never covers an address that is no longer ours.
+    Mapped { guard: Guard, map: Mmap },
+    Owned(Vec<u8>),
+}
+
+impl MappedFile {
+    /// Maps the regular file at `path`. A FIFO or a device is refused without being opened.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::map(&Located::at(path.as_ref())?.open()?)
+    }
+
+    pub(crate) fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the guard handles truncation. The file's owner can still rewrite the bytes, which
+        // gives wrong data but no access outside the slice: parsers check each offset as they use it.
+        let map = unsafe { Mmap::map(file) }?;
+        let guard = Guard::new(&map);
+        Ok(Self(Bytes::Mapped { guard, map }))
+    }
+
+    /// Whether some read has met a part of the file that no longer exists.
+    pub fn is_damaged(&self) -> bool {
+        matches!(&self.0, Bytes::Mapped { guard, .. } if guard.is_damaged())
+    }
+}
+
+impl From<Vec<u8>> for MappedFile {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Bytes::Owned(bytes))
+    }
+}
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        match &self.0 {
+            Bytes::Mapped { map, .. } => map,
+            Bytes::Owned(bytes) => bytes,
+        }
+    }
+}
+
+impl std::fmt::Debug for MappedFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "MappedFile({} bytes)", self.as_ref().len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    const SIZE: usize = 1 << 18;
+
+    fn file_of_ones() -> tempfile::NamedTempFile {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, vec![1; SIZE]).unwrap();
+        file
+    }
+
+    fn sum(bytes: &[u8]) -> usize {
+        std::hint::black_box(bytes)
+            .iter()
+            .map(|&b| b as usize)
+            .sum()
+    }
+
+    #[test]
+    fn a_truncated_file_reads_as_zeros_and_is_marked() {
+        let (cut, whole) = (file_of_ones(), file_of_ones());
+        let maps = [&cut, &whole].map(|file| MappedFile::open(file).unwrap());
+        cut.as_file().set_len(1 << 16).unwrap();
+        assert_eq!(
+            maps.each_ref().map(|map| sum(map.as_ref())),
+            [1 << 16, SIZE]
+        );
+        assert_eq!(maps.each_ref().map(MappedFile::is_damaged), [true, false]);
+        drop(maps);
+        let again = [&whole, &whole].map(|file| MappedFile::open(file).unwrap());
+        assert!(!again.iter().any(MappedFile::is_damaged));
+    }
+
+    #[test]
+    fn a_fault_in_another_mapping_stays_fatal() {
+        if std::env::var_os("PREC_TEST_FAULT").is_some() {
+            let _ours = MappedFile::open(std::env::current_exe().unwrap()).unwrap();
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(SIZE as u64).unwrap();
+            // SAFETY: none, on purpose. This process exists to die of the fault.
+            let foreign = unsafe { Mmap::map(&file) }.unwrap();
+            file.set_len(0).unwrap();
+            std::process::exit(sum(&foreign) as i32);
+        }
+        let scratch = tempfile::tempdir().unwrap();
+        let child = std::process::Command::new(std::env::current_exe().unwrap())
+            .arg("a_fault_in_another_mapping_stays_fatal")
+            .env("PREC_TEST_FAULT", "1")
+            .current_dir(&scratch)
+            .output();
+        assert_eq!(child.unwrap().status.signal(), Some(libc::SIGBUS));
+    }
+
+    #[test]
+    fn only_regular_files_are_opened() {
+        let dir = tempfile::tempdir().unwrap();
+        let (fifo, link) = (dir.path().join("fifo"), dir.path().join("link"));
+        rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU).unwrap();
+        std::os::unix::fs::symlink("/dev/zero", &link).unwrap();
+        for path in [&fifo, &link, dir.path(), Path::new("/proc/self/status")] {
+            let error = MappedFile::open(path).unwrap_err();
+            assert_eq!(error.to_string(), "not a regular file", "{path:?}");
+        }
+    }
+}
