@@ -78,9 +78,11 @@ impl BuildId {
         let others = [8, 16, 20].into_iter().filter(move |&len| {
             len != self.len && self.padded[usize::from(len)..].iter().all(|&b| b == 0)
         });
-        std::iter::once(self.len)
-            .chain(others)
-            .map(move |len| Self { len, ..self }.to_string())
+        std::iter::once(self.len).chain(others).map(move |len| {
+            let mut id = self;
+            id.len = len;
+            id.to_string()
+        })
     }
 }
 
