@@ -1,0 +1,126 @@
+//! One ELF file, and the unwind tables found in it so far.
+
+mod layout;
+mod sections;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::arch::Arch;
+use crate::cfi::{self, Description};
+pub(crate) use layout::Layout;
+
+/// The contents of a file, usually a mapping of it.
+pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// A position in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileOffset(pub u64);
+
+/// An address as the ELF file's own tables give it, wherever the file is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ElfAddress(pub(crate) u64);
+
+/// Why a file cannot serve as a [`Module`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ModuleError {
+    /// It does not start with an ELF header.
+    #[error("not an ELF file")]
+    NotElf,
+    /// It is for a machine that [`Arch`] does not list.
+    #[error("the ELF file is for an unsupported architecture")]
+    UnknownArchitecture,
+    /// Neither program headers nor sections say where its code is loaded.
+    #[error("the ELF file has no readable program or section headers")]
+    NoLayout,
+}
+
+type DebugFileSource = Box<dyn Fn() -> Option<Bytes> + Send + Sync>;
+
+/// An executable or shared library, shared by all the processes that map it.
+///
+/// Making one reads only the headers. The bytes need not be trusted, and may change.
+pub struct Module {
+    image: Bytes,
+    pub(crate) layout: Layout,
+    /// Every byte of every module ever made has a number of its own, which keys the caches.
+    pub(crate) first_key: u64,
+    pub(crate) size: u64,
+    eh_frame: OnceLock<Option<cfi::Table>>,
+    debug_frame: OnceLock<Option<cfi::Table>>,
+    debug_file_source: Option<DebugFileSource>,
+    debug_file: OnceLock<Option<Box<Module>>>,
+}
+
+impl Module {
+    /// Reads the headers of an ELF image.
+    pub fn new(image: Bytes) -> Result<Self, ModuleError> {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(1);
+        let bytes = (*image).as_ref();
+        let size = bytes.len() as u64;
+        Ok(Self {
+            layout: Layout::parse(bytes)?,
+            first_key: NEXT_KEY.fetch_add(size, Ordering::Relaxed),
+            size,
+            image,
+            eh_frame: OnceLock::new(),
+            debug_frame: OnceLock::new(),
+            debug_file_source: None,
+            debug_file: OnceLock::new(),
+        })
+    }
+
+    /// Names a source for the separate debug file. It is called at most once, and only when the
+    /// image itself does not describe some address.
+    #[must_use]
+    pub fn with_debug_file(
+        mut self,
+        source: impl Fn() -> Option<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        self.debug_file_source = Some(Box::new(source));
+        self
+    }
+
+    /// The architecture of its code.
+    pub fn arch(&self) -> Arch {
+        self.layout.arch
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        (*self.image).as_ref()
+    }
+
+    /// What `.eh_frame` says about `address`.
+    pub(crate) fn eh_frame(&self, address: ElfAddress) -> Option<Description> {
+        let find = || sections::eh_frame(self.bytes(), &self.layout);
+        let table = self.eh_frame.get_or_init(find).as_ref()?;
+        table.describe(self.bytes(), address)
+    }
+
+    /// What `.debug_frame` says about `address`, here or in the debug file.
+    pub(crate) fn debug_frame(&self, address: ElfAddress) -> Option<Description> {
+        let find = || sections::debug_frame(self.bytes(), self.arch());
+        let table = self.debug_frame.get_or_init(find).as_ref();
+        let own = table.and_then(|table| table.describe(self.bytes(), address));
+        own.or_else(|| self.debug_file()?.debug_frame(address))
+    }
+
+    fn debug_file(&self) -> Option<&Module> {
+        let load = || {
+            let file = Self::new(self.debug_file_source.as_ref()?()?).ok()?;
+            (file.arch() == self.arch()).then(|| Box::new(file))
+        };
+        self.debug_file.get_or_init(load).as_deref()
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module")
+            .field("arch", &self.arch())
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}

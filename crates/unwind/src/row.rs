@@ -1,0 +1,116 @@
+//! How to get from a frame's registers to its caller's, at one address.
+
+use crate::arch::Reg;
+use crate::expression;
+use crate::registers::Registers;
+use crate::stack::Memory;
+
+/// Why a value could not be worked out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The memory at this address was not copied.
+    Memory(u64),
+    /// A register is unknown.
+    Register,
+    /// The rule makes no sense.
+    Malformed,
+}
+
+/// Where the canonical frame address (CFA) is: the stack pointer as it was before the call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Cfa {
+    Register(Reg, i32),
+    Expression(Box<[u8]>),
+}
+
+/// Where the caller's value of a register is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Rule {
+    Undefined,
+    /// In a register of this frame.
+    In(Reg),
+    /// In memory, at an offset from the CFA.
+    At(i32),
+    /// It is the CFA plus an offset.
+    Is(i32),
+    AtExpression(Box<[u8]>),
+    IsExpression(Box<[u8]>),
+}
+
+/// What kind of frame a row leads out of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// One that was called.
+    Call,
+    /// One that the kernel made to deliver a signal. Its address is where the handler returns to,
+    /// and the next is that of the interrupted instruction: neither follows a call.
+    Signal,
+}
+
+/// The rules for one address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Row {
+    pub(crate) cfa: Cfa,
+    pub(crate) return_address: Rule,
+    /// Registers that are not listed keep their value.
+    pub(crate) saved: Vec<(Reg, Rule)>,
+    pub(crate) kind: Kind,
+}
+
+impl Row {
+    /// The caller's registers, with the return address as the pc.
+    pub(crate) fn apply(&self, frame: &Registers, memory: &Memory) -> Result<Registers, Fault> {
+        let arch = frame.arch();
+        let register = |number| frame.get(number).ok_or(Fault::Register);
+        let load = |address| {
+            let address = arch.wrap(address);
+            let value = memory.read(address, arch.word());
+            value.ok_or(Fault::Memory(address))
+        };
+        let cfa = arch.wrap(match &self.cfa {
+            Cfa::Register(base, offset) => register(*base)?.wrapping_add_signed((*offset).into()),
+            Cfa::Expression(code) => expression::evaluate(code, None, frame, memory)?,
+        });
+        let near_cfa = |offset: i32| cfa.wrapping_add_signed(offset.into());
+        let evaluate = |code| expression::evaluate(code, Some(cfa), frame, memory);
+        let value = |rule: &Rule| match rule {
+            Rule::Undefined => Err(Fault::Register),
+            Rule::In(number) => register(*number),
+            Rule::At(offset) => load(near_cfa(*offset)),
+            Rule::Is(offset) => Ok(near_cfa(*offset)),
+            Rule::AtExpression(code) => load(expression::evaluate(code, Some(cfa), frame, memory)?),
+            Rule::IsExpression(code) => expression::evaluate(code, Some(cfa), frame, memory),
+        };
+
+        let mut caller = frame.clone();
+        caller.set_sp(cfa);
+        caller.set_pc(value(&self.return_address)?);
+        if let Some(link) = arch.link() {
+            caller.assign(link, None);
+        }
+        for (number, rule) in &self.saved {
+            // The last instructions of an epilogue still name slots that have been popped.
+            let slot = match rule {
+                Rule::At(offset) if self.cfa_moves_apart_from_sp(frame) => Some(near_cfa(*offset)),
+                Rule::AtExpression(code) => evaluate(code).ok(),
+                _ => None,
+            };
+            if *number == arch.sp() {
+                caller.set_sp(value(rule)?);
+            } else if !slot.is_some_and(|slot| frame.sp().is_some_and(|sp| slot < sp)) {
+                caller.assign(*number, value(rule).ok());
+            }
+        }
+        Ok(caller)
+    }
+
+    /// Where the CFA is a fixed distance from sp, popped slots are left out when the row is made.
+    fn cfa_moves_apart_from_sp(&self, frame: &Registers) -> bool {
+        !matches!(self.cfa, Cfa::Register(base, _) if base == frame.arch().sp())
+    }
+
+    pub(crate) fn rule(&self, number: Reg) -> Option<&Rule> {
+        let mut saved = self.saved.iter();
+        saved.find_map(|(other, rule)| (*other == number).then_some(rule))
+    }
+}

@@ -1,0 +1,192 @@
+//! The walk from a sample's registers to the root of its stack.
+//!
+//! Most frames take the fast path, which follows only pc, sp and fp. The few rules that need
+//! another register of a caller, as in the dynamic loader and in OpenSSL, make the walk start
+//! again with every frame on the general path, which follows them all.
+
+mod fast;
+mod general;
+mod regions;
+mod steps;
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::plan::Plan;
+use crate::registers::Registers;
+use crate::space::AddressSpace;
+use crate::stack::{Memory, Stack};
+use regions::{RegionCache, Regions};
+use steps::Steps;
+
+/// Why a walk ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The last frame is the first of its thread or coroutine: the stack is whole.
+    Root,
+    /// The next frame lies outside the memory that was given.
+    OutOfStack {
+        /// The address that could not be read.
+        wanted: u64,
+        /// The stack pointer of the last frame. Memory from here on lets the walk continue,
+        /// unless `wanted` is on another stack.
+        sp: u64,
+    },
+    /// The last frame is in [`Code::Missing`](crate::Code::Missing), or in a module of another
+    /// architecture.
+    NoBinary,
+    /// No table describes the last frame, and nothing could be inferred about it.
+    NoUnwindInfo,
+    /// The rule for the last frame is malformed, or leads in a circle.
+    BadRule,
+    /// The next address, or the sampled one, is in no executable region.
+    Unmapped {
+        /// That address.
+        address: u64,
+    },
+    /// The rule for the last frame needs a register whose value is not known.
+    UnknownRegister,
+    /// There are more frames than the limit.
+    TooDeep,
+}
+
+/// The outcome of a walk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Walk {
+    /// Why it ended.
+    pub stop: Stop,
+    /// Some frame was not computed from tables and the dump alone.
+    pub inferred: bool,
+}
+
+/// The full plans of the frames that needed one.
+#[derive(Default)]
+struct Plans(FxHashMap<u64, Arc<Plan>>);
+
+impl Plans {
+    /// A few megabytes.
+    const CAPACITY: usize = 1 << 14;
+
+    fn get(&mut self, key: u64, make: impl FnOnce() -> Plan) -> Arc<Plan> {
+        if self.0.len() >= Self::CAPACITY {
+            self.0.clear();
+        }
+        Arc::clone(self.0.entry(key).or_insert_with(|| Arc::new(make())))
+    }
+}
+
+struct Caches {
+    steps: Steps,
+    plans: Plans,
+}
+
+/// Walks stacks, and caches what it learns about their code. Use one for each thread.
+///
+/// The caches are bounded, serve all processes, and never change a result.
+pub struct Unwinder {
+    caches: Caches,
+    regions: RegionCache,
+}
+
+impl Unwinder {
+    /// An unwinder with empty caches.
+    pub fn new() -> Self {
+        Self {
+            caches: Caches {
+                steps: Steps::new(),
+                plans: Plans::default(),
+            },
+            regions: RegionCache::default(),
+        }
+    }
+
+    /// Appends at most `max_frames` addresses to `frames`, innermost first.
+    ///
+    /// The first is the pc. Callers follow as their return address minus one, which lies within
+    /// the call. A signal trampoline and the frame that it interrupted have their exact addresses.
+    /// All but the first lie in regions of `space`.
+    pub fn walk(
+        &mut self,
+        registers: &Registers,
+        stack: &Stack<'_>,
+        space: &mut dyn AddressSpace,
+        max_frames: usize,
+        frames: &mut Vec<u64>,
+    ) -> Walk {
+        let first = frames.len();
+        let mut attempt = |fast| {
+            frames.truncate(first);
+            let mut walker = Walker {
+                caches: &mut self.caches,
+                regions: self.regions.of(space, registers.arch()),
+                memory: Memory::new(stack),
+                frames,
+                limit: first.saturating_add(max_frames),
+                registers: registers.clone(),
+                address: 0,
+                exact: true,
+                inferred: false,
+                dropped_registers: false,
+            };
+            let Err(stop) = walker.run(fast);
+            let inferred = walker.inferred;
+            let retry = stop == Stop::UnknownRegister && walker.dropped_registers;
+            (Walk { stop, inferred }, retry)
+        };
+        match attempt(true) {
+            (walk, false) => walk,
+            (_, true) => attempt(false).0,
+        }
+    }
+}
+
+impl Default for Unwinder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Unwinder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unwinder").finish_non_exhaustive()
+    }
+}
+
+/// One walk in progress.
+struct Walker<'a> {
+    caches: &'a mut Caches,
+    regions: Regions<'a>,
+    memory: Memory<'a>,
+    frames: &'a mut Vec<u64>,
+    /// The length that `frames` may reach.
+    limit: usize,
+    /// Those of the last frame.
+    registers: Registers,
+    /// The last frame's address, by which its rules are found.
+    address: u64,
+    /// The last frame was interrupted at `address`, rather than making a call there.
+    exact: bool,
+    inferred: bool,
+    /// The fast path has forgotten registers that the general path would know.
+    dropped_registers: bool,
+}
+
+impl Walker<'_> {
+    fn run(&mut self, fast: bool) -> Result<std::convert::Infallible, Stop> {
+        self.address = self.registers.pc().ok_or(Stop::UnknownRegister)?;
+        if self.frames.len() >= self.limit {
+            return Err(Stop::TooDeep);
+        }
+        self.frames.push(self.address);
+        loop {
+            if fast {
+                self.run_fast()?;
+            }
+            self.step()?;
+        }
+    }
+}
