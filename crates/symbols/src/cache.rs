@@ -214,7 +214,7 @@ impl Cache {
     }
 }
 
-fn temporary_name() -> String {
+pub(crate) fn temporary_name() -> String {
     use std::hash::BuildHasher;
     format!(".prec-{:016x}", std::hash::RandomState::new().hash_one(0))
 }

@@ -17,7 +17,29 @@ impl Finder {
         let by_id = binary
             .build_id()
             .and_then(|id| self.debug_file_of_build(id));
-        by_id.or_else(|| self.follow_debug_link(binary, without_deleted(recorded_path)))
+        by_id
+            .or_else(|| self.follow_debug_link(binary, without_deleted(recorded_path)))
+            .or_else(|| self.download(binary.build_id()?, "debuginfo"))
+    }
+
+    /// Finds the file into which `dwz` moved the DWARF that `debug` shares with other binaries.
+    pub fn supplementary_file(&self, debug: &Binary) -> Option<Binary> {
+        let elf = object::File::parse(debug.bytes()).ok()?;
+        let (path, id) = elf.gnu_debugaltlink().ok()??;
+        let (path, id) = (Path::new(OsStr::from_bytes(path)), BuildId::new(id)?);
+        // A relative path starts at the real file, not at a link in .build-id.
+        let real = debug.path().canonicalize().ok();
+        let beside = real.and_then(|real| Some(real.parent()?.join(path)));
+        let rooted = self.symfs().map(|root| under(root, path));
+        (rooted.into_iter().chain(beside))
+            .find_map(|path| {
+                Binary::open(&path, Origin::DebugDirectory)
+                    .ok()?
+                    .of_build(id)
+                    .ok()
+            })
+            .or_else(|| self.debug_file_of_build(id))
+            .or_else(|| self.download(id, "debuginfo"))
     }
 
     pub(crate) fn debug_file_of_build(&self, id: BuildId) -> Option<Binary> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use crate::open::{Located, under};
-use crate::{Binary, BuildId, Cache, MappedFile, Origin, vdso};
+use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Origin, vdso};
 
 /// A file as a mapping record identifies it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,12 +87,14 @@ impl From<io::Error> for Missing {
     }
 }
 
-/// Knows the places where binaries and debug files may be. It never uses the network.
-#[derive(Debug)]
+/// Knows the places where binaries and debug files may be. It uses the network only if given
+/// a [`Debuginfod`].
+#[derive(Clone, Debug)]
 pub struct Finder {
     symfs: Option<PathBuf>,
     caches: Vec<Cache>,
     debug_dirs: Vec<PathBuf>,
+    debuginfod: Option<Debuginfod>,
     same_kernel: bool,
     own_vdso: OnceLock<Option<Binary>>,
     /// The vdso of 32-bit processes, remembered for those that exit before they can be read.
@@ -112,6 +114,7 @@ impl Finder {
             symfs: None,
             caches: Cache::of_user().into_iter().collect(),
             debug_dirs: vec!["/usr/lib/debug".into()],
+            debuginfod: None,
             same_kernel: false,
             own_vdso: OnceLock::new(),
             compat_vdso: OnceLock::new(),
@@ -138,6 +141,12 @@ impl Finder {
     /// Looks in `dir`, which is laid out like /usr/lib/debug, before the other debug directories.
     pub fn with_debug_dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.debug_dirs.insert(0, dir.into());
+        self
+    }
+
+    /// Asks `servers` for what is nowhere on this machine. That can take minutes.
+    pub fn with_debuginfod(mut self, servers: Debuginfod) -> Self {
+        self.debuginfod = Some(servers);
         self
     }
 
@@ -183,6 +192,7 @@ impl Finder {
                     .then(|| attempt(path, Origin::Path, Check::InodeAndDevice))?
             })
             .or_else(|| self.by_build_id(wanted.build_id?))
+            .or_else(|| self.download(wanted.build_id?, "executable"))
             .ok_or(why)
     }
 
@@ -238,6 +248,10 @@ impl Finder {
             id.spellings()
                 .map(move |hex| dir.join(format!(".build-id/{}/{}{suffix}", &hex[..2], &hex[2..])))
         })
+    }
+
+    pub(crate) fn download(&self, id: BuildId, kind: &str) -> Option<Binary> {
+        self.debuginfod.as_ref()?.fetch(id, kind)
     }
 
     pub(crate) fn debug_dirs(&self) -> &[PathBuf] {

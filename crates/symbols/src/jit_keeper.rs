@@ -161,11 +161,7 @@ impl JitKeeper {
 
 impl MapFile {
     fn of_process(pid: u32) -> Option<Self> {
-        let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-        let own_pid = pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok());
-        let own_pid = own_pid.unwrap_or(pid);
+        let own_pid = own_pid(pid)?;
         let tmp = directory_of_process(pid, Path::new("/tmp")).ok()?;
         let in_place = own_pid == pid && is_at(&rustix::fs::fstat(&tmp).ok()?, Path::new("/tmp"));
         let name = format!("perf-{own_pid}.map").into();
@@ -180,6 +176,15 @@ impl MapFile {
             Self::Open(_) => self,
         }
     }
+}
+
+/// The pid that a process has in its own namespace.
+pub(crate) fn own_pid(pid: u32) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+    let innermost = pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok());
+    Some(innermost.unwrap_or(pid))
 }
 
 fn is_at(file: &Stat, path: &Path) -> bool {

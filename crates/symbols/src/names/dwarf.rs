@@ -1,0 +1,129 @@
+//! Inlined functions and source lines, and the function bounds in the unwind tables.
+
+use std::borrow::Cow;
+
+use gimli::{EndianSlice, RunTimeEndian, SectionId, UnwindSection};
+use object::{Object, ObjectSection};
+use rustc_hash::FxHashMap;
+
+use super::Frame;
+use super::text::{demangle, plain};
+
+type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
+
+pub(super) fn is_present(file: &object::File<'_>) -> bool {
+    let section = file.section_by_name(".debug_info");
+    section.is_some_and(|section| section.file_range().is_some())
+}
+
+fn endian(file: &object::File<'_>) -> RunTimeEndian {
+    match file.is_little_endian() {
+        true => RunTimeEndian::Little,
+        false => RunTimeEndian::Big,
+    }
+}
+
+/// The DWARF of one file, decompressed.
+pub(super) struct Sections<'a> {
+    sections: gimli::DwarfSections<Cow<'a, [u8]>>,
+    endian: RunTimeEndian,
+}
+
+impl<'a> Sections<'a> {
+    pub(super) fn load(file: &object::File<'a>) -> Option<Self> {
+        let sections = gimli::DwarfSections::load(|id| section(file, id).ok_or(()));
+        Some(Self {
+            sections: sections.ok()?,
+            endian: endian(file),
+        })
+    }
+}
+
+fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> {
+    use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
+    const MAX_RATIO: u64 = 1000;
+    // These are large, and say nothing about functions.
+    let unused = matches!(
+        id,
+        DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes
+    );
+    let Some(section) = file.section_by_name(id.name()).filter(|_| !unused) else {
+        return Some(Cow::Borrowed(&[]));
+    };
+    let data = section.compressed_data().ok()?;
+    (data.uncompressed_size / MAX_RATIO <= data.data.len() as u64)
+        .then(|| data.decompress().ok())?
+}
+
+/// Looks addresses up in DWARF. Functions and line tables are parsed only in units that are hit.
+pub(super) struct Lookup<'a> {
+    context: addr2line::Context<Reader<'a>>,
+    /// By the address of the mangled name: a hot function is met at many places.
+    demangled: FxHashMap<*const u8, String>,
+}
+
+impl<'a> Lookup<'a> {
+    pub(super) fn new(
+        main: &'a Sections<'_>,
+        supplement: Option<&'a Sections<'_>>,
+    ) -> Option<Self> {
+        let supplement = supplement.map(|file| &file.sections);
+        let dwarf = (main.sections).borrow_with_sup(supplement, |s| Reader::new(s, main.endian));
+        Some(Self {
+            context: addr2line::Context::from_dwarf(dwarf).ok()?,
+            demangled: FxHashMap::default(),
+        })
+    }
+
+    /// The functions at `address`, the outermost first. A name that DWARF lacks is empty.
+    pub(super) fn frames(&mut self, address: u64, lines: bool) -> gimli::Result<Vec<Frame>> {
+        const MAX_DEPTH: usize = 512;
+        let mut frames = Vec::new();
+        let mut found = self.context.find_frames(address).skip_all_loads()?;
+        while let Some(frame) = found.next()? {
+            if frames.len() == MAX_DEPTH {
+                return Err(gimli::Error::TooManyIterations);
+            }
+            let name = frame.function.map(|function| {
+                let entry = self.demangled.entry(function.name.as_ptr());
+                entry.or_insert_with(|| demangle(&function.name)).clone()
+            });
+            let location = frame.location.filter(|_| lines);
+            frames.push(Frame {
+                name: name.unwrap_or_default(),
+                file: location
+                    .as_ref()
+                    .and_then(|at| Some(plain(at.file?.as_bytes()))),
+                line: location.and_then(|at| at.line),
+            });
+        }
+        frames.reverse();
+        Ok(frames)
+    }
+}
+
+/// The start of the function around `address`. Even stripped binaries keep this, for exceptions.
+pub(super) fn function_start(file: &object::File<'_>, address: u64) -> Option<u64> {
+    let header = file.section_by_name(".eh_frame_hdr")?;
+    let frames = file.section_by_name(".eh_frame")?;
+    let bases = gimli::BaseAddresses::default()
+        .set_eh_frame_hdr(header.address())
+        .set_eh_frame(frames.address());
+    let address_size = if file.is_64() { 8 } else { 4 };
+    let header = gimli::EhFrameHdr::new(header.data().ok()?, endian(file));
+    let header = header.parse(&bases, address_size).ok()?;
+    let mut frames = gimli::EhFrame::new(frames.data().ok()?, endian(file));
+    frames.set_address_size(address_size);
+    let entry = header
+        .table()?
+        .lookup(address, &bases)
+        .ok()?
+        .direct()
+        .ok()?;
+    let offset = entry.checked_sub(bases.eh_frame.section?)?;
+    let offset = gimli::EhFrameOffset(offset.try_into().ok()?);
+    let fde = frames
+        .fde_from_offset(&bases, offset, gimli::EhFrame::cie_from_offset)
+        .ok()?;
+    fde.contains(address).then(|| fde.initial_address())
+}

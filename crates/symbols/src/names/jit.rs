@@ -1,0 +1,309 @@
+//! Names code that a runtime made, from its perf-PID.map and its jitdump.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+use super::text::plain;
+use crate::finder::without_deleted;
+use crate::jit_keeper::own_pid;
+use crate::open::{Located, directory_of_process, under};
+use crate::{Finder, MappedFile};
+
+/// Larger files are not read: their maker could as well have made them endless.
+const MAX_SIZE: usize = 2 << 30;
+
+/// Address ranges, of which the newer hides the older.
+#[derive(Default)]
+struct Ranges {
+    /// By start: the end, and the index of a name.
+    by_start: BTreeMap<u64, (u64, usize)>,
+    reused: bool,
+}
+
+impl Ranges {
+    fn insert(&mut self, range: Range<u64>, name: usize) {
+        if range.is_empty() {
+            return;
+        }
+        while let Some((&start, &(end, old))) = self.by_start.range(..range.end).next_back()
+            && end > range.start
+        {
+            self.reused |= old != name;
+            self.by_start.remove(&start);
+            if start < range.start {
+                self.by_start.insert(start, (range.start, old));
+            }
+            if end > range.end {
+                self.by_start.insert(range.end, (end, old));
+            }
+        }
+        self.by_start.insert(range.start, (range.end, name));
+    }
+
+    fn find(&self, address: u64) -> Option<usize> {
+        let (_, &(end, name)) = self.by_start.range(..=address).next_back()?;
+        (address < end).then_some(name)
+    }
+}
+
+struct Load {
+    time: u64,
+    range: Range<u64>,
+    name: usize,
+}
+
+/// The names of one process's generated code.
+#[derive(Default)]
+pub struct JitNames {
+    names: Vec<String>,
+    numbers: FxHashMap<String, usize>,
+    from_map: Ranges,
+    from_dump: Ranges,
+    /// The loads that `from_dump` does not have yet, the latest first.
+    pending: Vec<Load>,
+    /// The dump's times cannot be compared with the recording's.
+    timeless: bool,
+    files: Vec<PathBuf>,
+}
+
+impl JitNames {
+    /// Reads the map file of `pid`, which ran generated code at `address`, and the jitdump that it
+    /// mapped as `dump`. `monotonic` says that the recording's clock is that of jitdump.
+    pub fn load(
+        finder: &Finder,
+        pid: u32,
+        address: u64,
+        dump: Option<&Path>,
+        monotonic: bool,
+    ) -> Self {
+        let mut names = Self {
+            timeless: !monotonic,
+            ..Self::default()
+        };
+        // A process that still runs may have its files in a container.
+        let alive = has_code_at(pid, address);
+        let open = |recorded: &Path, inside: &Path| {
+            let path = finder
+                .symfs()
+                .map_or(recorded.into(), |root| under(root, recorded));
+            let in_process = || {
+                let dir = directory_of_process(pid, inside.parent()?).ok()?;
+                let file = Located::inside(dir, inside.file_name()?.as_ref()).ok()?;
+                MappedFile::map(&file.open().ok()?).ok()
+            };
+            let file = alive
+                .then(in_process)
+                .flatten()
+                .or_else(|| MappedFile::open(&path).ok())?;
+            (file.as_ref().len() <= MAX_SIZE).then_some((file, path))
+        };
+        let map_of = |pid| PathBuf::from(format!("/tmp/perf-{pid}.map"));
+        let inner_pid = alive.then(|| own_pid(pid)).flatten().unwrap_or(pid);
+        if let Some((file, path)) = open(&map_of(pid), &map_of(inner_pid)) {
+            names.read_map(file.as_ref());
+            names.files.push(path);
+        }
+        if let Some((file, path)) = dump.map(without_deleted).and_then(|dump| open(dump, dump)) {
+            names.read_dump(file.as_ref());
+            names.files.push(path);
+        }
+        names
+    }
+
+    /// The files that were read.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether some address held several functions in turn, with no times to tell which one ran.
+    /// The last one is then named.
+    pub fn is_ambiguous(&self) -> bool {
+        match self.from_dump.by_start.is_empty() {
+            true => self.from_map.reused,
+            false => self.timeless && self.from_dump.reused,
+        }
+    }
+
+    /// The function that was at `address` at `time`. Calls must come in time order.
+    pub fn name(&mut self, address: u64, time: u64) -> Option<&str> {
+        // The JVM reports code from another thread, a little after it has begun to run.
+        const LATE_NANOSECONDS: u64 = 100_000_000;
+        const LATE_LOADS: usize = 256;
+        while let Some(load) = self
+            .pending
+            .pop_if(|load| self.timeless || load.time <= time)
+        {
+            self.from_dump.insert(load.range, load.name);
+        }
+        let reported_late = || {
+            let next = self.pending.iter().rev().take(LATE_LOADS);
+            let mut soon = next.take_while(|load| load.time - time < LATE_NANOSECONDS);
+            Some(soon.find(|load| load.range.contains(&address))?.name)
+        };
+        let found = self.from_dump.find(address).or_else(reported_late);
+        Some(&self.names[found.or_else(|| self.from_map.find(address))?])
+    }
+
+    fn intern(&mut self, name: &[u8]) -> usize {
+        *self.numbers.entry(plain(name)).or_insert_with_key(|name| {
+            self.names.push(name.clone());
+            self.names.len() - 1
+        })
+    }
+
+    /// Each line is `START SIZE NAME`, in hex. The JVM writes `0x` before the numbers.
+    fn read_map(&mut self, text: &[u8]) {
+        let number = |field: &[u8]| {
+            let digits = field.strip_prefix(b"0x").unwrap_or(field);
+            u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+        };
+        for line in text.split(|&b| b == b'\n') {
+            let mut fields = line.splitn(3, |&b| b == b' ');
+            if let Some(start) = fields.next().and_then(number)
+                && let Some(end) = fields
+                    .next()
+                    .and_then(|size| start.checked_add(number(size)?))
+                && let Some(name) = fields
+                    .next()
+                    .map(<[u8]>::trim_ascii)
+                    .filter(|n| !n.is_empty())
+            {
+                let name = self.intern(name);
+                self.from_map.insert(start..end, name);
+            }
+        }
+    }
+
+    fn read_dump(&mut self, bytes: &[u8]) {
+        self.read_records(bytes);
+        self.pending.sort_by_key(|load| load.time);
+        self.pending.reverse();
+    }
+
+    /// Stops at the first record that is not whole: the runtime may still be writing, or was killed.
+    fn read_records(&mut self, bytes: &[u8]) -> Option<()> {
+        const LOAD: u64 = 0;
+        const MOVE: u64 = 1;
+        const CPU_COUNTER_TIMES: u64 = 1;
+        let big_endian = match bytes.first_chunk()? {
+            b"JiTD" => true,
+            b"DTiJ" => false,
+            _ => return None,
+        };
+        let number = |bytes: &[u8], at: usize, size: usize| {
+            let push = |number: u64, &byte: &u8| number << 8 | u64::from(byte);
+            let field = bytes.get(at..at + size)?.iter();
+            Some(if big_endian {
+                field.fold(0, push)
+            } else {
+                field.rfold(0, push)
+            })
+        };
+        self.timeless |= number(bytes, 32, 8)? & CPU_COUNTER_TIMES != 0;
+        let mut by_index = FxHashMap::default();
+        let mut rest = bytes.get(number(bytes, 8, 4)? as usize..)?;
+        loop {
+            let record;
+            (record, rest) = rest.split_at_checked(number(rest, 4, 4)? as usize)?;
+            let word = |at| number(record, at, 8);
+            let time = word(8)?;
+            let (start, size, name) = match number(record, 0, 4)? {
+                LOAD => {
+                    let name = self.intern(record.get(56..)?.split(|&b| b == 0).next()?);
+                    by_index.insert(word(48)?, name);
+                    (word(32)?, word(40)?, Some(name))
+                }
+                MOVE => (word(40)?, word(48)?, by_index.get(&word(56)?).copied()),
+                _ => continue,
+            };
+            let range = start..start.saturating_add(size);
+            self.pending
+                .extend(name.map(|name| Load { time, range, name }));
+        }
+    }
+}
+
+/// Whether a process `pid` runs here with code at `address`, and so is the one that was recorded.
+fn has_code_at(pid: u32, address: u64) -> bool {
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let covers = |line: &str| {
+        let (start, rest) = line.split_once('-')?;
+        let (end, rest) = rest.split_once(' ')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        Some(range.contains(&address) && rest.get(2..3) == Some("x"))
+    };
+    String::from_utf8_lossy(&maps)
+        .lines()
+        .any(|line| covers(line) == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SECOND: u64 = 1_000_000_000;
+
+    fn record(kind: u32, seconds: u64, words: &[u64], name: &str) -> Vec<u8> {
+        let words: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        let size = (16 + words.len() + name.len()) as u32;
+        let head = [kind.to_le_bytes(), size.to_le_bytes()].concat();
+        [
+            &head[..],
+            &(seconds * SECOND).to_le_bytes(),
+            &words,
+            name.as_bytes(),
+        ]
+        .concat()
+    }
+
+    fn dump() -> Vec<u8> {
+        [
+            [&b"DTiJ\x01\0\0\0\x28\0\0\0"[..], &[0; 28]].concat(),
+            record(0, 1, &[0, 0x100, 0x100, 0x20, 1], "first\0"),
+            record(2, 1, &[0x100, 0], ""),
+            record(1, 2, &[0, 0x500, 0x100, 0x500, 0x20, 1], ""),
+            record(0, 3, &[0, 0x100, 0x100, 0x10, 2], "second\0"),
+        ]
+        .concat()
+    }
+
+    #[test]
+    fn a_dump_names_code_by_the_time_of_the_sample() {
+        let mut names = JitNames::default();
+        names.read_dump(&dump());
+        assert_eq!(names.name(0x100, 0), None);
+        assert_eq!(names.name(0x100, SECOND - 1000), Some("first"));
+        assert_eq!(names.name(0x500, SECOND), None);
+        assert_eq!(names.name(0x51f, 2 * SECOND), Some("first"));
+        assert_eq!(names.name(0x100, 3 * SECOND - 1), Some("first"));
+        assert_eq!(names.name(0x100, 3 * SECOND), Some("second"));
+        assert!(!names.is_ambiguous());
+    }
+
+    #[test]
+    fn a_later_line_of_a_map_hides_what_it_covers() {
+        let mut names = JitNames::default();
+        names.read_map(b"100 30 old one\nnonsense\n0x110 0x10 new\nffffffffffffffff 2 wraps\n");
+        let found =
+            [0x10f, 0x110, 0x120, 0x130].map(|a| names.name(a, 0).unwrap_or("?").to_owned());
+        assert_eq!(found, ["old one", "new", "old one", "?"]);
+        assert!(names.is_ambiguous());
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_dump_is_read_without_panic(at in 0..dump().len(), byte: u8, keep in 0..=dump().len()) {
+            let mut bytes = dump();
+            bytes[at] = byte;
+            let mut names = JitNames::default();
+            names.read_dump(&bytes[..keep]);
+            prop_assert!(names.pending.len() <= 4);
+            names.name(0x100, 2 * SECOND);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Turns addresses into function names.
+//!
+//! Addresses are named in batches, one binary at a time, so that only the DWARF units which hold
+//! them are parsed and nothing needs to be kept afterwards. Every name is [`plain`] text.
+
+mod binary;
+mod dwarf;
+mod jit;
+mod kallsyms;
+mod plt;
+mod table;
+mod text;
+
+pub use binary::{BinaryNames, Detail, Source};
+pub use jit::JitNames;
+pub use kallsyms::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
+pub use text::{demangle, plain};
+
+/// A function that is active at an address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frame {
+    /// Its demangled name, without parameters.
+    pub name: String,
+    /// The source file of the address, or of the call to the next inlined function.
+    pub file: Option<String>,
+    /// The line in that file.
+    pub line: Option<u32>,
+}
+
+/// What is at an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The function that holds it, then those inlined there, the innermost last. Never empty.
+    Named(Vec<Frame>),
+    /// It has no name.
+    Unnamed {
+        /// How far it is into its function, if the unwind tables tell; otherwise zero.
+        into_function: u64,
+    },
+}
+
+impl Place {
+    const UNKNOWN: Self = Self::Unnamed { into_function: 0 };
+
+    fn function(name: String) -> Self {
+        Self::Named(vec![Frame {
+            name,
+            ..Frame::default()
+        }])
+    }
+}

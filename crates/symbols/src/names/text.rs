@@ -1,0 +1,123 @@
+//! Makes symbols readable and harmless.
+
+use std::fmt::{self, Write};
+
+/// Template-heavy C++ gets this long. Beyond it, a name is more likely made to exhaust memory.
+pub(super) const MAX_NAME: usize = 8192;
+
+/// Turns untrusted bytes into one line of printable text.
+///
+/// Invalid UTF-8, control characters and characters that reorder text become escapes such as
+/// `\xff`, `\n` and `\u{202e}`. Text beyond 8 KiB is replaced by an ellipsis.
+pub fn plain(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len().min(MAX_NAME));
+    for chunk in bytes[..bytes.len().min(MAX_NAME)].utf8_chunks() {
+        for c in chunk.valid().chars() {
+            match c {
+                '\n' | '\r' | '\t' => text.extend(c.escape_default()),
+                '\0'..' ' | '\x7f' => text.extend((c as u8).escape_ascii().map(char::from)),
+                '\u{80}'..='\u{9f}'
+                | '\u{2028}'..='\u{202e}'
+                | '\u{2066}'..='\u{2069}'
+                | '\u{fffe}'..='\u{ffff}' => text.extend(c.escape_unicode()),
+                _ => text.push(c),
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    if bytes.len() > MAX_NAME {
+        text.push('…');
+    }
+    text
+}
+
+/// Turns a symbol into [`plain`] text. Rust and C++ names are demangled, without hashes and
+/// parameters, and a version such as `@@GLIBC_2.34` is dropped.
+pub fn demangle(symbol: &[u8]) -> String {
+    let symbol = without_version(symbol);
+    let mut name = Bounded(String::new());
+    let rust = str::from_utf8(symbol).ok();
+    // Both demanglers also accept names without the leading underscore, which here are plain C.
+    let done = if !symbol.starts_with(b"_R") && !symbol.starts_with(b"_Z") {
+        false
+    } else if let Some(rust) = rust.and_then(|text| rustc_demangle::try_demangle(text).ok()) {
+        write!(name, "{rust:#}").is_ok()
+    } else {
+        let options = cpp_demangle::DemangleOptions::new()
+            .no_params()
+            .no_return_type();
+        cpp_demangle::Symbol::new(symbol)
+            .is_ok_and(|cpp| cpp.structured_demangle(&mut name, &options).is_ok())
+    };
+    let too_long = name.0.len() > MAX_NAME;
+    plain(if done || too_long {
+        name.0.as_bytes()
+    } else {
+        symbol
+    })
+}
+
+fn without_version(symbol: &[u8]) -> &[u8] {
+    let Some(at @ 1..) = symbol.iter().position(|&b| b == b'@') else {
+        return symbol;
+    };
+    let is_version = |b: &u8| b.is_ascii_uppercase() || b.is_ascii_digit() || b"@_.".contains(b);
+    match symbol[at..].iter().all(is_version) {
+        true => &symbol[..at],
+        false => symbol,
+    }
+}
+
+/// Stops a demangler whose output grows without end, as back-references allow.
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.0.len() > MAX_NAME {
+            return Err(fmt::Error);
+        }
+        self.0.push_str(text);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mangling_is_read() {
+        for (symbol, name) in [
+            ("_ZN3app4work17h0123456789abcdefE", "app::work"),
+            ("_ZN3app4work17h0123456789abcdefE.llvm.123", "app::work"),
+            ("_RINvCs1234_3app4workmEB2_", "app::work::<u32>"),
+            ("_ZN2ns3BoxIiE3getEv", "ns::Box<int>::get"),
+            ("_Z3maxIiET_S0_S0_", "max<int>"),
+            ("_Znwm@@GLIBCXX_3.4", "operator new"),
+            ("memcpy@GLIBC_2.2.5", "memcpy"),
+            ("work.cold", "work.cold"),
+            ("f", "f"),
+            ("ZN3fooE", "ZN3fooE"),
+            ("_Zbroken", "_Zbroken"),
+        ] {
+            assert_eq!(demangle(symbol.as_bytes()), name);
+        }
+    }
+
+    #[test]
+    fn a_name_that_doubles_at_each_step_is_cut() {
+        let mut symbol = String::from("_Z1fI1pIiiE");
+        for step in "123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars() {
+            symbol += &format!("S0_IS{step}_S{step}_E");
+        }
+        let name = demangle(format!("{symbol}Evv").as_bytes());
+        assert!(name.starts_with("f<p<int, int>, p<p<int, int>"), "{name}");
+        assert!(name.ends_with('…') && name.len() < MAX_NAME + 4);
+    }
+
+    #[test]
+    fn what_could_act_on_a_terminal_is_escaped() {
+        let text = plain(b"a\n\x1b[2J\xff\xc2\x9b\xe2\x80\xae<\"\xc3\xa9");
+        assert_eq!(text, r#"a\n\x1b[2J\xff\u{9b}\u{202e}<"é"#);
+    }
+}
