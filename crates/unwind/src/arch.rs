@@ -68,6 +68,24 @@ impl Arch {
         }
     }
 
+    /// The registers that a function must leave as it found them, fp first.
+    pub(crate) const fn callee_saved(self) -> &'static [Reg] {
+        match self {
+            Self::X86_64 => &[6, 3, 12, 13, 14, 15],
+            Self::X86 => &[5, 3, 6, 7],
+            Self::Aarch64 => &[29, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
+        }
+    }
+
+    /// How many bytes a call puts on the stack.
+    pub(crate) const fn pushed_by_call(self) -> u8 {
+        if self.link().is_some() {
+            0
+        } else {
+            self.word()
+        }
+    }
+
     /// The register in which a call leaves its return address, unless it pushes it.
     pub(crate) const fn link(self) -> Option<Reg> {
         match self {

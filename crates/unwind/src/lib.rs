@@ -33,12 +33,14 @@
 mod arch;
 mod cfi;
 mod expression;
+mod go;
 mod module;
 mod plan;
 mod registers;
 mod row;
 mod space;
 mod stack;
+mod trace;
 mod walk;
 
 pub use arch::Arch;

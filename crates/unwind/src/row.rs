@@ -4,6 +4,7 @@ use crate::arch::Reg;
 use crate::expression;
 use crate::registers::Registers;
 use crate::stack::Memory;
+use crate::trace::Value;
 
 /// Why a value could not be worked out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub(crate) enum Fault {
 pub(crate) enum Cfa {
     Register(Reg, i32),
     Expression(Box<[u8]>),
+    Traced(Value),
 }
 
 /// Where the caller's value of a register is.
@@ -35,16 +37,7 @@ pub(crate) enum Rule {
     Is(i32),
     AtExpression(Box<[u8]>),
     IsExpression(Box<[u8]>),
-}
-
-/// What kind of frame a row leads out of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// One that was called.
-    Call,
-    /// One that the kernel made to deliver a signal. Its address is where the handler returns to,
-    /// and the next is that of the interrupted instruction: neither follows a call.
-    Signal,
+    Traced(Value),
 }
 
 /// The rules for one address.
@@ -54,10 +47,29 @@ pub(crate) struct Row {
     pub(crate) return_address: Rule,
     /// Registers that are not listed keep their value.
     pub(crate) saved: Vec<(Reg, Rule)>,
-    pub(crate) kind: Kind,
+    /// This frame made no call: its address was planted for a function to return to.
+    pub(crate) trampoline: bool,
+    /// The next frame made no call either: it was interrupted, at the very address given.
+    pub(crate) interrupts: bool,
 }
 
 impl Row {
+    pub(crate) fn new(cfa: Cfa, return_address: Rule, saved: Vec<(Reg, Rule)>) -> Self {
+        Self {
+            cfa,
+            return_address,
+            saved,
+            trampoline: false,
+            interrupts: false,
+        }
+    }
+
+    /// Marks it as the row of the frame that the kernel makes to deliver a signal.
+    pub(crate) fn of_signal(mut self) -> Self {
+        (self.trampoline, self.interrupts) = (true, true);
+        self
+    }
+
     /// The caller's registers, with the return address as the pc.
     pub(crate) fn apply(&self, frame: &Registers, memory: &Memory) -> Result<Registers, Fault> {
         let arch = frame.arch();
@@ -67,19 +79,24 @@ impl Row {
             let value = memory.read(address, arch.word());
             value.ok_or(Fault::Memory(address))
         };
+        let traced = |value: &Value| {
+            value.evaluate(register(value.register().ok_or(Fault::Register)?)?, load)
+        };
         let cfa = arch.wrap(match &self.cfa {
             Cfa::Register(base, offset) => register(*base)?.wrapping_add_signed((*offset).into()),
             Cfa::Expression(code) => expression::evaluate(code, None, frame, memory)?,
+            Cfa::Traced(value) => traced(value)?,
         });
         let near_cfa = |offset: i32| cfa.wrapping_add_signed(offset.into());
-        let evaluate = |code| expression::evaluate(code, Some(cfa), frame, memory);
+        let evaluate = |code: &[u8]| expression::evaluate(code, Some(cfa), frame, memory);
         let value = |rule: &Rule| match rule {
             Rule::Undefined => Err(Fault::Register),
             Rule::In(number) => register(*number),
             Rule::At(offset) => load(near_cfa(*offset)),
             Rule::Is(offset) => Ok(near_cfa(*offset)),
-            Rule::AtExpression(code) => load(expression::evaluate(code, Some(cfa), frame, memory)?),
-            Rule::IsExpression(code) => expression::evaluate(code, Some(cfa), frame, memory),
+            Rule::AtExpression(code) => load(evaluate(code)?),
+            Rule::IsExpression(code) => evaluate(code),
+            Rule::Traced(value) => traced(value),
         };
 
         let mut caller = frame.clone();
@@ -88,16 +105,17 @@ impl Row {
         if let Some(link) = arch.link() {
             caller.assign(link, None);
         }
+        // The last instructions of an epilogue still name slots that have been popped.
+        let popped = |slot| frame.sp().is_some_and(|sp| slot < sp && sp <= cfa);
         for (number, rule) in &self.saved {
-            // The last instructions of an epilogue still name slots that have been popped.
             let slot = match rule {
                 Rule::At(offset) if self.cfa_moves_apart_from_sp(frame) => Some(near_cfa(*offset)),
-                Rule::AtExpression(code) => evaluate(code).ok(),
+                Rule::AtExpression(code) if !self.interrupts => evaluate(code).ok(),
                 _ => None,
             };
             if *number == arch.sp() {
                 caller.set_sp(value(rule)?);
-            } else if !slot.is_some_and(|slot| frame.sp().is_some_and(|sp| slot < sp)) {
+            } else if !slot.is_some_and(popped) {
                 caller.assign(*number, value(rule).ok());
             }
         }

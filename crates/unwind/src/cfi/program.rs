@@ -11,7 +11,7 @@ use gimli::{
 use super::Slice;
 use crate::arch::{Arch, Reg};
 use crate::module::ElfAddress;
-use crate::row::{Cfa, Kind, Row, Rule};
+use crate::row::{Cfa, Row, Rule};
 
 /// Compilers nest `DW_CFA_remember_state` one deep.
 const MAX_REMEMBERED: usize = 16;
@@ -84,12 +84,13 @@ pub(super) fn run<'a, S: UnwindSection<Slice<'a>>>(
         let code = UnwindExpression { offset, length }.get(section).ok()?;
         Some(code.0.slice().into())
     };
-    let kind = match fde.is_signal_trampoline() {
-        true => Kind::Signal,
-        false => Kind::Call,
-    };
     let return_column = program.register(cie.return_address_register())?;
-    program.row(return_column, kind, expression)
+    let row = program.row(return_column, expression)?;
+    Some(if fde.is_signal_trampoline() {
+        row.of_signal()
+    } else {
+        row
+    })
 }
 
 fn span(expression: UnwindExpression<usize>) -> Option<(u32, u16)> {
@@ -230,7 +231,6 @@ impl Program {
     fn row(
         &self,
         return_column: Reg,
-        kind: Kind,
         expression: impl Fn(u32, u16) -> Option<Box<[u8]>>,
     ) -> Option<Row> {
         let state = &self.state;
@@ -268,11 +268,6 @@ impl Program {
             }
         }
         let return_address = rule(return_column)?;
-        (return_address != Rule::In(self.arch.pc())).then_some(Row {
-            cfa,
-            return_address,
-            saved,
-            kind,
-        })
+        (return_address != Rule::In(self.arch.pc())).then_some(Row::new(cfa, return_address, saved))
     }
 }

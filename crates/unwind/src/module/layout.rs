@@ -115,6 +115,11 @@ impl Layout {
         segments.find(|segment| address.0.wrapping_sub(segment.address) < segment.size)
     }
 
+    pub(crate) fn is_code(&self, address: ElfAddress) -> bool {
+        self.segment_at(address)
+            .is_some_and(|segment| segment.executable)
+    }
+
     /// The part of the file from `address` to the end of its segment.
     pub(crate) fn range_from(&self, address: ElfAddress) -> Option<Range<usize>> {
         let segment = self.segment_at(address)?;

@@ -1,15 +1,20 @@
 //! One ELF file, and the unwind tables found in it so far.
 
 mod layout;
-mod sections;
+pub(crate) mod sections;
+mod symbols;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::arch::Arch;
 use crate::cfi::{self, Description};
+use crate::go;
+use crate::trace::Text;
 pub(crate) use layout::Layout;
+use symbols::Functions;
 
 /// The contents of a file, usually a mapping of it.
 pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -50,6 +55,9 @@ pub struct Module {
     pub(crate) size: u64,
     eh_frame: OnceLock<Option<cfi::Table>>,
     debug_frame: OnceLock<Option<cfi::Table>>,
+    functions: OnceLock<Functions>,
+    go_table: OnceLock<Option<go::Table>>,
+    go_sites: OnceLock<go::Sites>,
     debug_file_source: Option<DebugFileSource>,
     debug_file: OnceLock<Option<Box<Module>>>,
 }
@@ -67,6 +75,9 @@ impl Module {
             image,
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
+            functions: OnceLock::new(),
+            go_table: OnceLock::new(),
+            go_sites: OnceLock::new(),
             debug_file_source: None,
             debug_file: OnceLock::new(),
         })
@@ -105,6 +116,32 @@ impl Module {
         let table = self.debug_frame.get_or_init(find).as_ref();
         let own = table.and_then(|table| table.describe(self.bytes(), address));
         own.or_else(|| self.debug_file()?.debug_frame(address))
+    }
+
+    /// The executable segment that holds `address`.
+    pub(crate) fn text(&self, address: ElfAddress) -> Option<Text<'_>> {
+        let segment = self.layout.segment_at(address)?;
+        segment.executable.then_some(Text {
+            arch: self.arch(),
+            start: segment.address,
+            bytes: self.bytes().get(segment.range())?,
+        })
+    }
+
+    /// The function that a symbol, here or in the debug file, places around `address`.
+    pub(crate) fn function(&self, address: ElfAddress) -> Option<Range<u64>> {
+        let functions = self.functions.get_or_init(|| Functions::read(self.bytes()));
+        let own = functions.around(address);
+        own.or_else(|| self.debug_file()?.function(address))
+    }
+
+    pub(crate) fn go_table(&self) -> Option<&go::Table> {
+        let find = || go::Table::find(self.bytes(), &self.layout);
+        self.go_table.get_or_init(find).as_ref()
+    }
+
+    pub(crate) fn go_sites(&self) -> &go::Sites {
+        self.go_sites.get_or_init(|| go::Sites::find(self))
     }
 
     fn debug_file(&self) -> Option<&Module> {

@@ -99,8 +99,7 @@ impl Walker<'_> {
     #[cold]
     #[inline(never)]
     fn learn(&mut self, key: u64, address: u64) -> Step {
-        let region = self.regions.find(address);
-        let Some((module, address)) = region.and_then(|region| region.locate(address)) else {
+        let Some((module, address)) = self.regions.locate(address) else {
             return Step::default();
         };
         let plan = crate::plan::make(module, address, key & 1 != 0);

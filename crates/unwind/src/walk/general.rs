@@ -1,53 +1,175 @@
-//! One step by the full rules.
+//! One step by the full rules, with every register followed.
+
+use std::sync::Arc;
 
 use super::regions::Content;
 use super::{Stop, Walker};
-use crate::plan::{self, Plan};
-use crate::row::{Fault, Kind};
+use crate::arch::Arch;
+use crate::plan::{self, Plan, Repair};
+use crate::registers::Registers;
+use crate::row::{Fault, Row};
+
+/// Nested signals and stack switches that may take a walk down the stack.
+const MAX_SETBACKS: usize = 64;
+/// The sizes of address space that an aarch64 kernel can be built for. The
+/// signature of a return address starts above.
+const ARM_ADDRESS_BITS: [u32; 6] = [52, 48, 47, 42, 39, 36];
+
+/// The next frame, not yet taken.
+pub(super) struct Caller {
+    pub(super) registers: Registers,
+    pub(super) address: u64,
+    pub(super) exact: bool,
+    pub(super) inferred: bool,
+}
 
 impl Walker<'_> {
     pub(super) fn step(&mut self) -> Result<(), Stop> {
-        let address = self.address;
-        let region = self
-            .regions
-            .find(address)
-            .ok_or(Stop::Unmapped { address })?;
-        let Some((module, at)) = region.locate(address) else {
-            return Err(match region.content {
-                Content::Missing => Stop::NoBinary,
-                _ => Stop::NoUnwindInfo,
-            });
+        let (address, exact) = (self.address, self.exact);
+        let region = self.regions.find(address);
+        let region = region.ok_or(Stop::Unmapped { address })?;
+        let caller = match (region.locate(address), &region.content) {
+            (Some((module, at)), _) => {
+                let key = region.keys.key(address, exact);
+                let plan = self.caches.plans.get(key, || plan::make(module, at, exact));
+                self.by_plan(&plan)?
+            }
+            (None, Content::Jit) => self.out_of_jit_code()?,
+            (None, Content::Elf(_)) => return Err(Stop::NoUnwindInfo),
+            (None, Content::Missing) => return Err(Stop::NoBinary),
         };
-        let key = region.keys.key(address, self.exact);
-        let plan = self
-            .caches
-            .plans
-            .get(key, || plan::make(module, at, self.exact));
-        let row = match &*plan {
-            Plan::Root => return Err(Stop::Root),
-            Plan::Malformed => return Err(Stop::BadRule),
-            Plan::Unknown => return Err(Stop::NoUnwindInfo),
-            Plan::Row(row) => row,
-        };
-        let sp = self.registers.sp().unwrap_or(0);
-        let caller = row
-            .apply(&self.registers, &self.memory)
-            .map_err(|fault| match fault {
-                Fault::Memory(wanted) => Stop::OutOfStack { wanted, sp },
-                Fault::Register => Stop::UnknownRegister,
-                Fault::Malformed => Stop::BadRule,
-            })?;
-        let exact = row.kind == Kind::Signal;
-        let address = caller.pc().unwrap_or(0).wrapping_sub((!exact).into());
-        self.regions
-            .find(address)
-            .ok_or(Stop::Unmapped { address })?;
+        self.check_progress(&caller)?;
+        self.push(caller.address)?;
+        self.inferred |= caller.inferred;
+        (self.registers, self.exact) = (caller.registers, caller.exact);
+        Ok(())
+    }
+
+    pub(super) fn push(&mut self, address: u64) -> Result<(), Stop> {
         if self.frames.len() >= self.limit {
             return Err(Stop::TooDeep);
         }
         self.frames.push(address);
-        self.inferred |= self.memory.take_used_live();
-        (self.registers, self.address, self.exact) = (caller, address, exact);
+        self.address = address;
         Ok(())
+    }
+
+    fn by_plan(&mut self, plan: &Plan) -> Result<Caller, Stop> {
+        match plan {
+            Plan::Root => Err(Stop::Root),
+            Plan::CoroutineRoot => {
+                self.mark_trampoline();
+                Err(Stop::Root)
+            }
+            Plan::AfterClone(_) if self.registers.get(0) == Some(0) => Err(Stop::Root),
+            Plan::AfterClone(parent) => self.by_plan(parent),
+            Plan::Row(row) => self.by_table(row),
+            Plan::Guesses(guesses) => self.by_guesses(guesses),
+            Plan::GoSwitch(switch) => self.back_to_goroutine(*switch),
+            Plan::Malformed => self.by_tracing().ok_or(Stop::BadRule),
+            Plan::Unknown => Err(Stop::NoUnwindInfo),
+        }
+    }
+
+    fn by_table(&mut self, row: &Row) -> Result<Caller, Stop> {
+        if row.trampoline {
+            self.mark_trampoline();
+        }
+        let registers = self.registers.clone();
+        match self.follow(row, &registers) {
+            // The walk starts again, and may then know the register.
+            Err(Stop::UnknownRegister) if self.dropped_registers => Err(Stop::UnknownRegister),
+            Err(Stop::UnknownRegister) => self.with_recovered_registers(row),
+            Err(Stop::Unmapped { address }) if !row.interrupts => {
+                if self.reached_null_frame(row) {
+                    return Err(Stop::Root);
+                }
+                self.by_tracing().ok_or(Stop::Unmapped { address })
+            }
+            result => result,
+        }
+    }
+
+    /// The ABI's mark of the outermost frame, which coroutine libraries use. A wrong rule can also
+    /// find zeros, so it counts only at a call, where exceptions depend on the table being right.
+    fn reached_null_frame(&self, row: &Row) -> bool {
+        let caller = row.apply(&self.registers, &self.memory);
+        let null = caller.is_ok_and(|caller| caller.pc() == Some(0) && caller.fp() == Some(0));
+        null && !self.exact && !self.memory.take_used_live()
+    }
+
+    /// No call precedes a trampoline, so its own address says more than the one before.
+    fn mark_trampoline(&mut self) {
+        let pc = self.address.wrapping_add(1);
+        if !self.exact
+            && self.regions.find(pc).is_some()
+            && let Some(last) = self.frames.last_mut()
+        {
+            *last = pc;
+        }
+    }
+
+    /// Applies a row to the last frame's `registers`, and checks that it leads to code.
+    pub(super) fn follow(&mut self, row: &Row, registers: &Registers) -> Result<Caller, Stop> {
+        self.memory.take_used_live();
+        let mut caller = row
+            .apply(registers, &self.memory)
+            .map_err(|fault| self.stop_at(fault))?;
+        let before = u64::from(!row.interrupts);
+        let raw = caller.pc().unwrap_or(0);
+        let bits: &[u32] = match registers.arch() {
+            Arch::Aarch64 => &ARM_ADDRESS_BITS,
+            Arch::X86_64 | Arch::X86 => &[64],
+        };
+        let mut candidates = bits.iter().map(|bits| raw & u64::MAX >> (64 - bits));
+        let Some(pc) = candidates.find(|pc| self.regions.find(pc.wrapping_sub(before)).is_some())
+        else {
+            let address = registers.arch().strip_signature(raw).wrapping_sub(before);
+            return Err(Stop::Unmapped { address });
+        };
+        caller.set_pc(pc);
+        Ok(Caller {
+            registers: caller,
+            address: pc.wrapping_sub(before),
+            exact: row.interrupts,
+            inferred: self.memory.take_used_live(),
+        })
+    }
+
+    pub(super) fn stop_at(&self, fault: Fault) -> Stop {
+        let sp = self.registers.sp().unwrap_or(0);
+        match fault {
+            Fault::Memory(wanted) => Stop::OutOfStack { wanted, sp },
+            Fault::Register => Stop::UnknownRegister,
+            Fault::Malformed => Stop::BadRule,
+        }
+    }
+
+    /// A walk goes up the stack, except onto another stack or out of a function without a frame.
+    fn check_progress(&mut self, caller: &Caller) -> Result<(), Stop> {
+        let (old, new) = (self.registers.sp(), caller.registers.sp());
+        let place = (caller.address, new.unwrap_or(0));
+        if new > old {
+            return Ok(());
+        }
+        let stuck = new == old && !self.exact;
+        if stuck || self.setbacks.contains(&place) || self.setbacks.len() == MAX_SETBACKS {
+            return Err(Stop::BadRule);
+        }
+        self.setbacks.push(place);
+        Ok(())
+    }
+
+    /// What the code of the last frame offers in place of its table's row.
+    pub(super) fn repair(&mut self) -> Option<Arc<Repair>> {
+        let (address, exact) = (self.address, self.exact);
+        let region = self.regions.find(address)?;
+        let (module, at) = region.locate(address)?;
+        let key = region.keys.key(address, exact);
+        Some(
+            self.caches
+                .repairs
+                .get(key, || plan::repair(module, at, exact)),
+        )
     }
 }

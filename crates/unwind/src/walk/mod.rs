@@ -6,6 +6,9 @@
 
 mod fast;
 mod general;
+mod goroutine;
+mod infer;
+mod jit;
 mod regions;
 mod steps;
 
@@ -14,7 +17,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::plan::Plan;
+use crate::plan::{Plan, Repair};
 use crate::registers::Registers;
 use crate::space::AddressSpace;
 use crate::stack::{Memory, Stack};
@@ -63,15 +66,14 @@ pub struct Walk {
     pub inferred: bool,
 }
 
-/// The full plans of the frames that needed one.
-#[derive(Default)]
-struct Plans(FxHashMap<u64, Arc<Plan>>);
+/// What was worked out for the addresses that need more than a compact step.
+struct Memo<T>(FxHashMap<u64, Arc<T>>);
 
-impl Plans {
+impl<T> Memo<T> {
     /// A few megabytes.
     const CAPACITY: usize = 1 << 14;
 
-    fn get(&mut self, key: u64, make: impl FnOnce() -> Plan) -> Arc<Plan> {
+    fn get(&mut self, key: u64, make: impl FnOnce() -> T) -> Arc<T> {
         if self.0.len() >= Self::CAPACITY {
             self.0.clear();
         }
@@ -81,7 +83,8 @@ impl Plans {
 
 struct Caches {
     steps: Steps,
-    plans: Plans,
+    plans: Memo<Plan>,
+    repairs: Memo<Repair>,
 }
 
 /// Walks stacks, and caches what it learns about their code. Use one for each thread.
@@ -98,7 +101,8 @@ impl Unwinder {
         Self {
             caches: Caches {
                 steps: Steps::new(),
-                plans: Plans::default(),
+                plans: Memo(FxHashMap::default()),
+                repairs: Memo(FxHashMap::default()),
             },
             regions: RegionCache::default(),
         }
@@ -125,12 +129,15 @@ impl Unwinder {
                 regions: self.regions.of(space, registers.arch()),
                 memory: Memory::new(stack),
                 frames,
+                first,
                 limit: first.saturating_add(max_frames),
                 registers: registers.clone(),
                 address: 0,
                 exact: true,
                 inferred: false,
                 dropped_registers: false,
+                first_fp: registers.fp(),
+                setbacks: Vec::new(),
             };
             let Err(stop) = walker.run(fast);
             let inferred = walker.inferred;
@@ -162,6 +169,8 @@ struct Walker<'a> {
     regions: Regions<'a>,
     memory: Memory<'a>,
     frames: &'a mut Vec<u64>,
+    /// Where this walk's frames start.
+    first: usize,
     /// The length that `frames` may reach.
     limit: usize,
     /// Those of the last frame.
@@ -173,6 +182,9 @@ struct Walker<'a> {
     inferred: bool,
     /// The fast path has forgotten registers that the general path would know.
     dropped_registers: bool,
+    first_fp: Option<u64>,
+    /// The pc and sp after each step that did not go up the stack.
+    setbacks: Vec<(u64, u64)>,
 }
 
 impl Walker<'_> {

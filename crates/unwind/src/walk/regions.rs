@@ -95,6 +95,11 @@ pub(super) struct Regions<'a> {
 }
 
 impl Regions<'_> {
+    /// The module at `address`, and the address within it.
+    pub(super) fn locate(&mut self, address: u64) -> Option<(&Arc<Module>, ElfAddress)> {
+        self.find(address)?.locate(address)
+    }
+
     #[inline]
     pub(super) fn find(&mut self, address: u64) -> Option<&Mapped> {
         let mut regions = self.recent.regions.iter();

@@ -2,7 +2,7 @@
 
 use crate::arch::Arch;
 use crate::plan::Plan;
-use crate::row::{Cfa, Kind, Row, Rule};
+use crate::row::{Cfa, Row, Rule};
 
 /// 2^64 divided by the golden ratio: multiplying by it spreads nearby keys over the top bits.
 pub(super) const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -48,7 +48,7 @@ impl Step {
         let Cfa::Register(register, cfa) = row.cfa else {
             return None;
         };
-        if row.kind != Kind::Call || row.rule(arch.sp()).is_some() {
+        if row.trampoline || row.interrupts || row.rule(arch.sp()).is_some() {
             return None;
         }
         let slot = |rule: &Rule| match *rule {

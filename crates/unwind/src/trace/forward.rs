@@ -1,0 +1,147 @@
+//! Follows the code from an address to a return, to see where it takes the return address from.
+
+use std::ops::ControlFlow;
+
+use super::machine::{Machine, Value};
+use super::paths::{Path, Search};
+use super::{Flow, Text};
+use crate::arch::Arch;
+use crate::row::{Cfa, Row, Rule};
+
+/// Unrolled assembly runs for a few thousand instructions without a branch.
+const BUDGET: usize = 8192;
+/// JIT code is traced anew for each sample, and only to get clear of a prologue or an epilogue.
+const JIT_BUDGET: usize = 48;
+
+/// Where a trace found the function to be left.
+pub(crate) enum Exit {
+    /// At a return or a tail call.
+    Certain(Row),
+    /// At a jump through a register, which is a tail call unless it is a `switch`.
+    Possible(Row),
+}
+
+/// Traces from `start`, which is a return address unless `exact`.
+pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
+    let mut possible = None;
+    let certain = Search::new(text, start, BUDGET).run(|path, _, flow| {
+        let pushed = match flow {
+            Flow::Return | Flow::Indirect => 0,
+            Flow::Tail { pushed } => pushed,
+            _ => return ControlFlow::Continue(()),
+        };
+        let row = leaving(&path.machine, pushed).filter(|row| !ran_past_end(path, row, exact));
+        match row {
+            Some(row) if flow != Flow::Indirect || just_restored(&path.machine) => {
+                return ControlFlow::Break(row);
+            }
+            Some(row) if possible.is_none() => possible = Some(row),
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    });
+    certain.map(Exit::Certain).or(possible.map(Exit::Possible))
+}
+
+/// The rows to try for an interrupted function that keeps a frame pointer whenever it calls.
+pub(crate) fn to_frame(text: &Text, start: u64) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let mut latest = Machine::new(text.arch, start);
+    let fp = text.arch.fp();
+    let certain = Search::new(text, start, JIT_BUDGET).run(|path, _, flow| {
+        let machine = &path.machine;
+        match flow {
+            Flow::Return => return ControlFlow::Break(leaving(machine, 0)),
+            Flow::Call(_) => return ControlFlow::Break(by_frame_pointer(machine)),
+            Flow::Indirect | Flow::Tail { .. } if rows.is_empty() => {
+                rows.extend(leaving(machine, 0));
+            }
+            // A frame pointer that was loaded is the caller's, on the way out.
+            _ if machine.get(fp) != latest.get(fp)
+                && machine
+                    .get(fp)
+                    .is_some_and(|fp| fp.above(machine.sp()).is_some()) =>
+            {
+                latest = machine.clone();
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    });
+    match certain.flatten() {
+        Some(row) => vec![row],
+        None => rows.into_iter().chain(by_frame_pointer(&latest)).collect(),
+    }
+}
+
+/// After a call that never returns, a trace runs into the next function. That one returns with
+/// the stack as it was at the call, which no function does that keeps the stack aligned.
+fn ran_past_end(path: &Path, row: &Row, exact: bool) -> bool {
+    let arch = path.machine.arch;
+    match (arch.link(), &row.return_address) {
+        (Some(link), rule) => !exact && *rule == Rule::Traced(Value::of(link)),
+        (None, _) => {
+            let sp = path.machine.sp();
+            path.calls.contains(&sp) || !exact && sp == Value::of(arch.sp())
+        }
+    }
+}
+
+/// Whether a register has just been popped, as by an epilogue.
+fn just_restored(machine: &Machine) -> bool {
+    let arch = machine.arch;
+    let below = |words: i64| machine.sp().plus(-words * i64::from(arch.word()));
+    match arch.link() {
+        Some(link) => machine.get(link).and_then(Value::slot).is_some(),
+        None => arch.callee_saved().iter().any(|&register| {
+            let value = machine.get(register);
+            value.is_some() && value == machine.load(below(1))
+        }),
+    }
+}
+
+/// The row for a machine that is about to return, once `pushed` bytes are off the stack.
+fn leaving(machine: &Machine, pushed: u8) -> Option<Row> {
+    let arch = machine.arch;
+    let sp = machine.sp().plus(pushed.into())?;
+    match arch.link() {
+        Some(link) => row(machine, sp, machine.get(link)?),
+        None => {
+            // V8 pops its arguments from under the return address, so sp may say less than that.
+            let return_address = machine.load(Some(sp))?;
+            let slot = return_address.slot().unwrap_or(sp);
+            row(machine, slot.plus(arch.word().into())?, return_address)
+        }
+    }
+}
+
+fn by_frame_pointer(machine: &Machine) -> Option<Row> {
+    let arch = machine.arch;
+    let (fp, word) = (machine.get(arch.fp())?, i64::from(arch.word()));
+    let mut returned = machine.clone();
+    for &register in arch.callee_saved() {
+        returned.set(register, None);
+    }
+    returned.set(arch.fp(), machine.load(Some(fp)));
+    row(&returned, fp.plus(2 * word)?, machine.load(fp.plus(word))?)
+}
+
+/// The row of a function whose frame pointer leads to its caller's and its return address.
+pub(crate) fn frame_pointer_row(arch: Arch) -> Row {
+    let word = i32::from(arch.word());
+    let others = arch.callee_saved().iter().filter(|&&r| r != arch.fp());
+    let mut saved: Vec<_> = others.map(|&other| (other, Rule::Undefined)).collect();
+    saved.push((arch.fp(), Rule::At(-2 * word)));
+    Row::new(Cfa::Register(arch.fp(), 2 * word), Rule::At(-word), saved)
+}
+
+fn row(machine: &Machine, cfa: Value, return_address: Value) -> Option<Row> {
+    cfa.register().and(return_address.register())?;
+    let saved = machine.arch.callee_saved().iter().filter_map(|&register| {
+        let value = machine.get(register);
+        let rule = value.map_or(Rule::Undefined, Rule::Traced);
+        (value != Some(Value::of(register))).then_some((register, rule))
+    });
+    let return_address = Rule::Traced(return_address);
+    Some(Row::new(Cfa::Traced(cfa), return_address, saved.collect()))
+}

@@ -1,0 +1,125 @@
+//! Visits the instructions that can be reached from an address, each once.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::ops::{ControlFlow, Range};
+
+use iced_x86::InstructionInfoFactory;
+use rustc_hash::FxHashMap;
+
+use super::machine::{Machine, Value};
+use super::{Flow, Text, aarch64, x86};
+use crate::arch::Arch;
+
+/// One way through the code.
+#[derive(Clone)]
+pub(super) struct Path {
+    /// The state before the instruction at `machine.at`.
+    pub(super) machine: Machine,
+    /// The stack pointer at each call so far.
+    pub(super) calls: Vec<Value>,
+    /// Only padding has come since the last call, which may be one that never returns.
+    after_call: bool,
+}
+
+pub(super) struct Search<'a> {
+    text: &'a Text<'a>,
+    /// Paths that leave these addresses are dropped.
+    bounds: Range<u64>,
+    /// How many instructions may be visited.
+    budget: usize,
+    paths: VecDeque<Path>,
+    /// The stack pointer with which each instruction was first reached, and `after_call` then.
+    seen: FxHashMap<u64, (Value, bool)>,
+    /// Two paths met with different stack pointers, as after an `alloca` or in a probing loop.
+    pub(super) sp_varies: bool,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn new(text: &'a Text<'a>, start: u64, budget: usize) -> Self {
+        let path = Path {
+            machine: Machine::new(text.arch, start),
+            calls: Vec::new(),
+            after_call: false,
+        };
+        Self {
+            text,
+            bounds: 0..u64::MAX,
+            budget,
+            paths: [path].into(),
+            seen: FxHashMap::default(),
+            sp_varies: false,
+        }
+    }
+
+    pub(super) fn within(self, bounds: Range<u64>) -> Self {
+        Self { bounds, ..self }
+    }
+
+    /// Calls `visit` with the end and flow of each instruction, until it breaks. The path has the
+    /// state after the instruction, or for a call, jump or return the state before it.
+    ///
+    /// Paths with fewer calls come first, since what follows a call may not be its continuation.
+    pub(super) fn run<T>(
+        &mut self,
+        mut visit: impl FnMut(&Path, u64, Flow) -> ControlFlow<T>,
+    ) -> Option<T> {
+        let mut info = InstructionInfoFactory::new();
+        while let Some(mut path) = self.paths.pop_front() {
+            while self.is_new(&path) {
+                let machine = &mut path.machine;
+                let Some((length, flow)) = (match self.text.arch {
+                    Arch::X86_64 | Arch::X86 => x86::execute(self.text, machine, &mut info),
+                    Arch::Aarch64 => aarch64::execute(self.text, machine),
+                }) else {
+                    break;
+                };
+                let end = machine.at.wrapping_add(length);
+                if let ControlFlow::Break(found) = visit(&path, end, flow) {
+                    return Some(found);
+                }
+                path.machine.at = end;
+                path.after_call &= flow == Flow::Padding;
+                match flow {
+                    Flow::Next | Flow::Padding | Flow::Syscall => {}
+                    Flow::Jump(target) => path.machine.at = target,
+                    Flow::Branch(target) => {
+                        let mut taken = path.clone();
+                        taken.machine.at = target;
+                        self.paths.push_front(taken);
+                    }
+                    Flow::Call(_) => {
+                        let sp = path.machine.sp();
+                        if !path.calls.contains(&sp) {
+                            path.calls.push(sp);
+                        }
+                        path.machine.forget_caller_saved();
+                        path.after_call = true;
+                        self.paths.push_back(path);
+                        break;
+                    }
+                    Flow::Return | Flow::Tail { .. } | Flow::Indirect | Flow::Halt => break,
+                }
+            }
+        }
+        None
+    }
+
+    fn is_new(&mut self, path: &Path) -> bool {
+        let (at, sp) = (path.machine.at, path.machine.sp());
+        if !self.bounds.contains(&at) || self.seen.len() >= self.budget {
+            return false;
+        }
+        match self.seen.entry(at) {
+            Entry::Vacant(entry) => {
+                entry.insert((sp, path.after_call));
+                true
+            }
+            Entry::Occupied(entry) => {
+                let (first_sp, after_call) = *entry.get();
+                self.sp_varies |= first_sp != sp && !after_call && !path.after_call;
+                false
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Follows a function from its start to an address, to see how far its stack has grown there.
+
+use std::ops::{ControlFlow, Range};
+
+use super::machine::{Machine, Value};
+use super::paths::Search;
+use super::{Flow, Text};
+use crate::arch::{Arch, Reg};
+use crate::row::{Cfa, Row, Rule};
+
+/// All of a function is visited, to see whether it ever moves sp by a variable amount.
+const BUDGET: usize = 16384;
+/// How far back to look for the start of a function that has no symbol.
+const MAX_GUESSED_SIZE: u64 = 4096;
+const LONGEST_INSTRUCTION: u64 = 15;
+
+/// The state at one address of a function, in terms of the state on entry.
+pub(crate) struct Arrival {
+    machine: Machine,
+    /// The distance from sp to the rest of the frame is the same every time.
+    fixed_sp: bool,
+}
+
+/// Traces `function` from its start to the instruction at `address` if `exact`, or else to the
+/// call whose last byte is there.
+pub(crate) fn arrive(
+    text: &Text,
+    function: Range<u64>,
+    address: u64,
+    exact: bool,
+) -> Option<Arrival> {
+    let entry = Machine::new(text.arch, function.start);
+    let mut found = (exact && address == function.start).then_some(entry);
+    let mut at_switch = None;
+    let mut search = Search::new(text, function.start, BUDGET).within(function);
+    search.run(|path, end, flow| {
+        let arrives = match flow {
+            Flow::Call(_) => end == address.wrapping_add((!exact).into()),
+            Flow::Next | Flow::Padding | Flow::Syscall => exact && end == address,
+            Flow::Branch(target) => exact && (end == address || target == address),
+            Flow::Jump(target) => exact && target == address,
+            _ => false,
+        };
+        let machine = &path.machine;
+        if arrives && found.is_none() {
+            found = Some(machine.clone());
+        } else if flow == Flow::Indirect && machine.sp() != Value::of(text.arch.sp()) {
+            at_switch.get_or_insert_with(|| machine.clone());
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    // The cases of a `switch` cannot be reached, but share its frame.
+    Some(Arrival {
+        machine: found.or(at_switch)?,
+        fixed_sp: !search.sp_varies,
+    })
+}
+
+impl Arrival {
+    /// How many bytes the stack has grown by, unless it was switched, realigned or `alloca`ted.
+    pub(crate) fn depth(&self) -> Option<i32> {
+        let entry_sp = Value::of(self.machine.arch.sp());
+        entry_sp.above(self.machine.sp()).filter(|_| self.fixed_sp)
+    }
+
+    /// Whether sp still derives from what it was on entry, by the first path that leads here.
+    pub(crate) fn is_on_first_stack(&self) -> bool {
+        let entry_sp = Value::of(self.machine.arch.sp());
+        entry_sp.above(self.machine.sp()).is_some()
+    }
+
+    pub(crate) fn has_set_fp(&self) -> bool {
+        let fp = self.machine.arch.fp();
+        self.machine.get(fp) != Some(Value::of(fp))
+    }
+
+    /// The registers that point into the stack, each with its distance above sp.
+    pub(crate) fn pointers(&self) -> Vec<(Reg, i32)> {
+        let machine = &self.machine;
+        let distance = |register| machine.get(register)?.above(machine.sp());
+        let registers = machine.arch.callee_saved().iter().filter(|_| self.fixed_sp);
+        registers
+            .filter_map(|&register| Some((register, distance(register)?)))
+            .collect()
+    }
+
+    pub(crate) fn row(&self) -> Option<Row> {
+        let machine = &self.machine;
+        let arch = machine.arch;
+        let cfa = Value::of(arch.sp()).plus(arch.pushed_by_call().into())?;
+        let sp = Some(arch.sp()).filter(|_| self.fixed_sp);
+        let mut bases = sp.into_iter().chain(arch.callee_saved().iter().copied());
+        let base = bases.find_map(|base| Some(Cfa::Register(base, cfa.above(machine.get(base)?)?)));
+        let rule = |register| {
+            let first = Value::of(register);
+            if machine.get(register) == Some(first) {
+                return Rule::In(register);
+            }
+            let slot = machine.slots_of(first).find_map(|slot| slot.above(cfa));
+            slot.map_or(Rule::Undefined, Rule::At)
+        };
+        let return_address = arch.link().map_or(Rule::At(-i32::from(arch.word())), rule);
+        let saved = arch.callee_saved().iter().map(|&r| (r, rule(r)));
+        let known = return_address != Rule::Undefined;
+        known.then_some(Row::new(base?, return_address, saved.collect()))
+    }
+
+    /// Whether the stack is aligned as the ABI demands at a call. A wrong start seldom gives that.
+    pub(crate) fn is_aligned_for_call(&self) -> bool {
+        self.machine.arch != Arch::X86_64 || self.depth().is_none_or(|depth| depth % 16 == 8)
+    }
+}
+
+/// The addresses up to `address` that look like the start of a function, nearest first: what a
+/// prologue starts with, after something that a function can end with.
+pub(crate) fn likely_starts(text: &Text, address: u64) -> impl Iterator<Item = u64> {
+    let follows_an_end = |start: u64| {
+        (1..=LONGEST_INSTRUCTION).any(|length| {
+            text.flow(start.wrapping_sub(length))
+                .is_some_and(|(actual, flow)| {
+                    actual == length
+                        && !matches!(flow, Flow::Next | Flow::Syscall | Flow::Branch(_))
+                })
+        })
+    };
+    let candidates = (address.saturating_sub(MAX_GUESSED_SIZE)..=address).rev();
+    candidates.filter(move |&start| text.opens_function(start) && follows_an_end(start))
+}

@@ -1,0 +1,95 @@
+//! The step from a Go thread's system stack back to the goroutine that it works for.
+
+use std::convert::Infallible;
+
+use super::general::Caller;
+use super::infer::Before;
+use super::{Stop, Walker};
+use crate::go::{Site, Switch};
+use crate::module::ElfAddress;
+use crate::plan::{self, Plan};
+use crate::row::Fault;
+use crate::trace::forward;
+
+impl<'a> Walker<'a> {
+    pub(super) fn back_to_goroutine(&mut self, switch: Switch) -> Result<Caller, Stop> {
+        let registers = self.registers.clone();
+        let fp = registers.fp().ok_or(Stop::UnknownRegister)?;
+        if let Some(chain @ [first, ..]) = self.chain_from(fp) {
+            self.add_hidden_caller(switch, first.wrapping_sub(1))?;
+            let Err(stop) = self.finish_with(chain, fp);
+            return Err(stop);
+        }
+        let row = forward::frame_pointer_row(registers.arch());
+        let mut caller = self.follow(&row, &registers).map_err(|stop| match stop {
+            Stop::OutOfStack { .. } => self.stop_at(Fault::Memory(fp)),
+            _ => Stop::NoUnwindInfo,
+        })?;
+        self.add_hidden_caller(switch, caller.address)?;
+        caller.inferred = true;
+        Ok(caller)
+    }
+
+    /// The return addresses that the kernel found from the frame record at `fp` onwards.
+    ///
+    /// Its walk is repeated in the dump, to be sure that it came through this record.
+    fn chain_from(&self, fp: u64) -> Option<&'a [u64]> {
+        let stack = self.memory.stack;
+        let (mut record, mut chain) = (self.first_fp?, stack.chain.get(1..)?);
+        while record != fp {
+            let (&first, rest) = chain.split_first()?;
+            (stack.dump.read(record.wrapping_add(8), 8)? == first).then_some(())?;
+            (record, chain) = (stack.dump.read(record, 8)?, rest);
+        }
+        Some(chain)
+    }
+
+    /// Adds the caller of a switch that has no frame. `next` is the frame after that.
+    fn add_hidden_caller(&mut self, switch: Switch, next: u64) -> Result<(), Stop> {
+        if switch.has_frame {
+            return Ok(());
+        }
+        let called = match self.before(next) {
+            Before::DirectCall(target) => Some(target),
+            _ => None,
+        };
+        let callee = self.frames[self.first..].iter().rev().nth(1).copied();
+        let (module, at) = self
+            .regions
+            .locate(self.address)
+            .ok_or(Stop::NoUnwindInfo)?;
+        let bias = self.address.wrapping_sub(at.0);
+        let within = |address: u64| ElfAddress(address.wrapping_sub(bias));
+        let site = Site {
+            switch: switch.function,
+            callee: callee.map(within),
+            caller: called.map(within),
+        };
+        let found = module.go_sites().resolve(module, &site);
+        let address = found.map(|found| found.0.wrapping_add(bias).wrapping_sub(1));
+        let address = address.filter(|&address| self.regions.find(address).is_some());
+        self.push(address.ok_or(Stop::NoUnwindInfo)?)?;
+        self.inferred = true;
+        Ok(())
+    }
+
+    fn finish_with(&mut self, chain: &[u64], fp: u64) -> Result<Infallible, Stop> {
+        for pc in chain {
+            let address = pc.wrapping_sub(1);
+            let region = self.regions.find(address);
+            let region = region.ok_or(Stop::Unmapped { address })?;
+            let (module, at) = region.locate(address).ok_or(Stop::NoUnwindInfo)?;
+            let key = region.keys.key(address, false);
+            let plan = self.caches.plans.get(key, || plan::make(module, at, false));
+            self.push(address)?;
+            self.inferred = true;
+            match *plan {
+                Plan::Root => return Err(Stop::Root),
+                Plan::Row(_) => {}
+                _ => return Err(Stop::NoUnwindInfo),
+            }
+        }
+        // The kernel stops at 127 frames.
+        Err(self.stop_at(Fault::Memory(fp)))
+    }
+}

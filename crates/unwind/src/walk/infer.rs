@@ -1,0 +1,151 @@
+//! Steps that rest on a guess. Each must lead to an address that follows a call.
+
+use std::sync::Arc;
+
+use super::general::Caller;
+use super::regions::Content;
+use super::{Stop, Walker};
+use crate::module::ElfAddress;
+use crate::plan::Guess;
+use crate::registers::Registers;
+use crate::row::{Cfa, Row, Rule};
+use crate::trace::{Flow, idioms};
+
+/// How far above sp a frame of variable size is searched for its return address.
+const MAX_SCAN: u64 = 1 << 20;
+
+/// What lies before a supposed return address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Before {
+    /// A call of this address in the process.
+    DirectCall(u64),
+    /// A call through a pointer, a trampoline that handlers return to, or code that is not at hand.
+    Plausible,
+    NoCall,
+}
+
+impl Walker<'_> {
+    /// `address` is the supposed return address less one.
+    pub(super) fn before(&mut self, address: u64) -> Before {
+        let Some(region) = self.regions.find(address) else {
+            return Before::NoCall;
+        };
+        let Some((module, at)) = region.locate(address) else {
+            return match region.content {
+                Content::Jit | Content::Missing => Before::Plausible,
+                Content::Elf(_) => Before::NoCall,
+            };
+        };
+        let Some(text) = module.text(at) else {
+            return Before::NoCall;
+        };
+        let pc = at.0.wrapping_add(1);
+        match text.call_before(pc, |target| module.layout.is_code(ElfAddress(target))) {
+            Some(Flow::Call(Some(target))) => {
+                Before::DirectCall(address.wrapping_add(target.wrapping_sub(at.0)))
+            }
+            Some(_) => Before::Plausible,
+            None if idioms::signal_return(&text, pc, false).is_some() => Before::Plausible,
+            None if idioms::ends_coroutine(&text, pc) => Before::Plausible,
+            None => Before::NoCall,
+        }
+    }
+
+    /// Follows a row that may be wrong. The error is [`Stop::NoUnwindInfo`] if it proves to be.
+    pub(super) fn try_row(&mut self, row: &Row, registers: &Registers) -> Result<Caller, Stop> {
+        let sp = registers.sp().unwrap_or(0);
+        let caller = self.follow(row, registers).map_err(|stop| match stop {
+            Stop::OutOfStack { wanted, .. } if wanted.wrapping_sub(sp) < MAX_SCAN => stop,
+            Stop::UnknownRegister => stop,
+            _ => Stop::NoUnwindInfo,
+        })?;
+        let word = u64::from(registers.arch().word());
+        let new_sp = caller.registers.sp().unwrap_or(0);
+        if new_sp < sp || new_sp % word != 0 || self.before(caller.address) == Before::NoCall {
+            return Err(Stop::NoUnwindInfo);
+        }
+        let inferred = true;
+        Ok(Caller { inferred, ..caller })
+    }
+
+    pub(super) fn by_guesses(&mut self, guesses: &[Guess]) -> Result<Caller, Stop> {
+        let registers = self.registers.clone();
+        for guess in guesses {
+            match self.try_row(&guess.row, &registers) {
+                Ok(caller) if guess.may_skip && self.calls_described_code(caller.address) => {}
+                Err(Stop::NoUnwindInfo) => {}
+                Err(Stop::UnknownRegister) if guess.may_skip => {}
+                // A guess that cannot be checked may well be right, so no later one is taken.
+                result => return result,
+            }
+        }
+        Err(Stop::NoUnwindInfo)
+    }
+
+    /// A frame pointer that leads to a call of a function with a table is that function's: the
+    /// frame being left, which has none, did not set it.
+    fn calls_described_code(&mut self, address: u64) -> bool {
+        let Before::DirectCall(target) = self.before(address) else {
+            return false;
+        };
+        let located = self.regions.locate(target);
+        located.is_some_and(|(module, at)| module.eh_frame(at).is_some())
+    }
+
+    /// Leaves a frame by its code, where its table is wrong.
+    pub(super) fn by_tracing(&mut self) -> Option<Caller> {
+        let repair = self.repair()?;
+        self.by_guesses(repair.traced.as_slice()).ok()
+    }
+
+    /// Follows a row whose frame pointer, or other base, was not recorded.
+    pub(super) fn with_recovered_registers(&mut self, row: &Row) -> Result<Caller, Stop> {
+        let (Some(sp), Some(repair)) = (self.registers.sp(), self.repair()) else {
+            return Err(Stop::UnknownRegister);
+        };
+        let mut registers = self.registers.clone();
+        for &(register, distance) in &repair.pointers {
+            if registers.get(register).is_none() {
+                registers.set(register, sp.wrapping_add_signed(distance.into()));
+            }
+        }
+        match self.try_row(row, &registers) {
+            Err(Stop::UnknownRegister | Stop::NoUnwindInfo) => {}
+            result => return result,
+        }
+        let scanned = repair.function.and_then(|start| self.scan(row, start, sp));
+        scanned.ok_or(Stop::UnknownRegister)
+    }
+
+    /// Searches a frame of variable size for the return address of a call of its function.
+    ///
+    /// An earlier call may have left one behind in memory that is not yet written, so there must
+    /// be just one.
+    fn scan(&mut self, row: &Row, function: ElfAddress, sp: u64) -> Option<Caller> {
+        let (&Cfa::Register(base, cfa), &Rule::At(slot)) = (&row.cfa, &row.return_address) else {
+            return None;
+        };
+        let (module, at) = self.regions.locate(self.address)?;
+        let (module, arch) = (Arc::clone(module), module.arch());
+        let start = self.address.wrapping_sub(at.0.wrapping_sub(function.0));
+        let mut found = None;
+        for address in (sp..sp.saturating_add(MAX_SCAN)).step_by(arch.word().into()) {
+            let Some(word) = self.memory.read(address, arch.word()) else {
+                break;
+            };
+            // A direct call comes from the same module, which spares most words a search.
+            let caller = arch.strip_signature(word).wrapping_sub(1);
+            let near = ElfAddress(function.0.wrapping_add(caller.wrapping_sub(start)));
+            if module.layout.is_code(near)
+                && self.before(caller) == Before::DirectCall(start)
+                && found.replace(address).is_some()
+            {
+                return None;
+            }
+        }
+        let mut registers = self.registers.clone();
+        let offset = i64::from(cfa) + i64::from(slot);
+        registers.set(base, found?.wrapping_add_signed(-offset));
+        self.try_row(row, &registers).ok()
+    }
+}

@@ -1,0 +1,70 @@
+//! Steps out of code that was made at run time, by its frame pointer.
+
+use super::general::Caller;
+use super::regions::Content;
+use super::{Stop, Walker};
+use crate::row::Row;
+use crate::trace::{Text, forward};
+
+/// Enough code to get from any instruction of a prologue or an epilogue to its end.
+const CODE_AHEAD: usize = 192;
+const LONGEST_CALL: usize = 8;
+
+impl Walker<'_> {
+    pub(super) fn out_of_jit_code(&mut self) -> Result<Caller, Stop> {
+        let mut registers = self.registers.clone();
+        let arch = registers.arch();
+        if self.exact {
+            let mut code = [0; CODE_AHEAD];
+            if let Some(text) = self.jit_text(self.address, &mut code) {
+                return self.by_jit_rows(&forward::to_frame(&text, self.address));
+            }
+            // Without the code, only a frame pointer that has just been pushed shows.
+            let top = registers
+                .sp()
+                .and_then(|sp| self.memory.read(sp, arch.word()));
+            if top.is_some() && top == registers.fp() {
+                registers.assign(arch.fp(), registers.sp());
+                if let Ok(caller) = self.try_row(&forward::frame_pointer_row(arch), &registers) {
+                    return Ok(caller);
+                }
+            }
+        }
+        let registers = self.registers.clone();
+        self.try_row(&forward::frame_pointer_row(arch), &registers)
+    }
+
+    /// Takes the first row that leads to a call. The last is the surest.
+    fn by_jit_rows(&mut self, rows: &[Row]) -> Result<Caller, Stop> {
+        let registers = self.registers.clone();
+        let (last, doubtful) = rows.split_last().ok_or(Stop::NoUnwindInfo)?;
+        for row in doubtful {
+            if let Ok(caller) = self.try_row(row, &registers)
+                && self.may_follow_jit_call(caller.address)
+            {
+                return Ok(caller);
+            }
+        }
+        self.try_row(last, &registers)
+    }
+
+    /// JIT regions hold data too, so a pointer into one need not be a return address.
+    fn may_follow_jit_call(&mut self, address: u64) -> bool {
+        let region = self.regions.find(address);
+        if !region.is_some_and(|region| matches!(region.content, Content::Jit)) {
+            return true;
+        }
+        let pc = address.wrapping_add(1);
+        let mut code = [0; LONGEST_CALL];
+        let text = self.jit_text(pc.wrapping_sub(LONGEST_CALL as u64), &mut code);
+        let is_code = |target| self.regions.find(target).is_some();
+        text.is_some_and(|text| text.call_before(pc, is_code).is_some())
+    }
+
+    fn jit_text<'b>(&mut self, start: u64, buffer: &'b mut [u8]) -> Option<Text<'b>> {
+        let size = self.regions.space.read_jit_code(start, buffer);
+        let bytes = buffer.get(..size).filter(|bytes| !bytes.is_empty())?;
+        let arch = self.registers.arch();
+        Some(Text { arch, start, bytes })
+    }
+}
