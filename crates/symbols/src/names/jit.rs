@@ -83,31 +83,11 @@ impl JitNames {
             timeless: !monotonic,
             ..Self::default()
         };
-        // A process that still runs may have its files in a container.
-        let alive = has_code_at(pid, address);
-        let open = |recorded: &Path, inside: &Path| {
-            let path = finder
-                .symfs()
-                .map_or(recorded.into(), |root| under(root, recorded));
-            let in_process = || {
-                let dir = directory_of_process(pid, inside.parent()?).ok()?;
-                let file = Located::inside(dir, inside.file_name()?.as_ref()).ok()?;
-                MappedFile::map(&file.open().ok()?).ok()
-            };
-            let file = alive
-                .then(in_process)
-                .flatten()
-                .or_else(|| MappedFile::open(&path).ok())?;
-            (file.as_ref().len() <= MAX_SIZE).then_some((file, path))
-        };
-        let map_of = |pid| PathBuf::from(format!("/tmp/perf-{pid}.map"));
-        let inner_pid = alive.then(|| own_pid(pid)).flatten().unwrap_or(pid);
-        if let Some((file, path)) = open(&map_of(pid), &map_of(inner_pid)) {
-            names.read_map(file.as_ref());
-            names.files.push(path);
-        }
-        if let Some((file, path)) = dump.map(without_deleted).and_then(|dump| open(dump, dump)) {
-            names.read_dump(file.as_ref());
+        for (path, file) in finder.jit_files(pid, address, dump) {
+            match path == map_of(pid) {
+                true => names.read_map(file.as_ref()),
+                false => names.read_dump(file.as_ref()),
+            }
             names.files.push(path);
         }
         names
@@ -224,6 +204,43 @@ impl JitNames {
                 .extend(name.map(|name| Load { time, range, name }));
         }
     }
+}
+
+impl Finder {
+    /// Opens the map file of `pid`, which ran generated code at `address`, and the jitdump that it
+    /// mapped as `dump`. Each comes with the path at which readers of the recording expect it.
+    pub fn jit_files(
+        &self,
+        pid: u32,
+        address: u64,
+        dump: Option<&Path>,
+    ) -> Vec<(PathBuf, MappedFile)> {
+        // A process that still runs may have its files in a container.
+        let alive = has_code_at(pid, address);
+        let open = |recorded: &Path, inside: &Path| {
+            let in_process = || {
+                let dir = directory_of_process(pid, inside.parent()?).ok()?;
+                let file = Located::inside(dir, inside.file_name()?.as_ref()).ok()?;
+                MappedFile::map(&file.open().ok()?).ok()
+            };
+            let file = match self.symfs() {
+                Some(root) => MappedFile::open(under(root, recorded)).ok(),
+                None => alive
+                    .then(in_process)
+                    .flatten()
+                    .or_else(|| MappedFile::open(recorded).ok()),
+            }?;
+            (file.as_ref().len() <= MAX_SIZE).then(|| (recorded.to_owned(), file))
+        };
+        let inner_pid = alive.then(|| own_pid(pid)).flatten().unwrap_or(pid);
+        let map = open(&map_of(pid), &map_of(inner_pid));
+        let dump = dump.map(without_deleted).and_then(|dump| open(dump, dump));
+        map.into_iter().chain(dump).collect()
+    }
+}
+
+fn map_of(pid: u32) -> PathBuf {
+    format!("/tmp/perf-{pid}.map").into()
 }
 
 /// Whether a process `pid` runs here with code at `address`, and so is the one that was recorded.
