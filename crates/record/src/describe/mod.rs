@@ -1,1 +1,158 @@
-//! The `describe` module.
+//! Describes what already runs, in the records that the kernel would have written had we been watching.
+
+mod kernel;
+mod machine;
+mod maps;
+mod proc;
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use prec_format::{Codec, Comm, Mmap, Record, Task, Trailer, misc};
+
+pub use kernel::{Kernel, KernelModule};
+pub use machine::{ClockReading, Machine};
+pub(crate) use proc::status_field;
+use proc::{Stat, numbers_in};
+pub use proc::{Whereabouts, process_of, processes, threads};
+
+/// The kernel's records hold no more of a thread's name, although /proc gives more for its workers.
+const LONGEST_NAME: usize = 15;
+
+/// Appends synthetic records to a buffer, in the layout of the codec's first event.
+#[derive(Debug)]
+pub struct Describer<'a> {
+    codec: &'a Codec,
+    time: u64,
+    out: &'a mut Vec<u8>,
+    proc: PathBuf,
+    not_permitted: usize,
+}
+
+impl<'a> Describer<'a> {
+    /// Every record is stamped `time`. With 0, readers apply it before anything else.
+    pub fn new(codec: &'a Codec, time: u64, out: &'a mut Vec<u8>) -> Self {
+        Self {
+            codec,
+            time,
+            out,
+            proc: "/proc".into(),
+            not_permitted: 0,
+        }
+    }
+
+    /// How many processes so far had mappings that we may not read, so that their code stays unknown.
+    pub fn not_permitted(&self) -> usize {
+        self.not_permitted
+    }
+
+    /// Describes every process, and returns how many. Those that vanish meanwhile are left out.
+    pub fn all(&mut self) -> io::Result<usize> {
+        let pids = numbers_in(&self.proc)?;
+        Ok(pids
+            .into_iter()
+            .filter(|&pid| self.process(pid).is_ok())
+            .count())
+    }
+
+    /// FORK and COMM for each thread, then the mappings. Fails only if the process is not to be seen.
+    pub fn process(&mut self, pid: u32) -> io::Result<()> {
+        let directory = self.proc.join(pid.to_string());
+        let stat = fs::read(directory.join("stat"))?;
+        let stat = Stat::parse(&stat).ok_or(io::ErrorKind::InvalidData)?;
+        // The main thread comes first even when ids have wrapped, as it is the others' parent.
+        self.thread(pid, pid, stat.parent, stat.comm);
+        if stat.is_kernel_thread {
+            return Ok(());
+        }
+        let tids = numbers_in(&directory.join("task")).unwrap_or_default();
+        for tid in tids.into_iter().filter(|&tid| tid != pid) {
+            if let Ok(name) = fs::read(directory.join(format!("task/{tid}/comm"))) {
+                self.thread(pid, tid, pid, name.strip_suffix(b"\n").unwrap_or(&name));
+            }
+        }
+        if self
+            .mappings(pid)
+            .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+        {
+            self.not_permitted += 1;
+        }
+        Ok(())
+    }
+
+    /// MMAP2 for each executable mapping and nothing else, as needed after records were lost.
+    pub fn mappings(&mut self, pid: u32) -> io::Result<()> {
+        let text = maps::read(&self.proc.join(pid.to_string()))?;
+        for (mmap, path) in text
+            .split(|&byte| byte == b'\n')
+            .filter_map(maps::executable)
+        {
+            let (id, trailer) = (pid as i32, self.trailer(pid, pid));
+            self.push(Record::Mmap(Mmap {
+                pid: id,
+                tid: id,
+                path: &path,
+                trailer,
+                ..mmap
+            }));
+        }
+        Ok(())
+    }
+
+    /// MMAP for the kernel and each of its modules.
+    pub fn kernel(&mut self, kernel: &Kernel) {
+        let trailer = self.trailer(u32::MAX, 0);
+        for (range, offset, path) in kernel.maps() {
+            let (start, len, path) = (range.start, range.end - range.start, path.as_bytes());
+            self.push(Record::Mmap(Mmap {
+                misc: misc::KERNEL,
+                pid: -1,
+                start,
+                len,
+                offset,
+                path,
+                trailer,
+                ..Mmap::default()
+            }));
+        }
+    }
+
+    fn thread(&mut self, pid: u32, tid: u32, parent: u32, name: &[u8]) {
+        let (time, trailer) = (self.time, self.trailer(pid, tid));
+        let (pid, tid, parent) = (pid as i32, tid as i32, parent as i32);
+        self.push(Record::Fork(Task {
+            misc: misc::FORK_EXEC,
+            pid,
+            ppid: parent,
+            tid,
+            ptid: parent,
+            time,
+            trailer,
+        }));
+        let name = &name[..name.len().min(LONGEST_NAME)];
+        self.push(Record::Comm(Comm {
+            misc: 0,
+            pid,
+            tid,
+            name,
+            trailer,
+        }));
+    }
+
+    fn trailer(&self, pid: u32, tid: u32) -> Trailer {
+        Trailer {
+            pid: pid as i32,
+            tid: tid as i32,
+            time: self.time,
+            ..Trailer::default()
+        }
+    }
+
+    fn push(&mut self, record: Record<'_>) {
+        let encoded = self.codec.encode(&record, self.out);
+        debug_assert!(encoded.is_ok(), "names and paths are cut to fit a record");
+    }
+}
+
+#[cfg(test)]
+mod tests;

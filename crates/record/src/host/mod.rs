@@ -1,1 +1,14 @@
-//! The `host` module.
+//! What this machine has and allows: CPUs, cgroups, limits, and why the kernel refuses something.
+
+mod cgroup;
+mod cpus;
+mod mounts;
+mod refusal;
+mod state;
+
+pub use cgroup::{Cgroup, CgroupError};
+pub use cpus::{CpuError, CpuSet};
+pub(crate) use mounts::Mount;
+pub use refusal::{Refusal, Scope};
+pub(crate) use state::original_descriptor_limit;
+pub use state::{Capability, HostState, raise_descriptor_limit};
