@@ -79,6 +79,10 @@ impl<'a> Lookup<'a> {
     pub(super) fn frames(&mut self, address: u64, lines: bool) -> gimli::Result<Vec<Frame>> {
         const MAX_DEPTH: usize = 512;
         let mut frames = Vec::new();
+        // addr2line adds one to the address.
+        if address == u64::MAX {
+            return Ok(frames);
+        }
         let mut found = self.context.find_frames(address).skip_all_loads()?;
         while let Some(frame) = found.next()? {
             if frames.len() == MAX_DEPTH {
