@@ -158,6 +158,32 @@ impl Attr {
             .max(Self::PORTABLE_SIZE)
     }
 
+    /// All attrs in a file must have one size.
+    pub(crate) fn common_size(events: &[Event]) -> usize {
+        let sizes = events.iter().map(|event| event.attr.size());
+        sizes.max().unwrap_or(Self::PORTABLE_SIZE)
+    }
+
+    /// A name for an event that a recording leaves unnamed.
+    pub(crate) fn generic_name(&self) -> String {
+        let names = match self.kind {
+            Self::HARDWARE => {
+                "cycles instructions cache-references cache-misses branches branch-misses \
+                 bus-cycles stalled-cycles-frontend stalled-cycles-backend ref-cycles"
+            }
+            Self::SOFTWARE => {
+                "cpu-clock task-clock page-faults context-switches cpu-migrations minor-faults \
+                 major-faults alignment-faults emulation-faults dummy bpf-output cgroup-switches"
+            }
+            _ => "",
+        };
+        let index = usize::try_from(self.config).unwrap_or(usize::MAX);
+        match names.split_whitespace().nth(index) {
+            Some(name) => name.to_owned(),
+            None => format!("type{}/config={:#x}/", self.kind, self.config),
+        }
+    }
+
     /// The attr without the flags that older perf warns about. None of them changes a layout.
     pub fn portable(&self) -> Self {
         const SINCE_5_12: u64 = u64::MAX << AttrFlags::BUILD_ID.bits().trailing_zeros();
@@ -182,4 +208,15 @@ pub struct Event {
     pub ids: Vec<u64>,
     /// Its name, such as `cycles:u`.
     pub name: String,
+}
+
+impl Event {
+    pub(crate) fn from_bytes(order: ByteOrder, attr: &[u8], ids: &[u8]) -> Self {
+        let mut ids = order.at(ids, 0);
+        Self {
+            attr: Attr::from_bytes(order, attr),
+            ids: std::iter::from_fn(|| ids.u64()).collect(),
+            name: String::new(),
+        }
+    }
 }

@@ -84,10 +84,6 @@ impl<'a> Cursor<'a> {
         Some(taken)
     }
 
-    pub(crate) fn u8(&mut self) -> Option<u8> {
-        Some(self.take(1)?[0])
-    }
-
     /// A word that is there only if `present`, and otherwise reads as 0.
     #[inline]
     pub(crate) fn u64_if(&mut self, present: bool) -> Option<u64> {

@@ -65,6 +65,10 @@ impl Codec {
         }
     }
 
+    pub(crate) fn rename(&mut self, index: usize, name: String) {
+        self.events[index].name = name;
+    }
+
     /// The byte order of the records.
     #[inline]
     pub fn byte_order(&self) -> ByteOrder {

@@ -96,6 +96,14 @@ impl RecordKind {
     pub fn is_from_kernel(self) -> bool {
         self.0 < Self::ATTR.0
     }
+
+    pub(crate) fn is_compressed(self) -> bool {
+        matches!(self, Self::COMPRESSED | Self::COMPRESSED2)
+    }
+
+    pub(crate) fn has_payload(self) -> bool {
+        matches!(self, Self::AUXTRACE | Self::TRACING_DATA)
+    }
 }
 
 /// The bits of a record's `misc`. The high ones mean different things in different records.
@@ -150,6 +158,20 @@ impl Header {
             misc: cursor.u16()?,
             size: cursor.u16()?.into(),
         })
+    }
+
+    /// Refuses a header that is plainly not one. Types are handed out in order from 1 and from 64,
+    /// except for simpleperf's, which start at 32768.
+    #[inline]
+    pub(crate) fn checked(self) -> Result<Self, Malformed> {
+        let Self { kind, size, .. } = self;
+        if size < Self::SIZE {
+            Err(Malformed::TooShort { kind, size })
+        } else if kind.0 == 0 || kind.0 > u16::MAX.into() {
+            Err(Malformed::Invalid("no record starts here"))
+        } else {
+            Ok(self)
+        }
     }
 
     /// How many bytes follow `record` without being counted in its size.

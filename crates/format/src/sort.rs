@@ -1,0 +1,275 @@
+//! Putting records from several rings into time order.
+
+use crate::{ByteOrder, Codec, RawRecord, RawRecords, ReadError, Reader, RecordKind};
+
+/// How much [`Sorter::next_from`] reads into one buffer.
+const BATCH_SIZE: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+struct Entry {
+    time: u64,
+    batch: usize,
+    offset: usize,
+}
+
+#[derive(Default)]
+struct Batch {
+    bytes: Vec<u8>,
+    /// How many of its records have not been handed out.
+    waiting: usize,
+}
+
+/// Holds records until nothing older can arrive, and hands them out by time without copying them.
+///
+/// Records with equal times keep the order in which they were pushed. Time 0 marks a record that
+/// takes effect at once: it comes first among those next due.
+pub struct Sorter {
+    order: ByteOrder,
+    batches: Vec<Batch>,
+    free_slots: Vec<usize>,
+    /// The first `lent` have been handed out; the rest wait.
+    entries: Vec<Entry>,
+    lent: usize,
+    /// Batches that only the last [`Due`] still refers to.
+    emptied: Vec<usize>,
+    spare: Vec<Vec<u8>>,
+    spare_bytes: usize,
+    held_bytes: usize,
+    max_bytes: usize,
+    newest: u64,
+    newest_at_last_round: u64,
+    delivered_until: u64,
+    late: u64,
+}
+
+/// The records that are due, oldest first. It can be shared between threads.
+#[derive(Clone, Copy)]
+pub struct Due<'a> {
+    order: ByteOrder,
+    batches: &'a [Batch],
+    entries: &'a [Entry],
+}
+
+impl<'a> Due<'a> {
+    /// How many there are.
+    pub fn len(self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The time and the record at `index`.
+    #[inline]
+    pub fn get(self, index: usize) -> Option<(u64, RawRecord<'a>)> {
+        let entry = self.entries.get(index)?;
+        let bytes = self.batches[entry.batch].bytes.get(entry.offset..)?;
+        Some((entry.time, RawRecord::parse(self.order, bytes).ok()?))
+    }
+
+    /// The times and the records.
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = (u64, RawRecord<'a>)> + Clone {
+        (0..self.len()).filter_map(move |index| self.get(index))
+    }
+
+    /// Consecutive parts of at most `len` records, which must not be 0.
+    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+        let chunks = self.entries.chunks(len);
+        chunks.map(move |entries| Self { entries, ..self })
+    }
+}
+
+impl Sorter {
+    /// A sorter that [is full](Self::is_full) when it holds more than `max_bytes`.
+    pub fn new(order: ByteOrder, max_bytes: usize) -> Self {
+        Self {
+            order,
+            batches: Vec::new(),
+            free_slots: Vec::new(),
+            entries: Vec::new(),
+            lent: 0,
+            emptied: Vec::new(),
+            spare: Vec::new(),
+            spare_bytes: 0,
+            held_bytes: 0,
+            max_bytes,
+            newest: 0,
+            newest_at_last_round: 0,
+            delivered_until: 0,
+            late: 0,
+        }
+    }
+
+    /// Takes a buffer, with the time and the offset of each record in it that is to be sorted.
+    pub fn push(&mut self, bytes: Vec<u8>, keys: impl IntoIterator<Item = (u64, usize)>) {
+        let batch = self.free_slot();
+        for (time, offset) in keys {
+            self.add(batch, time, offset);
+        }
+        self.store(batch, bytes);
+    }
+
+    /// Takes a buffer of whole records, and finds their times itself.
+    pub fn push_records(&mut self, codec: &Codec, bytes: Vec<u8>) {
+        let (batch, mut offset) = (self.free_slot(), 0);
+        for raw in RawRecords::new(self.order, &bytes) {
+            self.add(batch, codec.time(raw).unwrap_or(0), offset);
+            offset += raw.bytes.len();
+        }
+        self.store(batch, bytes);
+    }
+
+    fn free_slot(&mut self) -> usize {
+        self.reclaim();
+        self.free_slots.pop().unwrap_or_else(|| {
+            self.batches.push(Batch::default());
+            self.batches.len() - 1
+        })
+    }
+
+    #[inline]
+    fn add(&mut self, batch: usize, time: u64, offset: usize) {
+        self.entries.push(Entry {
+            time,
+            batch,
+            offset,
+        });
+        self.batches[batch].waiting += 1;
+        self.newest = self.newest.max(time);
+        self.late += u64::from(time != 0 && time < self.delivered_until);
+    }
+
+    fn store(&mut self, batch: usize, bytes: Vec<u8>) {
+        self.batches[batch].bytes = bytes;
+        if self.batches[batch].waiting == 0 {
+            self.emptied.push(batch);
+        } else {
+            self.held_bytes += self.batches[batch].bytes.capacity();
+        }
+    }
+
+    /// Forgets the records that were last handed out.
+    fn reclaim(&mut self) {
+        self.entries.drain(..std::mem::take(&mut self.lent));
+        for slot in self.emptied.drain(..) {
+            let mut bytes = std::mem::take(&mut self.batches[slot].bytes);
+            self.free_slots.push(slot);
+            let size = bytes.capacity();
+            if size > 0 && self.spare_bytes + size <= self.max_bytes / 2 {
+                bytes.clear();
+                self.spare_bytes += size;
+                self.spare.push(bytes);
+            }
+        }
+    }
+
+    /// An empty buffer whose records have all been handed out, for reuse.
+    pub fn spare_buffer(&mut self) -> Option<Vec<u8>> {
+        self.reclaim();
+        self.spare
+            .pop()
+            .inspect(|bytes| self.spare_bytes -= bytes.capacity())
+    }
+
+    /// The memory that waiting records keep in use.
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes + (self.entries.len() - self.lent) * size_of::<Entry>()
+    }
+
+    /// Whether it is time to [make room](Self::make_room).
+    pub fn is_full(&self) -> bool {
+        self.held_bytes() > self.max_bytes
+    }
+
+    /// How many records arrived after newer ones had been handed out. They are still delivered.
+    pub fn late_records(&self) -> u64 {
+        self.late
+    }
+
+    /// Hands out the oldest records for as long as `is_due`, given a time and the bytes held.
+    fn hand_out(&mut self, is_due: impl Fn(u64, usize) -> bool) -> Due<'_> {
+        self.reclaim();
+        // The standard stable sort finds the sorted runs, one per ring, and merges them.
+        self.entries.sort_by_key(|entry| entry.time);
+        while let Some(&entry) = self.entries.get(self.lent)
+            && is_due(entry.time, self.held_bytes())
+        {
+            self.lent += 1;
+            self.delivered_until = self.delivered_until.max(entry.time);
+            let batch = &mut self.batches[entry.batch];
+            batch.waiting -= 1;
+            if batch.waiting == 0 {
+                self.held_bytes -= batch.bytes.capacity();
+                self.emptied.push(entry.batch);
+            }
+        }
+        Due {
+            order: self.order,
+            batches: &self.batches,
+            entries: &self.entries[..self.lent],
+        }
+    }
+
+    /// Ends a round: every ring has been read once. All that is no newer than the newest record
+    /// of the previous round is now due.
+    pub fn finish_round(&mut self) -> Due<'_> {
+        let until = std::mem::replace(&mut self.newest_at_last_round, self.newest);
+        self.flush_until(until)
+    }
+
+    /// Hands out all records up to and including `time`. `u64::MAX` empties the sorter.
+    pub fn flush_until(&mut self, time: u64) -> Due<'_> {
+        self.hand_out(|entry, _| entry <= time)
+    }
+
+    /// Hands out the oldest records until at most three quarters of the limit is held.
+    pub fn make_room(&mut self) -> Due<'_> {
+        let goal = self.max_bytes / 4 * 3;
+        self.hand_out(|_, held| held > goal)
+    }
+
+    /// Reads until a round ends, the sorter is full or the input ends, and hands out what is then
+    /// due, which may be nothing. The FINISHED_ROUND records are used up. `None` is the end.
+    ///
+    /// After an error, calling again gives the records that came before it.
+    pub fn next_from(&mut self, reader: &mut Reader) -> Result<Option<Due<'_>>, ReadError> {
+        loop {
+            let mut bytes = self.spare_buffer().unwrap_or_default();
+            let stop = read_batch(reader, &mut bytes);
+            if bytes.len() < bytes.capacity() / 4 {
+                bytes.shrink_to_fit();
+            }
+            self.push_records(reader.codec(), bytes);
+            match stop? {
+                Stop::Round => return Ok(Some(self.finish_round())),
+                Stop::End if self.entries.is_empty() => return Ok(None),
+                Stop::End => return Ok(Some(self.flush_until(u64::MAX))),
+                Stop::Filled if self.is_full() => return Ok(Some(self.make_room())),
+                Stop::Filled => {}
+            }
+        }
+    }
+}
+
+enum Stop {
+    Round,
+    End,
+    Filled,
+}
+
+fn read_batch(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
+    // Stopping a record short of the size keeps the buffer from doubling once more.
+    while bytes.len() + usize::from(u16::MAX) < BATCH_SIZE {
+        let start = bytes.len();
+        if !reader.read_into(bytes)? {
+            return Ok(Stop::End);
+        }
+        if reader.byte_order().at(bytes, start).u32() == Some(RecordKind::FINISHED_ROUND.0) {
+            bytes.truncate(start);
+            return Ok(Stop::Round);
+        }
+    }
+    Ok(Stop::Filled)
+}
