@@ -1,4 +1,32 @@
-//! Reads and writes perf.data.
+//! Reads and writes perf.data: file and pipe mode, both byte orders, compressed or not.
+//!
+//! A [`Reader`] yields records as bytes, a [`Sorter`] puts them in time order, a [`Codec`] turns
+//! them into [`Record`]s and back, and a [`Writer`] stores them. Samples are decoded without
+//! copying or allocating, and what is not understood passes through. Files are not trusted: damage
+//! gives a [`ReadError`] or a [`Warning`], and memory stays within the [`limits`].
+//!
+//! This copies a recording, compressed and without its kernel samples:
+//!
+//! ```no_run
+//! use prec_format::{Reader, Record, Sorter, WriteOptions, Writer, misc};
+//!
+//! let mut reader = Reader::open("perf.data")?;
+//! let file = std::fs::File::create("user.data")?;
+//! let options = WriteOptions::default().with_compression(Some(3));
+//! let mut writer = Writer::to_file(file, reader.events(), reader.features(), options)?;
+//! let mut sorter = Sorter::new(reader.byte_order(), 256 << 20);
+//! while let Some(due) = sorter.next_from(&mut reader)? {
+//!     for (_time, raw) in due.iter() {
+//!         match reader.codec().decode(raw)? {
+//!             Record::Sample(sample) if sample.misc & misc::MODE_MASK == misc::KERNEL => {}
+//!             _ => writer.write(raw.bytes)?,
+//!         }
+//!     }
+//!     writer.finish_round()?;
+//! }
+//! writer.finish(reader.features())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod attr;
 mod bytes;

@@ -1,8 +1,97 @@
 //! `prec dump`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+mod header;
+mod record;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`prec dump` is not built yet")
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use prec_format::{RawRecord, Reader};
+
+/// Print a recording's header and records as text
+#[derive(clap::Args)]
+pub struct Args {
+    /// The recording, from prec or perf; - for standard input
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    input: PathBuf,
+
+    /// Print only how many records there are of each type
+    #[arg(long)]
+    stats: bool,
+
+    /// Print only the header
+    #[arg(long, conflicts_with = "stats")]
+    header_only: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let cannot_read = || format!("cannot read {}", args.input.display());
+    let mut reader = open(&args.input).with_context(cannot_read)?.verbatim();
+    let mut out = BufWriter::new(io::stdout().lock());
+    if !args.stats {
+        header::print(&reader, &mut out)?;
+    }
+
+    let mut counts = BTreeMap::<_, u64>::new();
+    let mut bytes = Vec::new();
+    let outcome = loop {
+        bytes.clear();
+        match (!args.header_only).then(|| reader.read_into(&mut bytes)) {
+            Some(Ok(true)) => {}
+            Some(Err(error)) => break Err(error),
+            _ => break Ok(()),
+        }
+        let raw = RawRecord::parse(reader.byte_order(), &bytes)?;
+        if args.stats {
+            *counts.entry(raw.kind).or_default() += 1;
+        } else {
+            record::print(&reader, raw, &mut out)?;
+        }
+    };
+
+    // What came before a damaged record is still worth seeing.
+    if args.stats {
+        for (kind, count) in &counts {
+            writeln!(out, "{kind}  {count}")?;
+        }
+        writeln!(out, "TOTAL  {}", counts.values().sum::<u64>())?;
+    }
+    out.flush()?;
+    for warning in reader.warnings() {
+        writeln!(io::stderr(), "prec: warning: {warning}")?;
+    }
+    outcome.with_context(cannot_read)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(path: &Path) -> Result<Reader> {
+    if path != Path::new("-") {
+        return Ok(Reader::open(path)?);
+    }
+    if io::stdin().is_terminal() {
+        bail!("standard input is a terminal; pipe a recording in, or name one with -i");
+    }
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    Ok(Reader::from_file(stdin)?)
+}
+
+/// Quotes text from a file, so that no control code in it reaches the terminal.
+fn quoted(text: impl AsRef<[u8]>) -> String {
+    format!("{:?}", String::from_utf8_lossy(text.as_ref()))
+}
+
+/// Joins ascending runs, as in `0-3,8`.
+fn ranges(numbers: impl IntoIterator<Item = u64>) -> String {
+    let numbers: Vec<u64> = numbers.into_iter().collect();
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b));
+    let runs = runs.map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
 }

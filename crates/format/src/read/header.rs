@@ -22,13 +22,18 @@ const CUT_HEADER: Malformed = Malformed::Invalid("the file is truncated before i
 /// Reads the front of `source`, which becomes memory if it is a stream in file mode.
 pub(super) fn read(source: &mut Source) -> Result<Front, ReadError> {
     let mut start = Vec::new();
-    let is_empty = !source.append(0, 1, &mut start)?;
-    let is_whole = !is_empty && source.append(1, PIPE_HEADER_SIZE as usize - 1, &mut start)?;
+    source.append(0, PIPE_HEADER_SIZE as usize, &mut start)?;
+    let is_version_1 = start.starts_with(b"PERFFILE");
+    // The first version's magic reads the same in both orders, but its small size does not.
+    let is_order = |order: &ByteOrder| {
+        order.at(&start, 0).u64() == Some(MAGIC)
+            || is_version_1 && order.at(&start, 8).u64().is_none_or(|size| size < 1 << 32)
+    };
     let order = [ByteOrder::Little, ByteOrder::Big]
         .into_iter()
-        .find(|order| order.at(&start, 0).u64() == Some(MAGIC));
-    let order = order.ok_or_else(|| identify(if is_empty { &[] } else { &start }))?;
-    let size = order.at(&start, 8).u64().filter(|_| is_whole);
+        .find(is_order);
+    let order = order.ok_or_else(|| identify(&start))?;
+    let size = order.at(&start, 8).u64();
     let mut front = Front {
         is_pipe: size == Some(PIPE_HEADER_SIZE),
         events: Vec::new(),
@@ -81,12 +86,6 @@ fn identify(start: &[u8]) -> ReadError {
         (b"PK\x03\x04", "it is a zip archive; unpack it first"),
         (b"DTiJ", "it is a jitdump file"),
     ];
-    if start.starts_with(b"PERFFILE") {
-        return ReadError::Unsupported(
-            "this is the first version of perf.data, from before Linux 3.3; convert it with \
-             `perf inject -i OLD -o NEW`",
-        );
-    }
     let known = KNOWN.iter().find(|(magic, _)| start.starts_with(magic));
     ReadError::NotPerfData(match known {
         Some((_, what)) => what,

@@ -56,7 +56,9 @@ impl Source {
         let start = out.len();
         out.try_reserve(len)?;
         out.resize(start + len, 0);
-        Ok(self.read(offset, &mut out[start..], len)? == len)
+        let count = self.read(offset, &mut out[start..], len)?;
+        out.truncate(start + count);
+        Ok(count == len)
     }
 
     /// A part of a file, or `None` if the file does not hold all of it.
