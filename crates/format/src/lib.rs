@@ -31,6 +31,7 @@
 mod attr;
 mod bytes;
 mod codec;
+mod deferred;
 mod error;
 mod features;
 mod flags;
@@ -48,6 +49,7 @@ mod write;
 pub use attr::{Attr, Event};
 pub use bytes::{ByteOrder, Words};
 pub use codec::Codec;
+pub use deferred::DeferredChains;
 pub use error::{Malformed, ReadError, Warning};
 pub use features::{ClockData, CpuCount, Feature, Features, Group};
 pub use flags::{AttrFlags, ReadFormat, SampleType};

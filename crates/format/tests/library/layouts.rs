@@ -230,3 +230,41 @@ fn a_record_that_outgrows_its_size_field_is_refused() {
     ));
     assert_eq!(out.len(), MAX_RECORD_SIZE);
 }
+
+#[test]
+fn deferred_frames_join_the_samples_with_their_thread_and_cookie() {
+    use context::{KERNEL, USER, USER_DEFERRED};
+    let codec = Codec::new(ByteOrder::NATIVE, &[event("a", 1, SampleType::CALLCHAIN)]);
+    let sample = |tid, chain: &'static [u64]| {
+        Record::Sample(Sample {
+            tid,
+            callchain: chain.into(),
+            ..Sample::default()
+        })
+    };
+    let records = [
+        sample(1, &[KERNEL, 10, USER_DEFERRED, 76]),
+        sample(1, &[KERNEL, 11, USER_DEFERRED, 77]),
+        sample(2, &[KERNEL, 12, USER_DEFERRED, 77]),
+        sample(3, &[USER, 13]),
+        Record::CallchainDeferred(CallchainDeferred {
+            misc: 0,
+            cookie: 77,
+            callchain: [20, 21][..].into(),
+            trailer: Trailer {
+                tid: 1,
+                ..Trailer::default()
+            },
+        }),
+    ];
+    let (mut chains, mut ready) = (DeferredChains::default(), Vec::new());
+    let taken = records.map(|record| chains.take(&codec, &record, &mut ready).unwrap());
+    assert_eq!(taken, [true, true, true, false, true]);
+    chains.finish(&codec, &mut ready).unwrap();
+    let expected = [
+        sample(1, &[KERNEL, 10]),
+        sample(1, &[KERNEL, 11, USER, 20, 21]),
+        sample(2, &[KERNEL, 12]),
+    ];
+    assert_eq!(ready, expected.map(|it| encode(&codec, &it)).concat());
+}
