@@ -1,0 +1,307 @@
+//! The files behind mappings: found once, shared by all processes, let go when none maps them.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use prec_format::{BuildId, BuildIdEntry, FileId, Mmap, misc};
+use prec_symbols::{Binary, Cache, Finder, Missing, Wanted};
+use prec_unwind::{Code, FileOffset, Module};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::tasks::range_of;
+use crate::{MissingBinary, Summary, is_anonymous};
+
+/// A compiler is gone between two runs, and its rules are worth keeping for the next.
+const MOST_IDLE: usize = 256;
+const VDSO: &[u8] = b"[vdso]";
+
+/// What is behind a mapping; `None` for generated code.
+pub(crate) type Backing = Option<Arc<Object>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    path: Vec<u8>,
+    id: FileId,
+    /// 32-bit processes have a vdso of their own under the same name.
+    is_compat_vdso: bool,
+}
+
+/// One mapped file.
+pub(crate) struct Object {
+    key: Key,
+    range: Range<u64>,
+    finder: Arc<Finder>,
+    binary: OnceLock<Result<Binary, Missing>>,
+    module: OnceLock<Result<Arc<Module>, String>>,
+    is_sampled: AtomicBool,
+    stacks_cut: AtomicU64,
+}
+
+impl Object {
+    fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.key.path))
+    }
+
+    fn binary(&self, live_pid: Option<u32>) -> &Result<Binary, Missing> {
+        self.binary.get_or_init(|| {
+            let mut wanted = Wanted::new(self.path());
+            wanted.range = Some(self.range.clone());
+            wanted.live_pid = live_pid;
+            match self.key.id {
+                FileId::BuildId(id) => wanted.build_id = prec_symbols::BuildId::new(id.as_bytes()),
+                FileId::Inode {
+                    major,
+                    minor,
+                    inode,
+                    generation,
+                } if inode != 0 => {
+                    wanted.file_id = Some(prec_symbols::FileId {
+                        major,
+                        minor,
+                        inode,
+                        generation,
+                    });
+                }
+                _ => {}
+            }
+            self.finder.find(&wanted)
+        })
+    }
+
+    fn found(&self) -> Option<&Binary> {
+        self.binary.get()?.as_ref().ok()
+    }
+
+    fn module(&self) -> &Result<Arc<Module>, String> {
+        self.module.get_or_init(|| {
+            let binary = self
+                .binary(None)
+                .as_ref()
+                .map_err(Missing::to_string)?
+                .clone();
+            let module = Module::new(binary.shared_bytes()).map_err(|error| error.to_string())?;
+            let (finder, path) = (self.finder.clone(), self.path().to_owned());
+            let debug_file = move || Some(finder.debug_file(&binary, &path)?.shared_bytes());
+            Ok(Arc::new(module.with_debug_file(debug_file)))
+        })
+    }
+
+    /// JIT compilers map a memfd twice, to write and to run; loaders put whole ELF files in one.
+    pub fn is_generated(&self) -> bool {
+        self.key.path.starts_with(b"/memfd:")
+            && !matches!(self.key.id, FileId::BuildId(_))
+            && self.binary(None).is_err()
+    }
+
+    pub fn code_at(&self, offset: u64) -> Code {
+        self.mark_sampled();
+        match self.module() {
+            Ok(module) => Code::Elf {
+                module: module.clone(),
+                offset: FileOffset(offset),
+            },
+            Err(_) if self.is_generated() => Code::Jit,
+            Err(_) => Code::Missing,
+        }
+    }
+
+    pub fn build_id(&self) -> Option<BuildId> {
+        match self.key.id {
+            FileId::BuildId(id) => Some(id),
+            _ => Some(BuildId::new(self.found()?.build_id()?.as_bytes())),
+        }
+    }
+
+    pub fn is_named(&self, path: &[u8]) -> bool {
+        path.strip_suffix(b" (deleted)")
+            .is_some_and(|it| it == self.key.path)
+            || path == self.key.path
+    }
+
+    pub fn mark_sampled(&self) {
+        self.is_sampled.store(true, Relaxed);
+    }
+
+    pub fn count_cut_stack(&self) {
+        self.stacks_cut.fetch_add(1, Relaxed);
+    }
+
+    /// A file can be overwritten in place once nothing runs it, and our mapping shows that.
+    fn serves_again(self: &Arc<Self>) -> bool {
+        self.found().is_some_and(|binary| {
+            let id = prec_symbols::BuildId::of_elf(binary.bytes());
+            let is_known = id.is_some() || Arc::strong_count(self) > 1;
+            is_known && id == binary.build_id() && !binary.is_damaged()
+        })
+    }
+}
+
+pub(crate) struct Binaries {
+    finder: Arc<Finder>,
+    is_live: bool,
+    cache: Option<Cache>,
+    objects: FxHashMap<Key, Arc<Object>>,
+    /// Objects that lost their key to a newer one, but may still be mapped.
+    displaced: Vec<Arc<Object>>,
+    /// From the file's table, for mappings that carry no build id.
+    ids_by_path: FxHashMap<Vec<u8>, BuildId>,
+    sampled: FxHashSet<BuildIdEntry>,
+    missing: FxHashMap<(PathBuf, String), u64>,
+    copied: FxHashSet<PathBuf>,
+    copy_failures: Vec<String>,
+}
+
+impl Binaries {
+    pub fn new(finder: Finder, is_live: bool, cache: Option<Cache>) -> Self {
+        Self {
+            finder: Arc::new(finder),
+            is_live,
+            cache,
+            objects: FxHashMap::default(),
+            displaced: Vec::new(),
+            ids_by_path: FxHashMap::default(),
+            sampled: FxHashSet::default(),
+            missing: FxHashMap::default(),
+            copied: FxHashSet::default(),
+            copy_failures: Vec::new(),
+        }
+    }
+
+    pub fn declare(&mut self, entry: &BuildIdEntry) {
+        if entry.misc & misc::MODE_MASK == misc::USER {
+            self.ids_by_path.insert(entry.path.clone(), entry.id);
+        }
+    }
+
+    pub fn backing(&mut self, mmap: &Mmap<'_>) -> Backing {
+        if is_anonymous(mmap.path) || mmap.misc & misc::MODE_MASK == misc::KERNEL {
+            return None;
+        }
+        let is_compat_vdso = mmap.path == VDSO && mmap.start <= u32::MAX.into();
+        let listed_as: &[u8] = if is_compat_vdso {
+            b"[vdso32]"
+        } else {
+            mmap.path
+        };
+        let id = match (mmap.file, self.ids_by_path.get(listed_as)) {
+            (FileId::BuildId(_), _) | (_, None) => mmap.file,
+            (_, Some(&id)) => FileId::BuildId(id),
+        };
+        let key = Key {
+            path: mmap.path.to_vec(),
+            id,
+            is_compat_vdso,
+        };
+        if let Some(known) = self.objects.get(&key)
+            && (!self.is_live || known.serves_again())
+        {
+            return Some(known.clone());
+        }
+        let object = Arc::new(Object {
+            key: key.clone(),
+            range: range_of(mmap),
+            finder: self.finder.clone(),
+            binary: OnceLock::new(),
+            module: OnceLock::new(),
+            is_sampled: AtomicBool::new(false),
+            stacks_cut: AtomicU64::new(0),
+        });
+        if self.is_live {
+            // A deleted file or one in a container can be reached only while its process lives.
+            let _ = object.binary(u32::try_from(mmap.pid).ok());
+        }
+        self.displaced
+            .extend(self.objects.insert(key, object.clone()));
+        Some(object)
+    }
+
+    /// Lets go of files that no process maps, so that deleted ones give their space back.
+    pub fn sweep(&mut self) {
+        let is_idle = |object: &Arc<Object>| Arc::strong_count(object) == 1;
+        let mut retired: Vec<_> = self.displaced.extract_if(.., |it| is_idle(it)).collect();
+        let (is_live, mut kept) = (self.is_live, 0);
+        let unwanted = self.objects.extract_if(|_, object| {
+            if !is_idle(object) {
+                return false;
+            }
+            let is_gone = || is_live && !object.found().is_some_and(|it| it.is_at(object.path()));
+            let keep = kept < MOST_IDLE && object.is_sampled.load(Relaxed) && !is_gone();
+            kept += usize::from(keep);
+            !keep
+        });
+        retired.extend(unwanted.map(|(_, object)| object));
+        retired.iter().for_each(|object| self.retire(object));
+    }
+
+    fn retire(&mut self, object: &Object) {
+        if let Some(module) = object.module.get()
+            && let cut @ 1.. = object.stacks_cut.load(Relaxed)
+        {
+            let other = "it is for another architecture than the process";
+            let reason = module
+                .as_ref()
+                .err()
+                .map_or(other, String::as_str)
+                .to_owned();
+            *self
+                .missing
+                .entry((object.path().into(), reason))
+                .or_default() += cut;
+        }
+        if !self.is_live || !object.is_sampled.load(Relaxed) {
+            return;
+        }
+        if let Some(id) = object.build_id() {
+            let path = if object.key.is_compat_vdso {
+                b"[vdso32]".into()
+            } else {
+                object.key.path.clone()
+            };
+            self.sampled.insert(BuildIdEntry {
+                misc: misc::USER,
+                pid: -1,
+                id,
+                path,
+            });
+        }
+        if let (Some(cache), Some(binary)) = (&self.cache, object.found())
+            && !binary.is_at(object.path())
+        {
+            match cache.store(object.path(), binary) {
+                Ok(_) if object.key.path == VDSO => {}
+                Ok(copy) => drop(self.copied.insert(copy)),
+                Err(error) => self
+                    .copy_failures
+                    .push(format!("{}: {error}", object.path().display())),
+            }
+        }
+    }
+
+    pub fn finish(mut self, summary: &mut Summary) {
+        let objects = std::mem::take(&mut self.objects).into_values();
+        for object in objects.chain(std::mem::take(&mut self.displaced)) {
+            self.retire(&object);
+        }
+        let missing = self.missing.into_iter();
+        summary.missing = missing
+            .map(|((path, reason), samples)| MissingBinary {
+                path,
+                reason,
+                samples,
+            })
+            .collect();
+        summary
+            .missing
+            .sort_by(|a, b| (b.samples, &a.path).cmp(&(a.samples, &b.path)));
+        summary.build_ids = self.sampled.into_iter().collect();
+        summary
+            .build_ids
+            .sort_by(|a, b| (&a.path, a.id.as_bytes()).cmp(&(&b.path, b.id.as_bytes())));
+        summary.copied = self.copied.len() as u64;
+        summary.copy_failures = self.copy_failures;
+    }
+}

@@ -1,0 +1,308 @@
+//! The thread that keeps reading the outer parts of deep stacks.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use prec_unwind::Window;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Live;
+
+const MILLISECOND: u64 = 1_000_000;
+/// The mean time between readings, unless they are so costly that `REST` asks for more.
+const INTERVAL: u64 = 2 * MILLISECOND;
+/// The thread sleeps this many times as long as it read, which bounds its share of a CPU.
+const REST: u64 = 25;
+/// A reading further than this from a sample says nothing about it.
+const REACH: u64 = 100 * MILLISECOND;
+const READINGS_EACH_SIDE: usize = 8;
+/// A watch ends this long after the last sample that needed it.
+const PATIENCE: u64 = 300 * MILLISECOND;
+/// Readings are kept until the pipeline, which runs behind, has seen their samples.
+const HISTORY: u64 = 1000 * MILLISECOND;
+const MOST_HISTORY_BYTES: usize = 16 << 20;
+const MOST_WATCHES: usize = 64;
+/// Reading stops by itself at the end of most stacks, so it can start generously.
+const STEP: u64 = 512 << 10;
+const MOST_BYTES_PER_THREAD: u64 = 9 << 20;
+const PAGE: u64 = 4096;
+
+/// A thread's outer stack at one moment.
+#[derive(Clone)]
+pub(super) struct Reading {
+    begun: u64,
+    ended: u64,
+    parts: Arc<[(u64, Vec<u8>)]>,
+}
+
+impl Reading {
+    pub fn windows(&self) -> impl Iterator<Item = Window<'_>> {
+        self.parts.iter().map(|(start, bytes)| Window {
+            start: *start,
+            bytes,
+        })
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.parts, &other.parts)
+    }
+
+    fn holds(&self, address: u64) -> bool {
+        self.windows()
+            .any(|it| address.wrapping_sub(it.start) < it.bytes.len() as u64)
+    }
+
+    fn size(&self) -> usize {
+        self.windows().map(|it| it.bytes.len()).sum()
+    }
+}
+
+#[derive(Default)]
+struct Watch {
+    ranges: Vec<Range<u64>>,
+    until: u64,
+    readings: VecDeque<Reading>,
+    /// The bytes of the readings, of which equal neighbours share theirs.
+    held: usize,
+}
+
+impl Watch {
+    fn cover(&mut self, address: u64) {
+        if self.ranges.iter().any(|range| range.contains(&address)) {
+            return;
+        }
+        let covered: u64 = self
+            .ranges
+            .iter()
+            .map(|range| range.end - range.start)
+            .sum();
+        if covered >= MOST_BYTES_PER_THREAD {
+            self.ranges.clear();
+        }
+        // The page before holds the rest of the frame, and is resident if the frame is in use.
+        let start = address.saturating_sub(256) & !(PAGE - 1);
+        let is_growth = self
+            .ranges
+            .iter()
+            .any(|range| address.wrapping_sub(range.end) < STEP);
+        let mut new = start..start.saturating_add(if is_growth { 4 * STEP } else { STEP });
+        // A stack is readable from any of its addresses upwards, but the gap below another is not.
+        for old in self
+            .ranges
+            .extract_if(.., |old| old.start <= start && start <= old.end)
+        {
+            new = old.start..new.end.max(old.end);
+        }
+        self.ranges
+            .retain(|old| !(new.contains(&old.start) && old.start - new.start < STEP / 4));
+        self.ranges.push(new);
+    }
+
+    fn push(&mut self, mut reading: Reading) {
+        match self.readings.back() {
+            Some(last) if last.parts == reading.parts => reading.parts = last.parts.clone(),
+            _ => self.held += reading.size(),
+        }
+        self.readings.push_back(reading);
+    }
+
+    fn forget(&mut self, before: u64, most_bytes: usize) {
+        while let Some(oldest) = self.readings.front()
+            && (oldest.ended < before || self.held > most_bytes)
+        {
+            if !self
+                .readings
+                .get(1)
+                .is_some_and(|next| next.is_same_as(oldest))
+            {
+                self.held -= oldest.size();
+            }
+            self.readings.pop_front();
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    watches: FxHashMap<i32, Watch>,
+    /// Threads whose dumps are full only because readable memory follows their stack.
+    shallow: FxHashSet<i32>,
+}
+
+struct Shared {
+    live: Arc<dyn Live>,
+    state: Mutex<State>,
+    wake: Sender<()>,
+}
+
+/// Reads the stacks of threads that are deeper than a dump. Its thread ends with the last clone.
+#[derive(Clone)]
+pub struct StackWatcher(Arc<Shared>);
+
+impl StackWatcher {
+    /// Starts the thread, which sleeps until a stack needs it.
+    pub fn start(live: Arc<dyn Live>) -> std::io::Result<Self> {
+        let (watcher, woken) = Self::idle(live);
+        let shared = Arc::downgrade(&watcher.0);
+        std::thread::Builder::new()
+            .name("prec-watch".into())
+            .spawn(move || run(&shared, &woken))?;
+        Ok(watcher)
+    }
+
+    pub(crate) fn idle(live: Arc<dyn Live>) -> (Self, Receiver<()>) {
+        let (wake, woken) = crossbeam_channel::bounded(1);
+        (
+            Self(Arc::new(Shared {
+                live,
+                state: Mutex::default(),
+                wake,
+            })),
+            woken,
+        )
+    }
+
+    /// Says that a dump of thread `tid` was full and ended at `address`. It never blocks.
+    ///
+    /// A sample needs a reading from before it, so calling this as soon as samples leave the ring
+    /// saves the stacks of those that are still on their way to the unwinder.
+    pub fn hint(&self, tid: i32, address: u64) {
+        if let Ok(mut state) = self.0.state.try_lock()
+            && !state.shallow.contains(&tid)
+        {
+            self.watch(&mut state, tid, address);
+        }
+    }
+
+    pub(super) fn want(&self, tid: i32, address: u64) {
+        let mut state = self.state();
+        state.shallow.remove(&tid);
+        self.watch(&mut state, tid, address);
+    }
+
+    /// A full dump of this thread held its whole stack.
+    pub(crate) fn dismiss(&self, tid: i32) {
+        self.state().shallow.insert(tid);
+    }
+
+    /// The thread has exited or become another program.
+    pub(crate) fn forget(&self, tid: i32) {
+        self.state().shallow.remove(&tid);
+    }
+
+    fn watch(&self, state: &mut State, tid: i32, address: u64) {
+        if state.watches.len() < MOST_WATCHES || state.watches.contains_key(&tid) {
+            let (watch, now) = (state.watches.entry(tid).or_default(), self.0.live.now());
+            if watch.until <= now {
+                watch.ranges.clear();
+                let _ = self.0.wake.try_send(());
+            }
+            watch.until = now + PATIENCE;
+            watch.cover(address);
+        }
+    }
+
+    /// The readings of `address` near `time`, and the index of the first one after it. `None`
+    /// unless there is one on each side.
+    pub(super) fn readings_around(
+        &self,
+        tid: i32,
+        time: u64,
+        address: u64,
+    ) -> Option<(Vec<Reading>, usize)> {
+        let state = self.state();
+        let all = &state.watches.get(&tid)?.readings;
+        let usable =
+            |reading: &&Reading| reading.holds(address) && reading.begun.abs_diff(time) <= REACH;
+        let before = all
+            .range(..all.partition_point(|it| it.ended <= time))
+            .rev();
+        let after = all.range(all.partition_point(|it| it.begun < time)..);
+        let mut readings: Vec<_> = before
+            .take_while(usable)
+            .take(READINGS_EACH_SIDE)
+            .cloned()
+            .collect();
+        readings.reverse();
+        let first_after = readings.len();
+        readings.extend(after.take_while(usable).take(READINGS_EACH_SIDE).cloned());
+        (0 < first_after && first_after < readings.len()).then_some((readings, first_after))
+    }
+
+    /// Reads every watched stack once. Returns false when there is nothing left to look after.
+    pub(crate) fn read_all(&self, buffer: &mut Vec<u8>) -> bool {
+        let live = &*self.0.live;
+        let now = live.now();
+        let active: Vec<_> = {
+            let mut state = self.state();
+            let share = MOST_HISTORY_BYTES / state.watches.len().max(1);
+            state.watches.retain(|_, watch| {
+                watch.forget(now.saturating_sub(HISTORY), share);
+                now < watch.until || !watch.readings.is_empty()
+            });
+            if state.watches.is_empty() {
+                return false;
+            }
+            let active = state.watches.iter().filter(|(_, watch)| now < watch.until);
+            active
+                .map(|(&tid, watch)| (tid, watch.ranges.clone()))
+                .collect()
+        };
+        for (tid, ranges) in active {
+            let begun = live.now();
+            let parts = ranges.into_iter().map(|range| {
+                let len = (range.end - range.start) as usize;
+                buffer.resize(len.max(buffer.len()), 0);
+                let read = live.read(tid, range.start, &mut buffer[..len]);
+                (range.start, buffer[..read].to_vec())
+            });
+            let parts = parts.collect();
+            let reading = Reading {
+                begun,
+                ended: live.now(),
+                parts,
+            };
+            if let Some(watch) = self.state().watches.get_mut(&tid) {
+                watch.push(reading);
+            }
+        }
+        true
+    }
+
+    fn is_reading(&self) -> bool {
+        let now = self.0.live.now();
+        self.state().watches.values().any(|watch| now < watch.until)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
+    let mut buffer = Vec::new();
+    let mut costs = [0; 3];
+    while let Some(watcher) = shared.upgrade().map(StackWatcher) {
+        let begun = watcher.0.live.now();
+        let has_watches = watcher.read_all(&mut buffer);
+        let ended = watcher.0.live.now();
+        let is_reading = watcher.is_reading();
+        drop(watcher);
+        if is_reading {
+            // The least of a few, since one that was preempted says nothing about the cost.
+            costs = [costs[1], costs[2], ended - begun];
+            let pause = INTERVAL.max(REST * costs.into_iter().min().unwrap_or(0));
+            // An uneven pace cannot fall into step with the program's own.
+            let jitter = ended.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+            std::thread::sleep(Duration::from_nanos(pause / 2 + jitter % pause));
+        } else if has_watches {
+            let _ = woken.recv_timeout(Duration::from_nanos(HISTORY));
+        } else {
+            buffer = Vec::new();
+            let _ = woken.recv();
+        }
+    }
+}

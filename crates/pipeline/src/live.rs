@@ -1,0 +1,14 @@
+//! What only the running system can tell.
+
+/// Access to the processes that are being recorded.
+pub trait Live: Send + Sync {
+    /// The time on the records' clock, in nanoseconds.
+    fn now(&self) -> u64;
+
+    /// Copies memory of the process that thread `tid` belongs to, up to the first byte that cannot
+    /// be read. Returns the number of bytes.
+    fn read(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize;
+
+    /// Appends FORK, COMM and MMAP2 records, stamped `time`, for process `pid` as it is now.
+    fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>);
+}

@@ -1,0 +1,119 @@
+//! Writing `offcpu-time` samples.
+
+use prec_format::{Codec, Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
+
+use crate::Summary;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Waiter {
+    pub pid: i32,
+    pub tid: i32,
+    /// Where it ran last.
+    pub cpu: u32,
+}
+
+/// The parts of a sample that tell where a thread waits: a chain, or registers and a dump.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct WaitStack {
+    misc: u16,
+    ip: u64,
+    chain: Vec<u64>,
+    abi: u64,
+    mask: u64,
+    registers: Vec<u64>,
+    dump: Vec<u8>,
+}
+
+impl WaitStack {
+    pub fn of(sample: &Sample<'_>) -> Self {
+        Self {
+            misc: sample.misc,
+            ip: sample.ip,
+            chain: sample.callchain.iter().collect(),
+            abi: sample.regs_user.abi,
+            mask: sample.regs_user.mask,
+            registers: sample.regs_user.values.iter().collect(),
+            dump: sample.stack_user.to_vec(),
+        }
+    }
+}
+
+pub(crate) struct Emitter<'a> {
+    pub codec: &'a Codec,
+    pub bytes: &'a mut Vec<u8>,
+    pub summary: &'a mut Summary,
+}
+
+impl Emitter<'_> {
+    pub(super) fn emit(
+        &mut self,
+        waiter: Waiter,
+        time: u64,
+        length: u64,
+        note: WaitNote,
+        stack: Option<&WaitStack>,
+    ) {
+        if length == 0 {
+            return;
+        }
+        let not_taken = StackNote {
+            end: StackEnd::NotTaken,
+            inferred: false,
+        };
+        // perf names address 0 "[unknown]", but shows no frame at all for an empty chain.
+        let unknown = || WaitStack {
+            misc: not_taken.into_misc(misc::USER),
+            chain: vec![context::USER, 0],
+            ..WaitStack::default()
+        };
+        let fallback;
+        let stack = match stack {
+            Some(stack) => stack,
+            None => {
+                fallback = unknown();
+                &fallback
+            }
+        };
+        let sample = Sample {
+            event: self.codec.events().len() - 1,
+            misc: stack.misc,
+            ip: stack.ip,
+            pid: waiter.pid,
+            tid: waiter.tid,
+            cpu: waiter.cpu,
+            time,
+            period: length,
+            callchain: stack.chain[..].into(),
+            raw: &note.to_raw(),
+            regs_user: Regs {
+                abi: stack.abi,
+                mask: stack.mask,
+                values: stack.registers[..].into(),
+            },
+            stack_user: &stack.dump,
+            ..Sample::default()
+        };
+        // The note needs room that a full dump has taken.
+        let shorter = Sample {
+            stack_user: &stack.dump[..stack.dump.len().saturating_sub(64)],
+            ..sample
+        };
+        let mut encode = |sample| self.codec.encode_sample(sample, self.bytes);
+        if encode(&sample).or_else(|_| encode(&shorter)).is_err() {
+            self.summary.malformed += 1;
+            return;
+        }
+        self.summary.saw_sample_at(time);
+        let totals = &mut self.summary.waits;
+        totals.count += u64::from(note.count);
+        *if note.preempted {
+            &mut totals.preempted
+        } else {
+            &mut totals.blocked
+        } += length;
+        totals.estimated += if note.estimated { length } else { 0 };
+        if let Some(stack_note) = StackNote::from_misc(stack.misc) {
+            totals.stacks.add(stack_note, length);
+        }
+    }
+}

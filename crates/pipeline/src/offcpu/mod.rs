@@ -1,0 +1,307 @@
+//! Turning switch records and the stacks of waiting threads into `offcpu-time` samples.
+//!
+//! Switch records give every wait's exact length. Its stack comes from a sample at the switch, or
+//! from a reading of the thread while it was blocked, or else is unknown.
+
+mod emit;
+mod merge;
+
+use prec_format::{
+    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, WaitNote, misc,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use emit::Waiter;
+pub(crate) use emit::{Emitter, WaitStack};
+use merge::ShortWaits;
+
+/// Shorter waits of a thread on one stack become one sample.
+const MERGE_BELOW: u64 = 1_000_000;
+/// How often merged waits are written.
+const FLUSH_INTERVAL: u64 = 250_000_000;
+
+/// The events that bring the stacks of waiting threads, by their index in the input.
+///
+/// They come after all other events, and one `offcpu-time` event takes their place in the output.
+///
+/// The kernel reports a loss when it is over. So that no wait is stretched across it, the input
+/// marks its start too, with a LOST record whose count is 0.
+#[derive(Clone, Copy, Debug)]
+pub struct WaitEvents {
+    /// Samples every switch, as long as switches are few.
+    pub every_switch: usize,
+    /// Samples one switch in so many, at all times.
+    pub some_switches: usize,
+    /// Readings of blocked threads. Their time is when the reading ended, their period how long it took.
+    pub blocked: usize,
+}
+
+impl WaitEvents {
+    pub(crate) fn first(self) -> usize {
+        self.every_switch.min(self.some_switches).min(self.blocked)
+    }
+
+    /// The output event, made from the input's list. It keeps its dumps as long as the others do.
+    pub(crate) fn output_event(self, input: &[Event]) -> Event {
+        // perf 5.10 aborts on the config that perf's own event of this name has.
+        const CONTEXT_SWITCHES: u64 = 3;
+        let Event { attr, ids, .. } = &input[self.blocked];
+        let attr = Attr {
+            kind: Attr::SOFTWARE,
+            config: CONTEXT_SWITCHES,
+            sample_period: 1,
+            sample_type: attr.sample_type | SampleType::RAW,
+            flags: attr.flags - AttrFlags::FREQ,
+            ..attr.clone()
+        };
+        Event {
+            attr,
+            ids: ids.clone(),
+            name: OFF_CPU_EVENT.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum State {
+    /// Nothing was heard of the thread since the start, or since records were lost.
+    Unseen {
+        since: u64,
+    },
+    #[default]
+    Running,
+    Waiting {
+        since: u64,
+        preempted: bool,
+    },
+}
+
+#[derive(Default)]
+struct Thread {
+    waiter: Waiter,
+    state: State,
+    /// The stack of the current wait, or of the one that is about to begin.
+    stack: Option<WaitStack>,
+    /// That stack was taken by chance alone, so it also stands for the waits that got none.
+    is_by_chance: bool,
+    short: ShortWaits,
+}
+
+impl Thread {
+    /// Ends the current wait, if there is one, and writes or merges it.
+    fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
+        let stack = self.stack.take();
+        let is_by_chance = std::mem::take(&mut self.is_by_chance);
+        let State::Waiting { since, preempted } = std::mem::take(&mut self.state) else {
+            return;
+        };
+        let length = time.saturating_sub(since);
+        if let (Some(stack), true) = (&stack, is_by_chance) {
+            self.short.add_example(stack, length, preempted, time);
+        }
+        match stack {
+            None if self.short.add_unsampled(length, preempted, time) => {}
+            Some(stack) if length < MERGE_BELOW => self.short.add(stack, length, preempted),
+            stack => {
+                let note = WaitNote {
+                    preempted,
+                    estimated: false,
+                    count: 1,
+                    longest: length,
+                };
+                out.emit(self.waiter, time, length, note, stack.as_ref());
+            }
+        }
+    }
+}
+
+pub(crate) struct OffCpu {
+    events: WaitEvents,
+    own_pid: i32,
+    /// When the events were enabled; `None` if every thread's start is on record.
+    start: Option<u64>,
+    threads: FxHashMap<i32, Thread>,
+    /// The threads that hold merged waits.
+    unflushed: FxHashSet<i32>,
+    next_flush: u64,
+    /// How many rings are losing records.
+    gaps: u32,
+}
+
+impl OffCpu {
+    pub fn new(events: WaitEvents, own_pid: i32, start: Option<u64>) -> Self {
+        Self {
+            events,
+            own_pid,
+            start,
+            threads: FxHashMap::default(),
+            unflushed: FxHashSet::default(),
+            next_flush: 0,
+            gaps: 0,
+        }
+    }
+
+    pub fn takes(&self, event: usize) -> bool {
+        event >= self.events.first()
+    }
+
+    /// Idle tasks and tasks outside our pid namespace are 0, and reaped ones -1.
+    /// In a gap, no thread can be followed.
+    fn follows(&self, pid: i32, tid: i32) -> bool {
+        pid > 0 && tid > 0 && pid != self.own_pid && self.gaps == 0
+    }
+
+    fn thread(&mut self, pid: i32, tid: i32) -> &mut Thread {
+        let waiter = Waiter { pid, tid, cpu: 0 };
+        self.threads.entry(tid).or_insert_with(|| Thread {
+            waiter,
+            ..Thread::default()
+        })
+    }
+
+    pub fn fork(&mut self, task: &Task, time: u64, out: &mut Emitter<'_>) {
+        if !self.follows(task.pid, task.tid) {
+            return;
+        }
+        let state = match self.start {
+            _ if task.misc & misc::FORK_EXEC == 0 => State::Waiting {
+                since: time,
+                preempted: true,
+            },
+            Some(start) => State::Unseen {
+                since: start.max(time),
+            },
+            None => State::Running,
+        };
+        self.exit(task.tid, time, out);
+        self.thread(task.pid, task.tid).state = state;
+    }
+
+    /// Call this before the EXIT record is written: perf cannot name a sample that follows it.
+    pub fn exit(&mut self, tid: i32, time: u64, out: &mut Emitter<'_>) {
+        if let Some(mut thread) = self.threads.remove(&tid) {
+            thread.short.flush(thread.waiter, time, true, out);
+        }
+    }
+
+    /// A thread that is gone still switches out, so only one that `is_alive` is taken up anew.
+    pub fn switch(&mut self, switch: &Switch, is_alive: bool, out: &mut Emitter<'_>) {
+        let at = switch.trailer;
+        if !is_alive || !self.follows(at.pid, at.tid) {
+            return;
+        }
+        let thread = self.thread(at.pid, at.tid);
+        if switch.is_out() {
+            if matches!(thread.state, State::Waiting { .. }) {
+                out.summary.waits.dropped += 1;
+                thread.stack = None;
+            }
+            thread.waiter.cpu = at.cpu;
+            thread.state = State::Waiting {
+                since: at.time,
+                preempted: switch.is_preempted(),
+            };
+            return;
+        }
+        if let State::Unseen { since } = thread.state {
+            // Too early to have been read, and not like the waits that were sampled.
+            let length = at.time.saturating_sub(since);
+            let note = WaitNote {
+                preempted: false,
+                estimated: false,
+                count: 1,
+                longest: length,
+            };
+            out.emit(thread.waiter, at.time, length, note, None);
+        }
+        thread.wake(at.time, out);
+        self.unflushed.insert(at.tid);
+        self.tick(at.time, out);
+    }
+
+    /// A sample of one of the [`WaitEvents`].
+    pub fn stack(
+        &mut self,
+        sample: &prec_format::Sample<'_>,
+        stack: impl FnOnce() -> Option<WaitStack>,
+    ) {
+        let events = self.events;
+        let Some(thread) = self.threads.get_mut(&sample.tid).filter(|_| self.gaps == 0) else {
+            return;
+        };
+        if sample.event == events.blocked {
+            // The reading counts only if the thread did not run from its start to its end.
+            let begun = sample.time.saturating_sub(sample.period);
+            match thread.state {
+                State::Unseen { since } if since <= begun => {
+                    thread.state = State::Waiting {
+                        since,
+                        preempted: false,
+                    }
+                }
+                State::Waiting { since, .. } if since <= begun => {}
+                _ => return,
+            }
+            thread.is_by_chance = false;
+            thread.stack = thread.stack.take().or_else(stack);
+        } else if !matches!(thread.state, State::Waiting { .. }) {
+            // The sample comes just before the record of its switch.
+            thread.state = State::Running;
+            thread.is_by_chance = sample.event == events.some_switches && thread.stack.is_none();
+            thread.stack = thread.stack.take().or_else(stack);
+        }
+    }
+
+    /// Records are lost from `time` on, and any thread may run unseen until the gap is over.
+    ///
+    /// Waits are clipped here, rather than stretched over the gap.
+    pub fn open_gap(&mut self, time: u64, out: &mut Emitter<'_>) {
+        self.gaps += 1;
+        for (&tid, thread) in &mut self.threads {
+            thread.wake(time, out);
+            self.unflushed.insert(tid);
+        }
+    }
+
+    /// A thread that is found waiting from here on has waited since now.
+    pub fn close_gap(&mut self, time: u64) {
+        self.gaps = self.gaps.saturating_sub(1);
+        for thread in self.threads.values_mut().filter(|_| self.gaps == 0) {
+            (thread.state, thread.stack) = (State::Unseen { since: time }, None);
+        }
+    }
+
+    /// Writes what is merged for one process, before its mappings change.
+    pub fn flush_process(&mut self, pid: i32, time: u64, out: &mut Emitter<'_>) {
+        self.flush(time, Some(pid), out);
+    }
+
+    pub fn tick(&mut self, time: u64, out: &mut Emitter<'_>) {
+        if time >= self.next_flush {
+            self.next_flush = time.saturating_add(FLUSH_INTERVAL);
+            self.flush(time, None, out);
+        }
+    }
+
+    fn flush(&mut self, time: u64, only: Option<i32>, out: &mut Emitter<'_>) {
+        self.unflushed.retain(|tid| {
+            let Some(thread) = self.threads.get_mut(tid) else {
+                return false;
+            };
+            if only.is_none_or(|pid| pid == thread.waiter.pid) {
+                thread.short.flush(thread.waiter, time, only.is_some(), out);
+            }
+            !thread.short.is_empty()
+        });
+    }
+
+    /// Clips the waits that outlast the recording.
+    pub fn finish(&mut self, time: u64, out: &mut Emitter<'_>) {
+        let mut threads: Vec<_> = self.threads.drain().map(|(_, thread)| thread).collect();
+        threads.sort_by_key(|thread| thread.waiter.tid);
+        for mut thread in threads {
+            thread.wake(time, out);
+            thread.short.flush(thread.waiter, time, true, out);
+        }
+    }
+}

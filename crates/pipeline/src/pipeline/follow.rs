@@ -1,0 +1,342 @@
+//! The first pass: apply task and mapping records, and note what each record will need.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use prec_format::{Codec, Due, FileId, Mmap, RawRecords, Record, RecordKind, Sample, misc};
+use prec_symbols::JitKeeper;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::has_dump;
+use crate::binaries::{Backing, Binaries};
+use crate::tasks::range_of;
+use crate::workers::{Job, Outcome};
+use crate::{Live, Summary, Tasks, is_anonymous};
+
+const SWEEP_INTERVAL: u64 = 2_000_000_000;
+/// A process is read again from /proc no more often than this.
+const RECOVERY_INTERVAL: u64 = 500_000_000;
+
+/// What the last pass does about a record, other than to copy or unwind it.
+pub(super) enum Step {
+    /// Write these of the plan's bytes first: what /proc said about the sample's process.
+    Insert(Range<usize>),
+    /// Write these of the plan's bytes instead.
+    Replace(Range<usize>),
+    /// Code of this process is about to go away.
+    Unmap { pid: i32 },
+    /// The switch is of a thread that has exited.
+    Dead,
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    pub jobs: Vec<Job>,
+    /// By the index of the record, ascending.
+    pub steps: Vec<(usize, Step)>,
+    pub bytes: Vec<u8>,
+    /// Processes that ran code in no known mapping.
+    pub suspects: Vec<i32>,
+}
+
+/// When a process was last read from /proc.
+#[derive(Clone, Copy)]
+struct Recovery {
+    /// The time of the sample that caused it.
+    asked: u64,
+    /// Samples before this time rest on mappings that were seen only later.
+    inferred_until: u64,
+}
+
+pub(super) struct Follower {
+    tasks: Tasks<Backing>,
+    binaries: Binaries,
+    jit: Option<JitKeeper>,
+    follows_switches: bool,
+    plan: Plan,
+    /// Processes with samples that were not unwound, any of whose binaries may be needed later.
+    sampled: FxHashSet<i32>,
+    /// Processes whose mappings may be incomplete.
+    stale: FxHashSet<i32>,
+    recoveries: FxHashMap<i32, Recovery>,
+    lost_at: u64,
+    now: u64,
+    next_sweep: u64,
+}
+
+impl Follower {
+    pub fn new(binaries: Binaries, jit: Option<JitKeeper>, follows_switches: bool) -> Self {
+        Self {
+            tasks: Tasks::default(),
+            binaries,
+            jit,
+            follows_switches,
+            plan: Plan::default(),
+            sampled: FxHashSet::default(),
+            stale: FxHashSet::default(),
+            recoveries: FxHashMap::default(),
+            lost_at: 0,
+            now: 0,
+            next_sweep: 0,
+        }
+    }
+
+    pub fn plan(
+        &mut self,
+        codec: &Codec,
+        due: Due<'_>,
+        unwinds: bool,
+        live: Option<&dyn Live>,
+        summary: &mut Summary,
+    ) -> &mut Plan {
+        for (index, (time, raw)) in due.iter().enumerate() {
+            self.now = self.now.max(time);
+            if is_switch(raw.kind) && !self.follows_switches {
+                continue;
+            }
+            match codec.decode(raw) {
+                Ok(Record::Sample(sample)) => {
+                    if let Some(live) = live {
+                        summary.recovered += u64::from(self.recover(codec, live, &sample, index));
+                    }
+                    if unwinds && has_dump(&codec.events()[sample.event]) {
+                        self.add_job(&sample, index);
+                    } else if live.is_some() {
+                        self.mark_sampled(sample.pid);
+                    }
+                }
+                Ok(Record::Switch(switch)) => {
+                    if self.tasks.has_exited(switch.trailer.tid) == Some(true) {
+                        self.plan.steps.push((index, Step::Dead));
+                    }
+                }
+                Ok(Record::Mmap(mmap)) => {
+                    let first = self.plan.bytes.len();
+                    if self.mmap(codec, mmap, live.is_some(), index) {
+                        self.plan
+                            .steps
+                            .push((index, Step::Replace(first..self.plan.bytes.len())));
+                    }
+                }
+                Ok(Record::Lost(_)) => self.lost_at = time,
+                Ok(Record::BuildId(entry)) => self.binaries.declare(&entry),
+                Ok(record) => self.task(&record, index),
+                Err(_) => {}
+            }
+        }
+        &mut self.plan
+    }
+
+    fn add_job(&mut self, sample: &Sample<'_>, index: usize) {
+        let recovery = self.recoveries.get(&sample.pid);
+        self.plan.jobs.push(Job {
+            index,
+            space: self.tasks.space(sample.pid).cloned().unwrap_or_default(),
+            has_exited: sample.stack_user.is_empty()
+                && self.tasks.has_exited(sample.tid) == Some(true),
+            space_is_inferred: recovery.is_some_and(|it| sample.time < it.inferred_until),
+            outcome: Outcome::default(),
+        });
+    }
+
+    fn mark_sampled(&mut self, pid: i32) {
+        if let Some(space) = self.tasks.space(pid)
+            && self.sampled.insert(pid)
+        {
+            space
+                .mappings()
+                .flat_map(|it| &it.backing)
+                .for_each(|it| it.mark_sampled());
+        }
+    }
+
+    fn task(&mut self, record: &Record<'_>, index: usize) {
+        self.tasks.apply(record, |_| None);
+        let renewed = match record {
+            Record::Comm(comm) if comm.is_exec() => {
+                self.plan.steps.push((index, Step::Unmap { pid: comm.pid }));
+                comm.pid
+            }
+            Record::Fork(task) if task.pid == task.tid => task.pid,
+            Record::Exit(task) if !self.tasks.is_alive(task.pid) => {
+                if let Some(jit) = &mut self.jit {
+                    jit.exited(task.pid as u32);
+                }
+                task.pid
+            }
+            _ => return,
+        };
+        self.sampled.remove(&renewed);
+        self.stale.remove(&renewed);
+        self.recoveries.remove(&renewed);
+    }
+
+    /// Applies a mapping. Returns true if a better form of its record was added to the plan's bytes.
+    fn mmap(&mut self, codec: &Codec, mmap: Mmap<'_>, is_live: bool, index: usize) -> bool {
+        let space = self.tasks.space(mmap.pid);
+        if self.follows_switches
+            && space
+                .and_then(|it| it.overlapping(&range_of(&mmap)))
+                .is_some_and(|it| it.backing.is_some())
+        {
+            self.plan.steps.push((index, Step::Unmap { pid: mmap.pid }));
+        }
+        let mut backing = None;
+        self.tasks.apply(&Record::Mmap(mmap), |mmap| {
+            backing = self.binaries.backing(mmap);
+            backing.clone()
+        });
+        if !is_live || !mmap.is_executable() || mmap.misc & misc::MODE_MASK != misc::USER {
+            return false;
+        }
+        let (mut better, pid, dump_copy) = (mmap, mmap.pid as u32, self.jit_dump_copy(&mmap));
+        match backing {
+            _ if dump_copy.is_some() => better.path = dump_copy.as_deref().unwrap_or_default(),
+            Some(object) if !object.is_generated() => {
+                if self.sampled.contains(&mmap.pid) {
+                    object.mark_sampled();
+                }
+                // A path may stand for several builds, and a killed recording has no table of them.
+                better.file = object.build_id().map_or(mmap.file, FileId::BuildId);
+            }
+            _ => {
+                if let Some(jit) = &mut self.jit {
+                    jit.saw_code(pid);
+                }
+                // perf looks in perf-PID.map only for some of the names of anonymous memory.
+                if !is_anonymous(mmap.path) || mmap.path.starts_with(b"[anon") {
+                    (better.path, better.offset) = (b"//anon", mmap.start);
+                }
+            }
+        }
+        better != mmap
+            && codec
+                .encode(&Record::Mmap(better), &mut self.plan.bytes)
+                .is_ok()
+    }
+
+    /// Where the jitdump file of a process in a container will be found later.
+    fn jit_dump_copy(&mut self, mmap: &Mmap<'_>) -> Option<Vec<u8>> {
+        let path = Path::new(OsStr::from_bytes(mmap.path));
+        let name = path.file_name()?.as_bytes();
+        if !name.starts_with(b"jit-") || !name.ends_with(b".dump") {
+            return None;
+        }
+        let copy = self.jit.as_mut()?.saw_dump(mmap.pid as u32, path)?;
+        Some(copy.into_os_string().into_encoded_bytes())
+    }
+
+    /// Reads the sample's process from /proc if records of it may be missing: they were lost, or
+    /// it joined the cgroup late, or it moved code with mremap, which leaves no record.
+    /// Returns whether that told anything new.
+    fn recover(
+        &mut self,
+        codec: &Codec,
+        live: &dyn Live,
+        sample: &Sample<'_>,
+        index: usize,
+    ) -> bool {
+        let (pid, time) = (sample.pid, sample.time);
+        let last = self.recoveries.get(&pid).copied();
+        let is_doubtful = self.lost_at > last.map_or(0, |it| it.asked)
+            || self.stale.contains(&pid)
+            || self.tasks.has_exited(sample.tid).is_none();
+        if !is_doubtful
+            || pid <= 0
+            || last.is_some_and(|it| time < it.asked + RECOVERY_INTERVAL)
+            || self.tasks.has_exited(sample.tid) == Some(true)
+        {
+            return false;
+        }
+        self.stale.remove(&pid);
+        let mut described = Vec::new();
+        live.describe(pid, time, &mut described);
+        let first = self.plan.bytes.len();
+        let mut has_new_code = false;
+        for raw in RawRecords::new(codec.byte_order(), &described) {
+            let Ok(record) = codec.decode(raw) else {
+                continue;
+            };
+            match record {
+                Record::Fork(task) if self.tasks.has_exited(task.tid).is_some() => continue,
+                Record::Comm(comm) if self.tasks.name(comm.tid) == Some(comm.name) => continue,
+                Record::Mmap(mmap) if self.knows(&mmap) => continue,
+                Record::Mmap(mmap) => {
+                    has_new_code = true;
+                    if self.mmap(codec, mmap, true, index) {
+                        continue;
+                    }
+                }
+                _ => self.tasks.apply(&record, |_| None),
+            }
+            self.plan.bytes.extend_from_slice(raw.bytes);
+        }
+        let inferred_until = if has_new_code {
+            live.now()
+        } else {
+            last.map_or(0, |it| it.inferred_until)
+        };
+        self.recoveries.insert(
+            pid,
+            Recovery {
+                asked: time,
+                inferred_until,
+            },
+        );
+        self.plan
+            .steps
+            .push((index, Step::Insert(first..self.plan.bytes.len())));
+        has_new_code
+    }
+
+    fn knows(&self, mmap: &Mmap<'_>) -> bool {
+        let (range, space) = (range_of(mmap), self.tasks.space(mmap.pid));
+        [range.start, range.end.saturating_sub(1)]
+            .into_iter()
+            .all(|address| {
+                space
+                    .and_then(|it| it.find(address))
+                    .is_some_and(|known| match &known.backing {
+                        None => is_anonymous(mmap.path),
+                        Some(object) => {
+                            object.is_named(mmap.path)
+                                && known.offset.wrapping_sub(known.start)
+                                    == mmap.offset.wrapping_sub(mmap.start)
+                        }
+                    })
+            })
+    }
+
+    /// Learns from the finished plan, and clears it.
+    pub fn review(&mut self) {
+        self.plan.jobs.clear();
+        let suspects = self.plan.suspects.drain(..);
+        self.stale
+            .extend(suspects.filter(|&pid| self.tasks.is_alive(pid)));
+        self.plan.steps.clear();
+        self.plan.bytes.clear();
+        if self.now >= self.next_sweep {
+            self.next_sweep = self.now.saturating_add(SWEEP_INTERVAL);
+            self.binaries.sweep();
+            let now = self.now;
+            self.recoveries
+                .retain(|&pid, it| self.tasks.is_alive(pid) || now < it.asked + RECOVERY_INTERVAL);
+            self.sampled.retain(|&pid| self.tasks.space(pid).is_some());
+        }
+    }
+
+    pub fn finish(self, summary: &mut Summary) {
+        self.binaries.finish(summary);
+        for (pid, error) in self.jit.map(JitKeeper::finish).unwrap_or_default() {
+            summary
+                .copy_failures
+                .push(format!("the JIT names of process {pid}: {error}"));
+        }
+    }
+}
+
+pub(super) fn is_switch(kind: RecordKind) -> bool {
+    kind == RecordKind::SWITCH || kind == RecordKind::SWITCH_CPU_WIDE
+}

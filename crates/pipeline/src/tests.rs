@@ -1,0 +1,1 @@
+//! Tests on constructed records.
