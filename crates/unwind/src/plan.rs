@@ -6,7 +6,7 @@ use crate::arch::{Arch, Reg};
 use crate::cfi::Description;
 use crate::go;
 use crate::module::{ElfAddress, Module};
-use crate::row::{Cfa, Row, Rule};
+use crate::row::{Row, Rule};
 use crate::trace::forward::{self, Exit};
 use crate::trace::idioms::{self, AfterClone};
 use crate::trace::{Text, prologue};
@@ -37,14 +37,23 @@ pub(crate) enum Plan {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Guess {
     pub(crate) row: Row,
-    /// The row would also lead to a call if it skipped this frame's caller.
-    pub(crate) may_skip: bool,
+    pub(crate) doubt: Doubt,
+}
+
+/// How a guess may be wrong and still lead to a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Doubt {
+    None,
+    /// The frame pointer may be a caller's, so that a frame is skipped.
+    Skips,
+    /// The function may have a frame after all, with an old return address on top.
+    Stale,
 }
 
 impl From<Row> for Guess {
     fn from(row: Row) -> Self {
-        let may_skip = false;
-        Self { row, may_skip }
+        let doubt = Doubt::None;
+        Self { row, doubt }
     }
 }
 
@@ -57,19 +66,24 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool) -> Plan {
         }
         description = module.debug_frame(address);
     }
-    // The usual case must not touch the code, whose pages may not have been read yet.
     let arm = module.arch() == Arch::Aarch64;
+    description.take_if(|found| arm && is_arm_resolver(module, found));
+
+    // The usual case must not touch the code, whose pages may not have been read yet.
     let look = description.as_ref().is_none_or(|description| {
         let at_end = description.function.end.0.wrapping_sub(1) == address.0;
         let signal = description.row.as_ref().is_some_and(|row| row.interrupts);
-        !exact && at_end || arm && (exact || signal)
+        let entry = description.function.start == module.layout.entry;
+        entry || !exact && at_end || arm && (exact || signal)
     });
     let Some(text) = module.text(address).filter(|_| look) else {
         return description.map_or(Plan::Unknown, |found| from_table(module, found));
     };
 
     let pc = address.0.wrapping_add((!exact).into());
-    if let Some(row) = idioms::signal_return(&text, pc, exact) {
+    // The entry of a 32-bit `_start` also covers the thunk that it calls.
+    let thunk = || idioms::pc_thunk(&text, pc).filter(|_| exact);
+    if let Some(row) = idioms::signal_return(&text, pc, exact).or_else(thunk) {
         return Plan::Row(row);
     }
     if !exact && starts_coroutine_root(module, &text, pc) {
@@ -88,6 +102,14 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool) -> Plan {
     }
 }
 
+/// The table of glibc's lazy resolver for aarch64 is wrong: it puts the CFA below the two
+/// registers that the PLT has pushed, and says so from the second instruction on.
+fn is_arm_resolver(module: &Module, description: &Description) -> bool {
+    let second = ElfAddress(description.function.start.0.wrapping_add(4));
+    let row = module.eh_frame(second).and_then(|found| found.row);
+    row.is_some_and(|row| !row.interrupts && row.return_address == Rule::At(8))
+}
+
 fn starts_coroutine_root(module: &Module, text: &Text, pc: u64) -> bool {
     let starts_root = |next: Description| {
         let root = next
@@ -95,7 +117,13 @@ fn starts_coroutine_root(module: &Module, text: &Text, pc: u64) -> bool {
             .is_some_and(|row| row.return_address == Rule::Undefined);
         root && next.function.start.0 == pc && text.call_before(pc, |_| true).is_none()
     };
-    idioms::ends_coroutine(text, pc) || module.eh_frame(ElfAddress(pc)).is_some_and(starts_root)
+    match text.arch {
+        // There glibc marks the function as a root, but does not cover the byte before it.
+        Arch::Aarch64 if pc != module.layout.entry.0 => {
+            module.eh_frame(ElfAddress(pc)).is_some_and(starts_root)
+        }
+        _ => idioms::ends_coroutine(text, pc),
+    }
 }
 
 fn from_table(module: &Module, description: Description) -> Plan {
@@ -112,10 +140,12 @@ fn from_table(module: &Module, description: Description) -> Plan {
 fn from_code(module: &Module, text: &Text, address: ElfAddress, exact: bool) -> Plan {
     let layout = &module.layout;
     let pc = address.0.wrapping_add((!exact).into());
-    let exit = forward::to_exit(text, pc, exact);
-    if let Some(Exit::Certain(row)) = exit {
-        return Plan::Guesses(vec![row.into()]);
-    }
+    let tail_call = match forward::to_exit(text, pc, exact) {
+        Some(Exit::Certain(row)) => return Plan::Guesses(vec![row.into()]),
+        Some(Exit::Computed) => return Plan::Unknown,
+        Some(Exit::Possible(row)) => Some(row),
+        None => None,
+    };
     let arrive = |function: Range<u64>| prologue::arrive(text, function, address.0, exact);
     let mut rows = Vec::new();
     match module.function(address) {
@@ -127,18 +157,22 @@ fn from_code(module: &Module, text: &Text, address: ElfAddress, exact: bool) -> 
             prologue::likely_starts(text, address.0)
                 .take(MAX_STARTS)
                 .filter_map(|start| arrive(start..u64::MAX))
-                .filter(|arrival| exact || arrival.is_aligned_for_call())
+                .filter(|arrival| {
+                    exact || text.light_call_before(pc) || arrival.is_aligned_for_call()
+                })
                 .find_map(|arrival| arrival.row()),
         ),
     }
-    if let Some(Exit::Possible(row)) = exit {
-        rows.push(row);
-    }
+    rows.extend(tail_call);
     let mut guesses: Vec<_> = rows.into_iter().map(Guess::from).collect();
+    if exact {
+        let (row, doubt) = (Row::without_frame(text.arch), Doubt::Stale);
+        guesses.push(Guess { row, doubt });
+    }
     // On aarch64 a frame record may lie anywhere in its frame, so it does not give the caller's sp.
     if text.arch != Arch::Aarch64 {
-        let (row, may_skip) = (forward::frame_pointer_row(text.arch), true);
-        guesses.push(Guess { row, may_skip });
+        let (row, doubt) = (forward::frame_pointer_row(text.arch), Doubt::Skips);
+        guesses.push(Guess { row, doubt });
     }
     Plan::Guesses(guesses)
 }
@@ -164,8 +198,7 @@ pub(crate) fn repair(module: &Module, address: ElfAddress, exact: bool) -> Repai
         return Repair::default();
     };
     // A cold part, split off a function, has an entry of its own but starts with a frame.
-    let arch = module.arch();
-    let no_frame = Cfa::Register(arch.sp(), arch.pushed_by_call().into());
+    let no_frame = Row::without_frame(module.arch()).cfa;
     let function = describe(address)
         .map(|found| found.function)
         .filter(|function| {

@@ -1,6 +1,6 @@
 //! How to get from a frame's registers to its caller's, at one address.
 
-use crate::arch::Reg;
+use crate::arch::{Arch, Reg};
 use crate::expression;
 use crate::registers::Registers;
 use crate::stack::Memory;
@@ -62,6 +62,13 @@ impl Row {
             trampoline: false,
             interrupts: false,
         }
+    }
+
+    /// The row at a function's first instruction.
+    pub(crate) fn without_frame(arch: Arch) -> Self {
+        let pushed = i32::from(arch.pushed_by_call());
+        let return_address = arch.link().map_or(Rule::At(-pushed), Rule::In);
+        Self::new(Cfa::Register(arch.sp(), pushed), return_address, Vec::new())
     }
 
     /// Marks it as the row of the frame that the kernel makes to deliver a signal.

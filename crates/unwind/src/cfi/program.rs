@@ -268,6 +268,7 @@ impl Program {
             }
         }
         let return_address = rule(return_column)?;
+
         (return_address != Rule::In(self.arch.pc())).then_some(Row::new(cfa, return_address, saved))
     }
 }

@@ -39,18 +39,6 @@ fn offset(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
     number(bytes, at, size)?.try_into().ok()
 }
 
-/// The word-aligned addresses in the file's data, each with the bytes from there on.
-fn data<'a>(image: &'a [u8], layout: &Layout) -> impl Iterator<Item = (ElfAddress, &'a [u8])> {
-    let word = usize::from(layout.arch.word());
-    let segments = layout.segments.iter().filter(|segment| !segment.executable);
-    segments.take(8).flat_map(move |segment| {
-        let bytes = image.get(segment.range()).unwrap_or_default();
-        let first = segment.address.wrapping_neg() as usize % word;
-        let offsets = (first..bytes.len()).step_by(word);
-        offsets.map(move |at| (ElfAddress(segment.address + at as u64), &bytes[at..]))
-    })
-}
-
 impl Table {
     pub(crate) fn find(image: &[u8], layout: &Layout) -> Option<Self> {
         let section = |name| Some(sections::by_name(image, name)?.0);
@@ -60,9 +48,11 @@ impl Table {
             // An external linker merges it into other data when it makes a PIE or a library.
             None => {
                 section(".go.buildinfo")?;
-                let headers = data(image, layout).filter(|(_, bytes)| {
-                    matches!(bytes, [0xf0 | 0xf1, 0xff, 0xff, 0xff, 0, 0, ..])
-                });
+                let headers = layout
+                    .aligned(image, layout.arch.word())
+                    .filter(|(_, bytes)| {
+                        matches!(bytes, [0xf0 | 0xf1, 0xff, 0xff, 0xff, 0, 0, ..])
+                    });
                 headers.take(16).find_map(|(address, _)| parse(address))
             }
         }
@@ -88,8 +78,9 @@ impl Table {
         let text = number(header, 8 + 2 * word, word)
             .filter(|text| *text != 0)
             .or_else(|| {
-                let pointers =
-                    data(image, layout).filter(|(_, at)| number(at, 0, word) == Some(address.0));
+                let pointers = layout
+                    .aligned(image, layout.arch.word())
+                    .filter(|(_, at)| number(at, 0, word) == Some(address.0));
                 let mut texts = pointers.filter_map(|(_, at)| number(at, MODULE_TEXT * word, word));
                 texts.find(is_code)
             });

@@ -120,6 +120,23 @@ impl Layout {
             .is_some_and(|segment| segment.executable)
     }
 
+    /// The loaded addresses that are multiples of `alignment`, each with the bytes from there on.
+    /// Data comes before code.
+    pub(crate) fn aligned<'a>(
+        &self,
+        image: &'a [u8],
+        alignment: u8,
+    ) -> impl Iterator<Item = (ElfAddress, &'a [u8])> {
+        // Segments may overlap, so that many could cover a large file again and again.
+        let segments = self.segments.iter().rev().take(8);
+        segments.flat_map(move |segment| {
+            let bytes = image.get(segment.range()).unwrap_or_default();
+            let first = (segment.address.wrapping_neg() % u64::from(alignment)) as usize;
+            let offsets = (first..bytes.len()).step_by(alignment.into());
+            offsets.map(move |at| (ElfAddress(segment.address + at as u64), &bytes[at..]))
+        })
+    }
+
     /// The part of the file from `address` to the end of its segment.
     pub(crate) fn range_from(&self, address: ElfAddress) -> Option<Range<usize>> {
         let segment = self.segment_at(address)?;

@@ -33,10 +33,29 @@ pub(super) fn eh_frame(image: &[u8], layout: &Layout) -> Option<Table> {
         }
         // Only the section header says where `.eh_frame` ends if it lacks its terminator.
         Some((range, header)) => by_name(image, ".eh_frame").unwrap_or((header.eh_frame, range)),
-        None => by_name(image, ".eh_frame")?,
+        None => by_name(image, ".eh_frame").or_else(|| search_eh_frame(image, layout))?,
     };
     let contents = Contents::InImage(range);
     Some(Table::indexed(arch, image, contents, Some(address)))
+}
+
+/// Looks for the start of `.eh_frame` in a static program that has lost its section headers: a
+/// common entry of the usual kind, followed by a function's entry that points back at it.
+fn search_eh_frame(image: &[u8], layout: &Layout) -> Option<(ElfAddress, Range<usize>)> {
+    let has_sections =
+        object::File::parse(image).is_ok_and(|file| file.sections().next().is_some());
+    let starts_table = |bytes: &[u8]| {
+        let Some(&[size, 0, 0, 0, 0, 0, 0, 0, 1, b'z', b'R', 0]) = bytes.first_chunk() else {
+            return false;
+        };
+        let back = u32::from(size) + 8;
+        bytes
+            .get(back as usize..)
+            .is_some_and(|rest| rest.starts_with(&back.to_le_bytes()))
+    };
+    let mut places = layout.aligned(image, 4).take_while(|_| !has_sections);
+    let (address, _) = places.find(|(_, bytes)| starts_table(bytes))?;
+    Some((address, layout.range_from(address)?))
 }
 
 pub(super) fn debug_frame(image: &[u8], arch: Arch) -> Option<Table> {

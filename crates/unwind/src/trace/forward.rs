@@ -19,28 +19,40 @@ pub(crate) enum Exit {
     Certain(Row),
     /// At a jump through a register, which is a tail call unless it is a `switch`.
     Possible(Row),
+    /// At a return to an address that the function has computed, as in a lazy resolver.
+    Computed,
 }
 
 /// Traces from `start`, which is a return address unless `exact`.
 pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
+    let mut search = Search::new(text, start, BUDGET);
+    if !exact && !text.light_call_before(start) {
+        match text.call_before(start, |_| true) {
+            Some(Flow::Call(Some(callee))) if text.ends_at_call_of(callee) => return None,
+            _ => search = search.after_call(),
+        }
+    }
     let mut possible = None;
-    let certain = Search::new(text, start, BUDGET).run(|path, _, flow| {
+    let certain = search.run(|path, _, flow| {
         let pushed = match flow {
             Flow::Return | Flow::Indirect => 0,
             Flow::Tail { pushed } => pushed,
             _ => return ControlFlow::Continue(()),
         };
-        let row = leaving(&path.machine, pushed).filter(|row| !ran_past_end(path, row, exact));
+        let row = leaving(&path.machine, pushed).filter(|_| !ran_past_end(path));
         match row {
             Some(row) if flow != Flow::Indirect || just_restored(&path.machine) => {
-                return ControlFlow::Break(row);
+                return ControlFlow::Break(Exit::Certain(row));
+            }
+            None if flow == Flow::Return && overwrote_return_address(path) => {
+                return ControlFlow::Break(Exit::Computed);
             }
             Some(row) if possible.is_none() => possible = Some(row),
             _ => {}
         }
         ControlFlow::Continue(())
     });
-    certain.map(Exit::Certain).or(possible.map(Exit::Possible))
+    certain.or(possible.map(Exit::Possible))
 }
 
 /// The rows to try for an interrupted function that keeps a frame pointer whenever it calls.
@@ -76,15 +88,15 @@ pub(crate) fn to_frame(text: &Text, start: u64) -> Vec<Row> {
 
 /// After a call that never returns, a trace runs into the next function. That one returns with
 /// the stack as it was at the call, which no function does that keeps the stack aligned.
-fn ran_past_end(path: &Path, row: &Row, exact: bool) -> bool {
-    let arch = path.machine.arch;
-    match (arch.link(), &row.return_address) {
-        (Some(link), rule) => !exact && *rule == Rule::Traced(Value::of(link)),
-        (None, _) => {
-            let sp = path.machine.sp();
-            path.calls.contains(&sp) || !exact && sp == Value::of(arch.sp())
-        }
-    }
+fn ran_past_end(path: &Path) -> bool {
+    path.calls.contains(&path.machine.sp())
+}
+
+fn overwrote_return_address(path: &Path) -> bool {
+    let (machine, sp) = (&path.machine, path.machine.sp());
+    machine.arch.link().is_none()
+        && machine.was_stored(sp)
+        && path.calls.iter().all(|&call| sp.above(call) > Some(0))
 }
 
 /// Whether a register has just been popped, as by an epilogue.

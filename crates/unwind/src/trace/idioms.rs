@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::paths::Search;
-use super::{Flow, Text};
+use super::{Flow, Text, x86};
 use crate::arch::{Arch, Reg};
 use crate::row::{Cfa, Row, Rule};
 
@@ -92,6 +92,14 @@ pub(crate) fn ends_coroutine(text: &Text, pc: u64) -> bool {
         Arch::X86 => code.starts_with(b"\x8d\x24\x9c"),
         Arch::Aarch64 => false,
     }
+}
+
+/// The row for `address` if it is in a function that only gives 32-bit code its own address.
+pub(crate) fn pc_thunk(text: &Text, address: u64) -> Option<Row> {
+    let mut starts = [0, 3].into_iter().map(|back| address.wrapping_sub(back));
+    starts
+        .any(|start| x86::is_pc_thunk(text, start))
+        .then(|| Row::without_frame(text.arch))
 }
 
 /// Whether `address` is in the run of code that starts at a file's entry point and never returns.

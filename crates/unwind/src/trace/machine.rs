@@ -137,6 +137,10 @@ impl Machine {
         }
     }
 
+    pub(super) fn was_stored(&self, address: Value) -> bool {
+        self.stores.iter().any(|(slot, _)| *slot == address)
+    }
+
     /// The slots that hold `value`, in the order of their first use.
     pub(super) fn slots_of(&self, value: Value) -> impl Iterator<Item = Value> {
         let holding = self

@@ -93,6 +93,50 @@ impl<'a> Text<'a> {
         }
     }
 
+    /// Whether a trace must not go on after a call of `callee`.
+    ///
+    /// 32-bit code leaves the arguments of a call that never returns on the stack, so the block that
+    /// happens to follow has another depth. Elsewhere it has the same, or is seen to be a function.
+    fn ends_at_call_of(&self, callee: u64) -> bool {
+        const BUDGET: usize = 64;
+        if self.arch != Arch::X86 {
+            return false;
+        }
+        let (mut pending, mut seen) = (vec![callee], Vec::new());
+        while let Some(at) = pending.pop() {
+            if seen.contains(&at) {
+                continue;
+            }
+            seen.push(at);
+            match self.flow(at).filter(|_| seen.len() < BUDGET) {
+                None | Some((_, Flow::Return | Flow::Tail { .. } | Flow::Indirect)) => {
+                    return false;
+                }
+                Some((_, Flow::Halt)) => {}
+                Some((_, Flow::Jump(target))) => pending.push(target),
+                Some((length, Flow::Branch(target))) => {
+                    pending.extend([target, at.wrapping_add(length)])
+                }
+                Some((length, _)) => pending.push(at.wrapping_add(length)),
+            }
+        }
+        true
+    }
+
+    /// Whether what ends at `address` is a call that leaves the stack unaligned and always returns:
+    /// one of 32-bit code's ways to learn its address or to enter the kernel.
+    pub(crate) fn light_call_before(&self, address: u64) -> bool {
+        let ends = |length, flow| self.flow(address.wrapping_sub(length)) == Some((length, flow));
+        self.arch == Arch::X86
+            && (ends(7, Flow::Syscall)
+                || ends(5, Flow::Next) && self.from(address.wrapping_sub(5)).starts_with(&[0xe8]))
+    }
+
+    /// x86 may push arguments straight after a call, but on aarch64 only a prologue lowers sp.
+    fn starts_function_after_call(&self, address: u64) -> bool {
+        self.arch == Arch::Aarch64 && self.opens_function(address)
+    }
+
     fn opens_function(&self, address: u64) -> bool {
         match self.arch {
             Arch::X86_64 | Arch::X86 => x86::opens_function(self, address),

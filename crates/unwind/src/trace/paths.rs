@@ -22,6 +22,17 @@ pub(super) struct Path {
     after_call: bool,
 }
 
+impl Path {
+    fn return_from_call(&mut self) {
+        let sp = self.machine.sp();
+        if !self.calls.contains(&sp) {
+            self.calls.push(sp);
+        }
+        self.machine.forget_caller_saved();
+        self.after_call = true;
+    }
+}
+
 pub(super) struct Search<'a> {
     text: &'a Text<'a>,
     /// Paths that leave these addresses are dropped.
@@ -52,6 +63,15 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Starts as if a call had just returned.
+    pub(super) fn after_call(mut self) -> Self {
+        self.paths.iter_mut().for_each(Path::return_from_call);
+        let text = self.text;
+        self.paths
+            .retain(|path| !text.starts_function_after_call(path.machine.at));
+        self
+    }
+
     pub(super) fn within(self, bounds: Range<u64>) -> Self {
         Self { bounds, ..self }
     }
@@ -80,6 +100,9 @@ impl<'a> Search<'a> {
                 }
                 path.machine.at = end;
                 path.after_call &= flow == Flow::Padding;
+                if path.after_call && self.text.opens_function(end) {
+                    break;
+                }
                 match flow {
                     Flow::Next | Flow::Padding | Flow::Syscall => {}
                     Flow::Jump(target) => path.machine.at = target,
@@ -88,13 +111,10 @@ impl<'a> Search<'a> {
                         taken.machine.at = target;
                         self.paths.push_front(taken);
                     }
+                    Flow::Call(Some(callee)) if self.text.ends_at_call_of(callee) => break,
+                    Flow::Call(_) if self.text.starts_function_after_call(end) => break,
                     Flow::Call(_) => {
-                        let sp = path.machine.sp();
-                        if !path.calls.contains(&sp) {
-                            path.calls.push(sp);
-                        }
-                        path.machine.forget_caller_saved();
-                        path.after_call = true;
+                        path.return_from_call();
                         self.paths.push_back(path);
                         break;
                     }

@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use super::machine::{Machine, Value};
 use super::paths::Search;
 use super::{Flow, Text};
-use crate::arch::{Arch, Reg};
+use crate::arch::Reg;
 use crate::row::{Cfa, Row, Rule};
 
 /// All of a function is visited, to see whether it ever moves sp by a variable amount.
@@ -35,8 +35,9 @@ pub(crate) fn arrive(
     let mut search = Search::new(text, function.start, BUDGET).within(function);
     search.run(|path, end, flow| {
         let arrives = match flow {
-            Flow::Call(_) => end == address.wrapping_add((!exact).into()),
-            Flow::Next | Flow::Padding | Flow::Syscall => exact && end == address,
+            Flow::Call(_) | Flow::Next | Flow::Padding | Flow::Syscall => {
+                end == address.wrapping_add((!exact).into())
+            }
             Flow::Branch(target) => exact && (end == address || target == address),
             Flow::Jump(target) => exact && target == address,
             _ => false,
@@ -50,8 +51,12 @@ pub(crate) fn arrive(
         ControlFlow::<()>::Continue(())
     });
     // The cases of a `switch` cannot be reached, but share its frame.
+    let mut machine = found.or(at_switch)?;
+    if !exact {
+        machine.forget_caller_saved();
+    }
     Some(Arrival {
-        machine: found.or(at_switch)?,
+        machine,
         fixed_sp: !search.sp_varies,
     })
 }
@@ -93,11 +98,14 @@ impl Arrival {
         let base = bases.find_map(|base| Some(Cfa::Register(base, cfa.above(machine.get(base)?)?)));
         let rule = |register| {
             let first = Value::of(register);
-            if machine.get(register) == Some(first) {
-                return Rule::In(register);
-            }
-            let slot = machine.slots_of(first).find_map(|slot| slot.above(cfa));
-            slot.map_or(Rule::Undefined, Rule::At)
+            // Another path than the one traced may have changed a register that is saved.
+            let in_use = |slot: &Value| slot.above(machine.sp()).is_none_or(|above| above >= 0);
+            let slot = machine
+                .slots_of(first)
+                .filter(in_use)
+                .find_map(|slot| slot.above(cfa));
+            let kept = (machine.get(register) == Some(first)).then_some(Rule::In(register));
+            slot.map(Rule::At).or(kept).unwrap_or(Rule::Undefined)
         };
         let return_address = arch.link().map_or(Rule::At(-i32::from(arch.word())), rule);
         let saved = arch.callee_saved().iter().map(|&r| (r, rule(r)));
@@ -107,7 +115,9 @@ impl Arrival {
 
     /// Whether the stack is aligned as the ABI demands at a call. A wrong start seldom gives that.
     pub(crate) fn is_aligned_for_call(&self) -> bool {
-        self.machine.arch != Arch::X86_64 || self.depth().is_none_or(|depth| depth % 16 == 8)
+        let pushed = i32::from(self.machine.arch.pushed_by_call());
+        self.depth()
+            .is_none_or(|depth| depth.wrapping_add(pushed) % 16 == 0)
     }
 }
 
@@ -123,6 +133,21 @@ pub(crate) fn likely_starts(text: &Text, address: u64) -> impl Iterator<Item = u
                 })
         })
     };
+    // The last byte of a prologue's instruction can look like a `ret` or a `hlt`.
+    let within_prologue = |start: u64| {
+        let mut earlier = (1..=2 * LONGEST_INSTRUCTION).map(|back| start.wrapping_sub(back));
+        earlier.any(|first| {
+            let mut straight = text
+                .sweep(first)
+                .take_while(|&(at, _, flow)| at < start && flow == Flow::Next);
+            text.opens_function(first) && straight.any(|(_, end, _)| end == start)
+        })
+    };
+    let opens_section = |start| start % 16 == 0 && text.before(start).ends_with(&[0; 4]);
     let candidates = (address.saturating_sub(MAX_GUESSED_SIZE)..=address).rev();
-    candidates.filter(move |&start| text.opens_function(start) && follows_an_end(start))
+    candidates.filter(move |&start| {
+        text.opens_function(start)
+            && (follows_an_end(start) || opens_section(start))
+            && !within_prologue(start)
+    })
 }

@@ -42,9 +42,23 @@ fn flow_of(text: &Text, instruction: &Instruction) -> Flow {
     let target = instruction.near_branch_target();
     match (instruction.mnemonic(), instruction.flow_control()) {
         (Mnemonic::Nop, _) => Flow::Padding,
+        // 32-bit code is padded with `lea 0(%esi), %esi`.
+        (Mnemonic::Lea, _)
+            if instruction.memory_base() == instruction.op0_register()
+                && instruction.memory_index() == Register::None
+                && instruction.memory_displacement64() == 0 =>
+        {
+            Flow::Padding
+        }
         (Mnemonic::Syscall | Mnemonic::Sysenter | Mnemonic::Int, _) => Flow::Syscall,
         // 32-bit glibc enters the kernel through a pointer in its thread block.
         (Mnemonic::Call, _) if instruction.segment_prefix() == Register::GS => Flow::Syscall,
+        // Position-independent 32-bit code calls, at any stack depth, only to learn its address.
+        (Mnemonic::Call, FlowControl::Call)
+            if target == instruction.next_ip() || is_pc_thunk(text, target) =>
+        {
+            Flow::Next
+        }
         (Mnemonic::Call, FlowControl::Call) => Flow::Call(Some(target)),
         (Mnemonic::Call, _) => Flow::Call(None),
         (Mnemonic::Ret, _) => Flow::Return,
@@ -55,6 +69,11 @@ fn flow_of(text: &Text, instruction: &Instruction) -> Flow {
         (_, FlowControl::IndirectBranch) => indirect_jump(text, instruction),
         _ => Flow::Halt,
     }
+}
+
+/// Whether the function at `address` is `mov (%esp), %reg; ret`.
+pub(super) fn is_pc_thunk(text: &Text, address: u64) -> bool {
+    text.arch == Arch::X86 && matches!(text.from(address), [0x8b, _, 0x24, 0xc3, ..])
 }
 
 fn indirect_jump(text: &Text, instruction: &Instruction) -> Flow {
@@ -76,6 +95,7 @@ pub(super) fn opens_function(text: &Text, address: u64) -> bool {
         let register = whole(text.arch, instruction.op0_register());
         match instruction.mnemonic() {
             Mnemonic::Endbr64 | Mnemonic::Endbr32 => true,
+            Mnemonic::Call => is_pc_thunk(text, instruction.near_branch_target()),
             Mnemonic::Push => register.is_some(),
             Mnemonic::Sub => register == Some(text.arch.sp()),
             _ => false,
@@ -90,17 +110,15 @@ pub(super) fn execute(
     info: &mut InstructionInfoFactory,
 ) -> Option<(u64, Flow)> {
     let instruction = decode(text, machine.at)?;
-    let mut flow = flow_of(text, &instruction);
+    let flow = flow_of(text, &instruction);
     match flow {
-        // Position-independent 32-bit code calls, at any stack depth, only to learn its address.
-        Flow::Call(Some(target)) if target == instruction.next_ip() => {
-            push(machine, None);
-            flow = Flow::Next;
-        }
-        Flow::Call(Some(target)) if text.arch == Arch::X86 => {
-            if let [0x8b, operands, 0x24, 0xc3, ..] = text.from(target) {
-                machine.set(operands >> 3 & 7, None);
-                flow = Flow::Next;
+        Flow::Next if instruction.mnemonic() == Mnemonic::Call => {
+            let target = instruction.near_branch_target();
+            match text.from(target) {
+                [_, operands, ..] if is_pc_thunk(text, target) => {
+                    machine.set(operands >> 3 & 7, None)
+                }
+                _ => push(machine, None),
             }
         }
         Flow::Syscall => machine.set(0, None),

@@ -11,6 +11,8 @@ use crate::row::{Fault, Row};
 
 /// Nested signals and stack switches that may take a walk down the stack.
 const MAX_SETBACKS: usize = 64;
+/// Any closer than this below sp is not on another stack.
+const NEAR_SP: u64 = 256;
 /// The sizes of address space that an aarch64 kernel can be built for. The
 /// signature of a return address starts above.
 const ARM_ADDRESS_BITS: [u32; 6] = [52, 48, 47, 42, 39, 36];
@@ -85,6 +87,12 @@ impl Walker<'_> {
                     return Err(Stop::Root);
                 }
                 self.by_tracing().ok_or(Stop::Unmapped { address })
+            }
+            // Nothing that a caller needs lies below sp. The 32-bit loader's `strcmp` says so.
+            Err(Stop::OutOfStack { wanted, sp })
+                if (1..=NEAR_SP).contains(&sp.wrapping_sub(wanted)) =>
+            {
+                self.by_tracing().ok_or(Stop::BadRule)
             }
             result => result,
         }

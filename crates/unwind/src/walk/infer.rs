@@ -6,13 +6,16 @@ use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::module::ElfAddress;
-use crate::plan::Guess;
+use crate::plan::{Doubt, Guess};
 use crate::registers::Registers;
 use crate::row::{Cfa, Row, Rule};
 use crate::trace::{Flow, idioms};
 
 /// How far above sp a frame of variable size is searched for its return address.
 const MAX_SCAN: u64 = 1 << 20;
+
+/// The size up to which a function that never returns may well have no frame, like `_exit`.
+const SMALL_FUNCTION: u64 = 128;
 
 /// What lies before a supposed return address.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,9 +75,13 @@ impl Walker<'_> {
         let registers = self.registers.clone();
         for guess in guesses {
             match self.try_row(&guess.row, &registers) {
-                Ok(caller) if guess.may_skip && self.calls_described_code(caller.address) => {}
+                Ok(caller)
+                    if guess.doubt == Doubt::Skips && self.calls_described_code(caller.address) => {
+                }
+                Ok(caller)
+                    if guess.doubt == Doubt::Stale && !self.calls_just_above(caller.address) => {}
                 Err(Stop::NoUnwindInfo) => {}
-                Err(Stop::UnknownRegister) if guess.may_skip => {}
+                Err(Stop::UnknownRegister) if guess.doubt != Doubt::None => {}
                 // A guess that cannot be checked may well be right, so no later one is taken.
                 result => return result,
             }
@@ -90,6 +97,12 @@ impl Walker<'_> {
         };
         let located = self.regions.locate(target);
         located.is_some_and(|(module, at)| module.eh_frame(at).is_some())
+    }
+
+    /// Whether the call at `address` leads to code shortly before the last frame's.
+    fn calls_just_above(&mut self, address: u64) -> bool {
+        let here = self.address;
+        matches!(self.before(address), Before::DirectCall(target) if here.wrapping_sub(target) < SMALL_FUNCTION)
     }
 
     /// Leaves a frame by its code, where its table is wrong.

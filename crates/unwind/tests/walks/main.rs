@@ -1,0 +1,9 @@
+//! Walks through the public interface: over assembled tables, and beside real programs.
+
+mod assembled;
+mod caching;
+mod elf;
+mod hostile;
+#[cfg(target_arch = "x86_64")]
+mod lockstep;
+mod world;
