@@ -1,8 +1,164 @@
 //! `prec archive`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+mod gather;
+mod needs;
+mod unpack;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`prec archive` is not built yet")
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::HumanBytes;
+use prec_format::Reader;
+use tempfile::{NamedTempFile, TempDir};
+
+/// The recording's name in every archive.
+const RECORDING: &str = "perf.data";
+
+/// Pack a recording with its binaries and symbols, to report it on another machine
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  prec archive -i perf.data\n  prec archive --unpack perf.data.tar.zst -o run"
+)]
+pub struct Args {
+    /// The recording to pack
+    #[arg(short, long, value_name = "FILE", default_value = RECORDING)]
+    input: PathBuf,
+
+    /// The same as --input, as perf takes it
+    #[arg(value_name = "FILE", conflicts_with_all = ["input", "unpack"])]
+    file: Option<PathBuf>,
+
+    /// The archive to write [default: FILE.tar.zst], or the new directory to unpack into [default: ARCHIVE.d]
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<PathBuf>,
+
+    /// Unpack this archive instead
+    #[arg(long, value_name = "ARCHIVE", conflicts_with_all = ["input", "symfs"])]
+    unpack: Option<PathBuf>,
+
+    /// Look for binaries under this directory first
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    ensure!(
+        args.output.as_deref() != Some("-".as_ref()),
+        "an archive cannot go to stdout; name a path with -o"
+    );
+    let output = |base: &Path, suffix: &str| {
+        let mut default = base.as_os_str().to_owned();
+        default.push(suffix);
+        args.output.clone().unwrap_or(default.into())
+    };
+    if let Some(archive) = &args.unpack {
+        let directory = output(archive, ".d");
+        unpack::unpack(archive, &directory)?;
+        say_how_to_report(&directory)?;
+    } else {
+        let input = args.file.as_ref().unwrap_or(&args.input);
+        pack(input, &output(input, ".tar.zst"), args.symfs.as_deref())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
+    let unreadable = || format!("cannot read {}", input.display());
+    let source = input.metadata().with_context(unreadable)?;
+    ensure!(
+        source.is_file(),
+        "{} is not a regular file",
+        input.display()
+    );
+    if let Ok(old) = output.metadata() {
+        ensure!(
+            (old.dev(), old.ino()) != (source.dev(), source.ino()),
+            "the archive would replace the recording; choose another -o"
+        );
+        ensure!(
+            old.is_file(),
+            "{} is not a regular file; choose another -o",
+            output.display()
+        );
+    }
+    let reader = Reader::open(input).with_context(unreadable)?;
+    let [to_unwind, to_copy] = [(); 2].map(|()| needs::finder_for(&reader, symfs));
+    let needs = needs::Needs::of(reader, to_unwind).with_context(unreadable)?;
+    let stage = stage_beside(output)?;
+    let gathered = gather::gather(&needs, to_copy, stage.path())?;
+    write_tar(input, stage.path(), output)
+        .with_context(|| format!("cannot write {}", output.display()))?;
+
+    let mut stderr = io::stderr();
+    for warning in &needs.warnings {
+        writeln!(stderr, "Warning: {warning}")?;
+    }
+    for (name, why) in &gathered.missing {
+        writeln!(stderr, "Not packed: {name}: {why}")?;
+    }
+    let size = HumanBytes(output.metadata()?.len());
+    writeln!(
+        stderr,
+        "Wrote {} ({size}): the recording, {gathered}",
+        output.display()
+    )?;
+    writeln!(stderr, "Next: prec archive --unpack {}", output.display())?;
+    Ok(())
+}
+
+/// Replaces `output` only once the archive is whole. Only its owner can read it.
+fn write_tar(recording: &Path, stage: &Path, output: &Path) -> io::Result<()> {
+    let mut compressor =
+        zstd::Encoder::new(NamedTempFile::with_prefix_in(".prec-", parent(output))?, 0)?;
+    compressor.include_checksum(true)?;
+    let mut tar = tar::Builder::new(compressor);
+    tar.follow_symlinks(false);
+    tar.sparse(false);
+
+    // The recording may still be growing, and an entry must be as long as its header says.
+    let recording = File::open(recording)?;
+    let metadata = recording.metadata()?;
+    let mut header = tar::Header::new_gnu();
+    header.set_metadata(&metadata);
+    tar.append_data(
+        &mut header,
+        RECORDING,
+        io::Read::take(recording, metadata.len()),
+    )?;
+    tar.append_dir_all("", stage)?;
+    tar.into_inner()?.finish()?.persist(output)?;
+    Ok(())
+}
+
+fn say_how_to_report(directory: &Path) -> io::Result<()> {
+    let dir = directory.display();
+    let common = format!("report -i {dir}/{RECORDING} --symfs {dir}");
+    let has_kernel = directory.join(gather::KALLSYMS).exists();
+    let kallsyms = has_kernel.then(|| format!(" --kallsyms {dir}/{}", gather::KALLSYMS));
+    writeln!(
+        io::stderr(),
+        "Unpacked into {dir}\nNext: prec {common}\n  or: perf {common}{}",
+        kallsyms.unwrap_or_default()
+    )
+}
+
+/// A private directory on the file system of `path`, since /tmp may be small.
+fn stage_beside(path: &Path) -> Result<TempDir> {
+    let mut builder = tempfile::Builder::new();
+    builder
+        .prefix(".prec-")
+        .permissions(PermissionsExt::from_mode(0o700));
+    builder
+        .tempdir_in(parent(path))
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent()
+        .filter(|parent| *parent != Path::new(""))
+        .unwrap_or(".".as_ref())
 }

@@ -1,0 +1,215 @@
+//! Collects what a recording needs into a directory that works as `--symfs` for prec and perf.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::{fmt, os};
+
+use anyhow::{Context, Result};
+use prec_symbols::names::plain;
+use prec_symbols::{Binary, BuildId, Cache, Finder, StoreError, Wanted};
+
+use super::needs::Needs;
+
+/// A link to the kernel's symbols. Under `--symfs`, perf takes them only from `--kallsyms`.
+pub const KALLSYMS: &str = "kallsyms";
+const CACHE: &str = ".debug";
+
+/// What was collected, and what was not.
+#[derive(Default)]
+pub struct Gathered {
+    binaries: BTreeSet<PathBuf>,
+    debug_files: BTreeSet<PathBuf>,
+    jit_files: usize,
+    has_kernel: bool,
+    /// Names, each with a reason.
+    pub missing: BTreeMap<String, String>,
+}
+
+struct Gatherer<'a> {
+    root: &'a Path,
+    finder: Finder,
+    cache: Cache,
+    gathered: Gathered,
+}
+
+/// Fails only when `root` cannot be written.
+pub fn gather(needs: &Needs, finder: Finder, root: &Path) -> Result<Gathered> {
+    let mut it = Gatherer {
+        root,
+        finder,
+        cache: Cache::new(root.join(CACHE)),
+        gathered: Gathered::default(),
+    };
+    if needs.has_kernel_frames {
+        it.kernel(needs.kernel_id)
+            .context("cannot copy the kernel's symbols")?;
+    }
+    for wanted in needs.binaries() {
+        it.binary(&wanted)
+            .with_context(|| format!("cannot copy {}", shown(wanted.path)))?;
+    }
+    for (&pid, code) in &needs.generated {
+        it.jit_files(pid, code.address, code.dump.as_deref())
+            .context("cannot copy the names of generated code")?;
+    }
+    Ok(it.gathered)
+}
+
+impl Gatherer<'_> {
+    fn kernel(&mut self, id: Option<BuildId>) -> io::Result<()> {
+        let name = Path::new("[kernel.kallsyms]");
+        let Some((id, text)) = id.and_then(|id| Some((id, self.finder.kallsyms(id)?))) else {
+            self.miss(name, "not in the build-id cache, and the running kernel is another or hides its addresses");
+            return Ok(());
+        };
+        if let Some(copy) = self.stored(name, self.cache.store_kallsyms_text(id, &text))? {
+            os::unix::fs::symlink(
+                copy.strip_prefix(self.root).map_err(io::Error::other)?,
+                self.root.join(KALLSYMS),
+            )?;
+            self.gathered.has_kernel = true;
+        }
+        Ok(())
+    }
+
+    fn binary(&mut self, wanted: &Wanted<'_>) -> io::Result<()> {
+        let path = wanted.path;
+        let binary = match self.finder.find(wanted) {
+            Ok(binary) => binary,
+            // That is generated code, whose names come another way.
+            Err(_)
+                if wanted.build_id.is_none()
+                    && path.as_os_str().as_bytes().starts_with(b"/memfd:") =>
+            {
+                return Ok(());
+            }
+            Err(why) => {
+                self.miss(path, why);
+                return Ok(());
+            }
+        };
+        // Readers can look in the cache only for a build id that the recording gives.
+        let copy = match wanted.build_id {
+            None if path.is_absolute() => self.under_own_path(path, binary.bytes())?,
+            _ => self.stored(path, self.cache.store(path, &binary))?,
+        };
+        self.gathered.binaries.extend(copy);
+
+        let debug = self.finder.debug_file(&binary, path);
+        let shared = self
+            .finder
+            .supplementary_file(debug.as_ref().unwrap_or(&binary));
+        for file in debug.iter().chain(&shared) {
+            let copy = self.debug_file(path, file)?;
+            self.gathered.debug_files.extend(copy);
+        }
+        Ok(())
+    }
+
+    fn debug_file(&mut self, binary: &Path, file: &Binary) -> io::Result<Option<PathBuf>> {
+        match (file.build_id(), file.path().file_name()) {
+            // `.gnu_debuglink` finds it by its name, beside the binary.
+            (None, Some(name)) => self.under_own_path(&binary.with_file_name(name), file.bytes()),
+            _ => self.stored(file.path(), self.cache.store_debug(binary, file)),
+        }
+    }
+
+    /// Anyone can put a link to a secret at these paths, so only what has the right shape is copied.
+    fn jit_files(&mut self, pid: u32, address: u64, dump: Option<&Path>) -> io::Result<()> {
+        for (path, file) in self.finder.jit_files(pid, address, dump) {
+            let bytes = file.as_ref();
+            let copy = if bytes.starts_with(b"DTiJ") || bytes.starts_with(b"JiTD") {
+                self.under_own_path(&path, bytes)?
+            } else {
+                let lines = bytes
+                    .split_inclusive(|&byte| byte == b'\n')
+                    .filter(|line| is_map_line(line));
+                self.under_own_path(&path, &lines.collect::<Vec<_>>().concat())?
+            };
+            self.gathered.jit_files += usize::from(copy.is_some());
+        }
+        Ok(())
+    }
+
+    fn under_own_path(&mut self, recorded: &Path, bytes: &[u8]) -> io::Result<Option<PathBuf>> {
+        let relative = recorded.strip_prefix("/").unwrap_or(recorded);
+        let is_plain = relative
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)));
+        let is_reserved = [CACHE, KALLSYMS, super::RECORDING]
+            .iter()
+            .any(|name| relative.starts_with(name));
+        let copy = self.root.join(relative);
+        let Some(parent) = copy.parent().filter(|_| is_plain && !is_reserved) else {
+            self.miss(recorded, "its path has no place in the archive");
+            return Ok(None);
+        };
+        match fs::create_dir_all(parent).and_then(|()| File::create_new(&copy)) {
+            Ok(mut file) => file.write_all(bytes)?,
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
+            Err(_) if fs::read(&copy).is_ok_and(|earlier| earlier == bytes) => {}
+            Err(error) => {
+                self.miss(recorded, error);
+                return Ok(None);
+            }
+        }
+        Ok(Some(copy))
+    }
+
+    /// A fault of the file is noted; one of our directory ends the work.
+    fn stored(
+        &mut self,
+        name: &Path,
+        result: Result<PathBuf, StoreError>,
+    ) -> io::Result<Option<PathBuf>> {
+        match result {
+            Err(StoreError::Io(error)) => Err(error),
+            result => Ok(result.map_err(|why| self.miss(name, why)).ok()),
+        }
+    }
+
+    fn miss(&mut self, name: &Path, why: impl ToString) {
+        self.gathered.missing.insert(shown(name), why.to_string());
+    }
+}
+
+fn shown(path: &Path) -> String {
+    plain(path.as_os_str().as_bytes()).to_string()
+}
+
+/// `START SIZE NAME`, the numbers in hexadecimal.
+fn is_map_line(line: &[u8]) -> bool {
+    let is_hex = |word: &&[u8]| {
+        word.strip_prefix(b"0x")
+            .unwrap_or(word)
+            .iter()
+            .all(u8::is_ascii_hexdigit)
+    };
+    let words = line
+        .split(u8::is_ascii_whitespace)
+        .filter(|word| !word.is_empty());
+    words.take(2).filter(is_hex).count() == 2
+}
+
+impl fmt::Display for Gathered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |count, one, many| format!("{count} {}", if count == 1 { one } else { many });
+        write!(
+            f,
+            "{}, {}",
+            counted(self.binaries.len(), "binary", "binaries"),
+            counted(self.debug_files.len(), "debug file", "debug files")
+        )?;
+        if self.jit_files > 0 {
+            write!(f, ", {}", counted(self.jit_files, "JIT file", "JIT files"))?;
+        }
+        f.write_str(if self.has_kernel {
+            ", the kernel's symbols"
+        } else {
+            ""
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Unpacks an archive that anyone may have made, without touching anything outside the directory.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tar::{Archive, Entry, EntryType};
+
+/// Room for an entry's headers. The tar reader holds those in memory, however long they claim to be.
+const HEADER_ALLOWANCE: u64 = 1 << 20;
+
+/// Fills `directory`, which must be new or empty. After a failure it is as it was.
+pub fn unpack(archive: &Path, directory: &Path) -> Result<()> {
+    let file = File::open(archive).with_context(|| format!("cannot open {}", archive.display()))?;
+    let is_free = match fs::read_dir(directory) {
+        Ok(mut entries) => entries.next().is_none(),
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    };
+    ensure!(
+        is_free,
+        "{} exists already; name a new directory with -o",
+        directory.display()
+    );
+    // Only its owner can enter this, so nobody can swap a directory for a link meanwhile.
+    let mut stage = super::stage_beside(directory)?;
+    extract(file, stage.path()).with_context(|| format!("cannot unpack {}", archive.display()))?;
+    fs::rename(stage.path(), directory)
+        .with_context(|| format!("cannot create {}", directory.display()))?;
+    stage.disable_cleanup(true);
+    Ok(())
+}
+
+fn extract(file: File, root: &Path) -> Result<()> {
+    const DAMAGED: &str = "it is damaged, or was not made by `prec archive`";
+    let allowance = Cell::new(HEADER_ALLOWANCE);
+    let mut archive = Archive::new(Rationed {
+        inner: zstd::Decoder::new(file)?,
+        allowance: &allowance,
+    });
+    for entry in archive.entries()? {
+        let mut entry = entry.context(DAMAGED)?;
+        let name = entry.path()?.into_owned();
+        allowance.set(entry.size());
+        place(&mut entry, &name, root).with_context(|| format!("entry {name:?}"))?;
+        allowance.set(HEADER_ALLOWANCE);
+    }
+    // The checksum comes last.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
+    ensure!(
+        root.join(super::RECORDING).is_file(),
+        "it holds no {}",
+        super::RECORDING
+    );
+    Ok(())
+}
+
+fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<()> {
+    let mut parts = Vec::new();
+    for component in name.components() {
+        match component {
+            Component::Normal(part) => parts.push(part),
+            Component::CurDir => {}
+            _ => bail!("it lies outside the directory"),
+        }
+    }
+    let Some((last, parents)) = parts.split_last() else {
+        return Ok(());
+    };
+    let parent = parents.iter().try_fold(root.to_owned(), |path, part| {
+        real_directory(path.join(part))
+    })?;
+    let path = parent.join(last);
+    match entry.header().entry_type() {
+        EntryType::Directory => drop(real_directory(path)?),
+        EntryType::Regular => {
+            let copied = io::copy(entry, &mut File::create_new(path)?)?;
+            ensure!(copied == entry.size(), "it is cut short");
+        }
+        EntryType::Symlink => {
+            let target = entry.link_name()?.unwrap_or_default();
+            ensure!(
+                stays_inside(&target, parents.len()),
+                "it links to {target:?}, outside the directory"
+            );
+            symlink(&target, path)?;
+        }
+        other => bail!("it is neither a file, a directory nor a symbolic link, but {other:?}"),
+    }
+    Ok(())
+}
+
+fn real_directory(path: PathBuf) -> Result<PathBuf> {
+    match fs::symlink_metadata(&path) {
+        Ok(metadata) => ensure!(
+            metadata.is_dir(),
+            "its path passes through a link or a file"
+        ),
+        Err(_) => fs::create_dir(&path)?,
+    }
+    Ok(path)
+}
+
+/// A link may climb only at its start, through real directories: after another link, `..` leads anywhere.
+fn stays_inside(target: &Path, depth: usize) -> bool {
+    let climb = target
+        .components()
+        .take_while(|part| *part == Component::ParentDir)
+        .count();
+    let descends = target
+        .components()
+        .skip(climb)
+        .all(|part| matches!(part, Component::Normal(_)));
+    climb <= depth && descends && !target.as_os_str().as_bytes().is_empty()
+}
+
+/// A reader that fails once it has given more than it was allowed.
+struct Rationed<'a, R> {
+    inner: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance
+            .set(left.ok_or_else(|| io::Error::other("a header is absurdly long"))?);
+        Ok(count)
+    }
+}
