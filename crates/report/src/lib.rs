@@ -1,1 +1,19 @@
-//! Builds a profile from records and writes it as text, a flame graph, pprof or a Firefox profile.
+//! Builds a profile from a recording, and writes it as text, a flame graph, pprof or a Firefox profile.
+//!
+//! Reading has two steps. The first streams the records and sums samples by stack, with each frame
+//! as an offset in a binary, so that memory follows the number of distinct stacks. The second names
+//! each distinct frame once.
+
+mod collect;
+mod intern;
+mod options;
+mod output;
+mod profile;
+mod summary;
+mod tree;
+mod wait_kind;
+mod words;
+
+pub use collect::Error;
+pub use options::{Filter, Format, GroupBy, Options, Style, TimeRange, View};
+pub use profile::Profile;

@@ -1,8 +1,158 @@
 //! `prec report`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+mod args;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`prec report` is not built yet")
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, bail, ensure};
+use clap::Parser;
+use prec_format::{Feature, Reader};
+use prec_report::{Format, Profile};
+use prec_symbols::names::plain;
+use prec_symbols::{Debuginfod, Finder};
+
+pub use args::Args;
+
+/// Whether the extension of `path` names a report format, as that of `profile.svg` does.
+pub fn is_report_path(path: &Path) -> bool {
+    Format::of_path(path).is_some()
+}
+
+/// Reports the recording `input` to `output`, as `prec report` does with no other arguments.
+pub fn report_to(input: &Path, output: &Path) -> anyhow::Result<()> {
+    let mut args = Args::try_parse_from(["report"])?;
+    (args.input, args.output) = (input.into(), Some(output.into()));
+    run(args).map(drop)
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let format = args.format()?;
+    let options = args.options(format)?;
+    check_output(args.output_file(), format)?;
+    let servers = Debuginfod::from_environment(|url| {
+        if io::stderr().is_terminal() {
+            say(&format!("Fetching {url}"));
+        }
+    });
+    let name = args.input.display();
+    let reader = open(&args.input)?;
+    let finder = finder(&args, servers.clone())?.with_same_kernel(is_from_this_kernel(&reader));
+    let profile = Profile::read(reader, finder, &options)
+        .with_context(|| format!("cannot report on {name}"))?;
+
+    match args.output_file() {
+        Some(path) => File::create(path)
+            .and_then(|file| profile.write(format, &args.style(None), file))
+            .with_context(|| format!("cannot write {}", path.display()))?,
+        None => profile
+            .write(format, &args.style(columns()), io::stdout().lock())
+            .context("cannot write the report")?,
+    }
+
+    // A report on the screen has said all this itself.
+    if args.output_file().is_some() || !matches!(format, Format::Text | Format::Waits) {
+        let place = args
+            .output_file()
+            .map(|path| format!("Wrote {}: ", path.display()));
+        say(&(place.unwrap_or_default() + &profile.headline()));
+        if !profile.is_empty() {
+            say(&format!("Stacks: {}", profile.completeness()));
+        }
+        profile
+            .notes()
+            .iter()
+            .for_each(|note| say(&format!("Note: {note}")));
+    }
+    for (server, why) in servers.iter().flat_map(Debuginfod::failures) {
+        say(&format!(
+            "Note: The debuginfod server {server} was given up on: {why}"
+        ));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The report matters more than remarks about it, so a closed stderr is no error.
+fn say(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", plain(line.as_bytes()));
+}
+
+fn open(input: &Path) -> anyhow::Result<Reader> {
+    let reader = if input == Path::new("-") {
+        ensure!(
+            !io::stdin().is_terminal(),
+            "-i - expects a recording on standard input, not a terminal"
+        );
+        Reader::from_file(io::stdin().as_fd().try_clone_to_owned()?.into())
+    } else {
+        let is_absent = input.try_exists().is_ok_and(|exists| !exists);
+        ensure!(
+            !is_absent,
+            "there is no {}; make a recording with `prec record`, or name one with -i",
+            input.display()
+        );
+        Reader::open(input)
+    };
+    reader.with_context(|| format!("cannot read {}", input.display()))
+}
+
+fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
+    let Some(path) = output else {
+        let garbles = format == Format::Pprof && io::stdout().is_terminal();
+        ensure!(
+            !garbles,
+            "pprof is a binary format; write it to a file with -o profile.pb.gz"
+        );
+        return Ok(());
+    };
+    // -o is easily typed for -i, and a recording may not be repeatable.
+    let mut magic = [0; 8];
+    if path.is_file()
+        && File::open(path)
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .is_ok()
+        && matches!(&magic, b"PERFILE2" | b"2ELIFREP")
+    {
+        bail!(
+            "{} is a recording, which -o would overwrite; to read it, use -i",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+fn finder(args: &Args, servers: Option<Debuginfod>) -> anyhow::Result<Finder> {
+    for dir in args.symfs.iter().chain(&args.debug_dir) {
+        ensure!(dir.is_dir(), "{} is not a directory", dir.display());
+    }
+    let finder = args.symfs.iter().fold(Finder::new(), Finder::with_symfs);
+    let finder = args.debug_dir.iter().fold(finder, Finder::with_debug_dir);
+    Ok(servers.into_iter().fold(finder, Finder::with_debuginfod))
+}
+
+fn is_from_this_kernel(reader: &Reader) -> bool {
+    let uname = rustix::system::uname();
+    let same = |feature, ours: &std::ffi::CStr| {
+        reader.features().text(feature).as_deref() == ours.to_str().ok()
+    };
+    same(Feature::OSRELEASE, uname.release()) && same(Feature::HOSTNAME, uname.nodename())
+}
+
+/// The width of the terminal on standard output. `COLUMNS` overrides it, and holds for pipes too.
+fn columns() -> Option<usize> {
+    let asked = std::env::var("COLUMNS")
+        .ok()
+        .and_then(|text| text.parse().ok());
+    let measured = || {
+        Some(
+            rustix::termios::tcgetwinsize(io::stdout())
+                .ok()?
+                .ws_col
+                .into(),
+        )
+    };
+    asked.or_else(measured).filter(|&columns| columns > 0)
 }

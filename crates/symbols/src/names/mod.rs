@@ -43,7 +43,8 @@ pub enum Place {
 impl Place {
     const UNKNOWN: Self = Self::Unnamed { into_function: 0 };
 
-    fn function(name: String) -> Self {
+    /// A function with nothing inlined and no source line.
+    pub fn function(name: String) -> Self {
         Self::Named(vec![Frame {
             name,
             ..Frame::default()

@@ -1,0 +1,291 @@
+//! The arguments of `prec report`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::bail;
+use prec_report::{Format, GroupBy, Options, Style, TimeRange, View};
+
+/// Show where the time went: as text, a flame graph, or a file for pprof or the Firefox Profiler
+#[derive(clap::Parser)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The recording, by prec or perf; - reads standard input
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    pub(super) input: PathBuf,
+    /// Write to this file, not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub(super) output: Option<PathBuf>,
+    /// By default, what the extension of -o says (.svg, .folded, .pprof, .pb.gz, .json, .json.gz), or text
+    #[arg(long, value_enum)]
+    format: Option<FormatName>,
+    /// By default, wall for a recording made with --off-cpu and otherwise cpu
+    #[arg(long, value_enum)]
+    view: Option<ViewName>,
+
+    /// Show this event, not the first that has samples
+    #[arg(short, long, value_name = "NAME", help_heading = FILTERS)]
+    event: Option<String>,
+    /// Keep only these processes
+    #[arg(long, value_name = "PID,...", value_delimiter = ',', help_heading = FILTERS)]
+    pid: Vec<u32>,
+    /// Keep only these threads
+    #[arg(long, value_name = "TID,...", value_delimiter = ',', help_heading = FILTERS)]
+    tid: Vec<u32>,
+    /// Keep only threads with these names
+    #[arg(short, long, alias = "comms", value_name = "NAME,...", value_delimiter = ',', help_heading = FILTERS)]
+    comm: Vec<String>,
+    /// Keep only these CPUs, such as 0,2-3
+    #[arg(short = 'C', long, value_name = "CPUS", value_delimiter = ',', value_parser = cpu_range, help_heading = FILTERS)]
+    cpu: Vec<(u16, u16)>,
+    /// Start this many seconds into the recording
+    #[arg(long, value_name = "SECS", value_parser = nanoseconds, help_heading = FILTERS)]
+    from: Option<u64>,
+    /// Stop this many seconds into the recording
+    #[arg(long, value_name = "SECS", value_parser = nanoseconds, help_heading = FILTERS)]
+    to: Option<u64>,
+    /// A range as in perf: the timestamps START,END, or 10%-20%, or 10%/2 for the second tenth
+    #[arg(long, value_name = "RANGE", value_parser = time_range, conflicts_with_all = ["from", "to"], help_heading = FILTERS)]
+    time: Option<TimeRange>,
+
+    /// Add the source file and line to each frame
+    #[arg(long, help_heading = NAMES)]
+    lines: bool,
+    /// Leave out inlined functions
+    #[arg(long, help_heading = NAMES)]
+    no_inline: bool,
+    /// Look for binaries, debug files and JIT maps under this directory
+    #[arg(long, value_name = "DIR", help_heading = NAMES)]
+    pub(super) symfs: Option<PathBuf>,
+    /// Also look for debug files here; it is laid out like /usr/lib/debug
+    #[arg(long, value_name = "DIR", help_heading = NAMES)]
+    pub(super) debug_dir: Vec<PathBuf>,
+    /// Take kernel symbols from this copy of /proc/kallsyms
+    #[arg(long, value_name = "FILE", help_heading = NAMES)]
+    kallsyms: Option<PathBuf>,
+
+    /// What the root of each stack names
+    #[arg(long, value_enum, default_value = "comm", help_heading = LAYOUT)]
+    group_by: GroupName,
+    /// Gather stacks with inferred frames under the root [inferred]
+    #[arg(long, help_heading = LAYOUT)]
+    mark_inferred: bool,
+    /// Weigh each sample by its period, as perf's percentages do
+    #[arg(long, help_heading = LAYOUT)]
+    by_period: bool,
+    /// The number of rows in each table
+    #[arg(long, value_name = "N", default_value_t = Style::default().rows, help_heading = LAYOUT)]
+    top: usize,
+    /// Show every frame of the call tree that has at least this share
+    #[arg(long, value_name = "PERCENT", value_parser = percentage, help_heading = LAYOUT)]
+    percent_limit: Option<f64>,
+}
+
+const FILTERS: &str = "Filters";
+const NAMES: &str = "Names";
+const LAYOUT: &str = "Layout";
+
+const EXAMPLES: &str = "\
+Examples:
+  prec report                                Top functions and a call tree of perf.data
+  prec report -o profile.svg                 An interactive flame graph
+  prec report --view waits                   Who waits, for what and how long (record with --off-cpu)
+  prec report --comm worker --from 2 --to 5  Three seconds of the threads named worker
+  prec report -o profile.pb.gz               For go tool pprof, Pyroscope and Parca
+  prec report -o profile.json.gz             Timelines for profiler.firefox.com";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum FormatName {
+    Text,
+    Folded,
+    Svg,
+    Pprof,
+    Firefox,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum ViewName {
+    Cpu,
+    OffCpu,
+    Wall,
+    Waits,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum GroupName {
+    Comm,
+    Process,
+    Thread,
+    None,
+}
+
+impl Args {
+    pub(super) fn output_file(&self) -> Option<&Path> {
+        self.output
+            .as_deref()
+            .filter(|path| *path != Path::new("-"))
+    }
+
+    pub(super) fn format(&self) -> anyhow::Result<Format> {
+        let by_name = self.output_file().and_then(Format::of_path);
+        let format = match self.format {
+            None => by_name.unwrap_or(Format::Text),
+            Some(FormatName::Text) => Format::Text,
+            Some(FormatName::Folded) => Format::Folded,
+            Some(FormatName::Svg) => Format::Svg,
+            Some(FormatName::Pprof) => Format::Pprof,
+            Some(FormatName::Firefox) => match self.output_file().and_then(Path::extension) {
+                Some(extension) if extension == "gz" => Format::FirefoxGzip,
+                _ => Format::Firefox,
+            },
+        };
+        match (self.view, format) {
+            (Some(ViewName::Waits), Format::Text) => Ok(Format::Waits),
+            (Some(ViewName::Waits), _) => {
+                bail!("--view waits is a table in text; for other formats use --view off-cpu")
+            }
+            _ => Ok(format),
+        }
+    }
+
+    pub(super) fn options(&self, format: Format) -> anyhow::Result<Options> {
+        let mut options = Options::default();
+        options.view = self.view.map(|view| match view {
+            ViewName::Cpu => View::Cpu,
+            ViewName::OffCpu | ViewName::Waits => View::OffCpu,
+            ViewName::Wall => View::Wall,
+        });
+        options.event = self.event.clone();
+        options.by_period = self.by_period;
+        options.detail.inlined = !self.no_inline;
+        options.detail.lines = self.lines;
+        options.kallsyms = self.kallsyms.clone();
+        options.timeline = matches!(format, Format::Firefox | Format::FirefoxGzip);
+
+        let filter = &mut options.filter;
+        (filter.pids, filter.tids, filter.comms) =
+            (self.pid.clone(), self.tid.clone(), self.comm.clone());
+        filter.cpus = self
+            .cpu
+            .iter()
+            .flat_map(|&(first, last)| first..=last)
+            .map(u32::from)
+            .collect();
+        let relative = self.from.unwrap_or(0)..self.to.unwrap_or(u64::MAX);
+        if relative.is_empty() {
+            bail!("--to must be later than --from");
+        }
+        filter.time = self
+            .time
+            .clone()
+            .or(self.from.or(self.to).map(|_| TimeRange::Relative(relative)));
+        Ok(options)
+    }
+
+    pub(super) fn style(&self, width: Option<usize>) -> Style {
+        let mut style = Style::default();
+        style.group_by = match self.group_by {
+            GroupName::Comm => GroupBy::Comm,
+            GroupName::Process => GroupBy::Process,
+            GroupName::Thread => GroupBy::Thread,
+            GroupName::None => GroupBy::Nothing,
+        };
+        (style.mark_inferred, style.width) = (self.mark_inferred, width);
+        (style.rows, style.percent_limit) = (self.top, self.percent_limit);
+        style
+    }
+}
+
+fn cpu_range(text: &str) -> Result<(u16, u16), &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.parse().ok().zip(last.parse().ok());
+    range
+        .filter(|(first, last)| first <= last)
+        .ok_or("expected a CPU number or a range such as 2-3")
+}
+
+/// Decimal seconds. A float would round the last digits of a timestamp.
+fn nanoseconds(text: &str) -> Result<u64, &'static str> {
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let valid = fraction.len() <= 9 && text.contains(|c: char| c.is_ascii_digit());
+    let digits = format!("{whole}{fraction:0<9}").parse().ok();
+    digits
+        .filter(|_| valid)
+        .ok_or("expected seconds, such as 2 or 0.25")
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    number
+        .filter(|n| (0.0..=100.0).contains(n))
+        .ok_or("expected a percentage from 0 to 100")
+}
+
+fn time_range(text: &str) -> Result<TimeRange, &'static str> {
+    const EMPTY: &str = "the range is empty, or lies outside the recording";
+    let percents = if let Some((size, index)) = text.split_once("%/") {
+        let index = f64::from(
+            index
+                .parse::<u32>()
+                .map_err(|_| "expected the number of a slice after /")?,
+        );
+        (index - 1.0) * percentage(size)?..index * percentage(size)?
+    } else if let Some((start, end)) = text.split_once("%-") {
+        percentage(start)?..percentage(end)?
+    } else if text.ends_with('%') {
+        0.0..percentage(text)?
+    } else {
+        let (start, end) = text
+            .split_once(',')
+            .ok_or("expected START,END or a range such as 10%-20%")?;
+        let bound = |text: &str, open| {
+            if text.is_empty() {
+                Ok(open)
+            } else {
+                nanoseconds(text)
+            }
+        };
+        // perf keeps a sample that falls exactly on the end.
+        let range = bound(start, 0)?..bound(end, u64::MAX)?.saturating_add(1);
+        return if range.is_empty() {
+            Err(EMPTY)
+        } else {
+            Ok(TimeRange::Absolute(range))
+        };
+    };
+    match percents.is_empty() || !(0.0..100.0).contains(&percents.start) {
+        true => Err(EMPTY),
+        false => Ok(TimeRange::Fraction(
+            percents.start / 100.0..percents.end / 100.0,
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_ranges_mean_what_they_do_in_perf() {
+        assert_eq!(
+            time_range("123456789.000000001,"),
+            Ok(TimeRange::Absolute(123_456_789_000_000_001..u64::MAX))
+        );
+        assert_eq!(time_range(",.5"), Ok(TimeRange::Absolute(0..500_000_001)));
+        assert_eq!(time_range("25%/2"), Ok(TimeRange::Fraction(0.25..0.5)));
+        assert_eq!(time_range("50%-100%"), Ok(TimeRange::Fraction(0.5..1.0)));
+        for wrong in [
+            "",
+            "5",
+            "2,1",
+            "-1,2",
+            ".,",
+            "10%/0",
+            "10%/11",
+            "20%-10%",
+            "NaN%",
+            "99999999999999,",
+        ] {
+            assert!(time_range(wrong).is_err(), "{wrong}");
+        }
+    }
+}

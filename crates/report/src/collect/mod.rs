@@ -1,0 +1,281 @@
+//! Reads a recording into a profile.
+
+mod collector;
+mod events;
+mod kernel;
+mod naming;
+mod sites;
+mod stream;
+mod switches;
+mod weigh;
+mod window;
+
+use prec_format::{AttrFlags, Event, Feature, Features, Reader, SampleType, misc};
+use prec_pipeline::Replay;
+use prec_symbols::names::{KernelMissing, plain};
+use prec_symbols::{BuildId, Finder};
+use rustc_hash::FxHashMap;
+
+use crate::profile::{About, Profile, State, Unit};
+use crate::wait_kind::WaitKind;
+use crate::words::counted;
+use crate::{Options, View};
+use collector::Collector;
+use naming::Namer;
+use window::Window;
+
+/// Why there is no profile.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The recording cannot be read.
+    #[error(transparent)]
+    Read(#[from] prec_format::ReadError),
+    /// A record cannot be decoded.
+    #[error(transparent)]
+    Malformed(#[from] prec_format::Malformed),
+    /// The event that was asked for is not in the recording.
+    #[error("there are no samples of {name} to show in this view; the events are {known}")]
+    NoSuchEvent {
+        /// What was asked for.
+        name: String,
+        /// The names of the events that there are.
+        known: String,
+    },
+    /// The view needs waits.
+    #[error("it has no off-CPU data; record with --off-cpu")]
+    NoWaits,
+    /// The wall view needs an event that follows time.
+    #[error(
+        "the wall view needs a cycles, cpu-clock or task-clock event; try --view cpu or --view off-cpu"
+    )]
+    NoRunningTime,
+    /// A range in percent needs the length of the recording beforehand.
+    #[error(
+        "its header does not say how long it is, so --time cannot take percentages; use --from and --to"
+    )]
+    UnknownLength,
+    /// There are samples, but the filters keep none.
+    #[error("the filters keep none of its samples")]
+    NothingKept,
+    /// The copy of kallsyms that was given is of no use.
+    #[error("cannot use the kernel symbols in {0}")]
+    Kallsyms(KernelMissing),
+}
+
+impl Profile {
+    /// Reads a recording to its end, unwinding any stack dumps, and names its frames.
+    pub fn read(reader: Reader, finder: Finder, options: &Options) -> Result<Self, Error> {
+        // A wrong event or view should be refused before a long read.
+        events::choose(reader.events(), &[], options)?;
+        let samples = reader
+            .features()
+            .sample_time()
+            .map(|(first, last)| first..last);
+        let window =
+            Window::new(options.filter.time.as_ref(), samples).ok_or(Error::UnknownLength)?;
+        let mut collector = Collector::new(&finder, options, window);
+        let mut replay = Replay::new(reader, prec_pipeline::Options::new(finder.clone()));
+        stream::feed(&mut replay, &mut collector)?;
+
+        let reader = replay.reader();
+        let (events, features) = (reader.events(), reader.features());
+        let (view, chosen) = events::choose(events, &collector.samples, options)?;
+        let by_period = options.by_period
+            || chosen
+                .iter()
+                .any(|event| collector.gaps.read_events.contains(event));
+        let about = about(events, features, &chosen, &collector.window);
+        let unit = match view {
+            View::Cpu if !by_period => Unit::Samples,
+            View::Cpu if !about.event_is_clock => Unit::Events,
+            _ => Unit::Nanoseconds,
+        };
+        let (mut entries, timeline) = weigh::entries(&collector, events, view, &chosen, unit);
+        let is_shown =
+            |i: usize| chosen.contains(&i) || view != View::Cpu && events::is_off_cpu(&events[i]);
+        let has_samples = |&i: &usize| collector.samples.get(i).is_some_and(|&count| count > 0);
+        let (shown, hidden): (Vec<_>, Vec<_>) = events::real(events)
+            .filter(has_samples)
+            .partition(|&i| is_shown(i));
+        if entries.is_empty() && !shown.is_empty() && !options.filter.keeps_all() {
+            return Err(Error::NothingKept);
+        }
+
+        let mut notes: Vec<_> = reader
+            .warnings()
+            .iter()
+            .map(|warning| sentence(&warning.to_string()))
+            .collect();
+        notes.extend(doubts(&collector, events, &chosen, view));
+        if let late @ 1.. = replay.late_records() {
+            notes.push(format!(
+                "{} came out of order, so some frames may be misplaced.",
+                counted(late, "record")
+            ));
+        }
+        if !hidden.is_empty() && options.event.is_none() && options.view.is_none() {
+            notes.push(format!(
+                "The recording also has samples of {} (see --event).",
+                events::names(events, hidden)
+            ));
+        }
+        let namer = namer(&finder, &collector, features);
+        let (code, missing) = namer
+            .name(&collector.stacks, &entries)
+            .map_err(Error::Kallsyms)?;
+        notes.extend(missing);
+
+        let mut profile = Self {
+            about,
+            view,
+            unit,
+            code,
+            stacks: collector.stacks,
+            threads: collector.threads.values().to_vec(),
+            entries: Vec::new(),
+            timeline: options.timeline.then_some(timeline),
+            notes,
+        };
+        let mut kinds = FxHashMap::default();
+        for entry in entries
+            .iter_mut()
+            .filter(|entry| entry.state == State::Waiting(WaitKind::Unknown))
+        {
+            let classify = || {
+                WaitKind::of_stack(
+                    &profile.code,
+                    &profile.frames(entry.stack).collect::<Vec<_>>(),
+                )
+            };
+            entry.state = State::Waiting(*kinds.entry(entry.stack).or_insert_with(classify));
+        }
+        profile.entries = entries;
+        Ok(profile)
+    }
+}
+
+fn sentence(text: &str) -> String {
+    let mut text = plain(text.trim_end_matches('.').as_bytes()) + ".";
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
+    text
+}
+
+fn namer<'a>(finder: &'a Finder, collector: &'a Collector<'_>, features: &Features) -> Namer<'a> {
+    let of_host = features.build_ids().filter(|entry| {
+        !matches!(
+            entry.misc & misc::MODE_MASK,
+            misc::GUEST_KERNEL | misc::GUEST_USER
+        )
+    });
+    let mut build_ids = FxHashMap::default();
+    let mut kernel = collector.locator.kernel.recorded.clone();
+    for entry in of_host {
+        let Some(id) = BuildId::new(entry.id.as_bytes()) else {
+            continue;
+        };
+        // perf lists the kernel under the path of its vmlinux, if it found one.
+        let name = entry.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
+        let is_image = name == kernel::IMAGE.as_bytes() || name.starts_with(b"vmlinu");
+        if is_image && entry.misc & misc::MODE_MASK == misc::KERNEL {
+            kernel.build_id.get_or_insert(id);
+        }
+        build_ids
+            .entry(entry.path)
+            .and_modify(|known: &mut Option<BuildId>| *known = known.filter(|&known| known == id))
+            .or_insert(Some(id));
+    }
+    kernel.release = features.text(Feature::OSRELEASE);
+    kernel.kallsyms = collector.options.kallsyms.clone();
+    Namer {
+        finder,
+        sites: &collector.locator.sites,
+        kernel,
+        // A path that had several builds says nothing about any one mapping.
+        build_ids: build_ids
+            .into_iter()
+            .filter_map(|(path, id)| Some((path, id?)))
+            .collect(),
+        detail: collector.options.detail,
+    }
+}
+
+fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Window) -> About {
+    let text = |feature| features.text(feature).map(|text| plain(text.as_bytes()));
+    let command = features.command_line().map(|mut words| {
+        match words.iter().position(|word| word == "--") {
+            Some(end) => drop(words.drain(..=end)),
+            None => words
+                .iter_mut()
+                .take(1)
+                .for_each(|path| drop(path.drain(..path.rfind('/').map_or(0, |at| at + 1)))),
+        }
+        plain(words.join(" ").as_bytes())
+    });
+    let system = text(Feature::OSRELEASE).map(|release| format!("Linux {release}"));
+    let machine: Vec<_> = [text(Feature::HOSTNAME), system, text(Feature::ARCH)]
+        .into_iter()
+        .flatten()
+        .collect();
+    let first = chosen.first().map(|&index| &events[index].attr);
+    let with_stacks = SampleType::CALLCHAIN | SampleType::STACK_USER;
+    About {
+        command: command.filter(|command| !command.is_empty()),
+        machine: (!machine.is_empty()).then(|| machine.join(", ")),
+        event: match chosen {
+            [] => prec_format::OFF_CPU_EVENT.to_owned(),
+            _ => events::names(events, chosen.iter().copied()),
+        },
+        event_is_clock: first.is_some_and(events::is_clock),
+        interval: first.and_then(events::interval),
+        duration: window.duration(),
+        wall_clock: features
+            .clock_data()
+            .and_then(|at| at.wall.checked_add(window.origin())?.checked_sub(at.clock)),
+        has_stacks: first.is_none_or(|attr| attr.sample_type.intersects(with_stacks)),
+    }
+}
+
+/// What the recording lacks, or cannot be sure of.
+fn doubts(
+    collector: &Collector<'_>,
+    events: &[Event],
+    chosen: &[usize],
+    view: View,
+) -> Vec<String> {
+    let gaps = &collector.gaps;
+    let mut notes = Vec::new();
+    let lost = [(gaps.lost_records, "record"), (gaps.lost_samples, "sample")];
+    let lost: Vec<_> = lost
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|&(count, noun)| counted(count, noun))
+        .collect();
+    if !lost.is_empty() {
+        notes.push(format!(
+            "The recorder lost {}, so totals are low. Record at a lower rate (-F).",
+            lost.join(" and ")
+        ));
+    }
+    if gaps.throttled > 0 {
+        notes.push(format!(
+            "The kernel throttled sampling {}, so totals are low. Record at a lower rate (-F).",
+            counted(gaps.throttled, "time")
+        ));
+    }
+    if chosen
+        .iter()
+        .any(|&i| events[i].attr.flags.contains(AttrFlags::EXCLUDE_KERNEL))
+    {
+        notes.push("Only user space was sampled, so time in the kernel has no stacks.".into());
+    }
+    if gaps.uncounted_waits && view != View::Cpu {
+        notes.push("perf sums short waits without their number or time: each sum counts as one wait, and is on no timeline.".into());
+    }
+    if collector.locator.ambiguous_jit {
+        notes.push("The runtime reused JIT addresses, and the last name of each is shown. A jitdump on CLOCK_MONOTONIC tells them apart.".into());
+    }
+    notes
+}

@@ -1,0 +1,391 @@
+//! Names every site that the profile's stacks hold, and says what could not be named.
+
+use std::cmp::Reverse;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Mutex;
+
+use prec_symbols::names::{
+    self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel, plain,
+};
+use prec_symbols::{BuildId, Finder, Missing, Wanted};
+use rustc_hash::FxHashMap;
+
+use super::kernel::{IMAGE, module_name};
+use super::sites::{Sites, Source};
+use crate::intern::{Interner, Paths};
+use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
+use crate::words::percent;
+
+/// What is known about the binaries of a recording.
+pub(super) struct Namer<'a> {
+    pub(super) finder: &'a Finder,
+    pub(super) sites: &'a Sites,
+    pub(super) kernel: RecordedKernel,
+    /// By recorded path.
+    pub(super) build_ids: FxHashMap<Vec<u8>, BuildId>,
+    pub(super) detail: Detail,
+}
+
+/// The sites of one source.
+#[derive(Default)]
+struct Batch {
+    source: u32,
+    sites: Vec<u32>,
+    offsets: Vec<u64>,
+    /// Empty if nothing could be named.
+    places: Vec<Place>,
+    /// Why some have no name, and what to do about it.
+    advice: Option<String>,
+    bad_dwarf: bool,
+}
+
+impl Namer<'_> {
+    /// Returns the code that `entries` refer to, and notes on what is missing.
+    pub(super) fn name(
+        &self,
+        stacks: &Paths,
+        entries: &[Entry],
+    ) -> Result<(Code, Vec<String>), KernelMissing> {
+        let mut batches = self.batches(stacks, entries);
+        self.look_up(&mut batches)?;
+
+        let mut code = Code::default();
+        code.locations
+            .resize_with(self.sites.all().len(), Location::default);
+        let mut binaries = Interner::default();
+        let mut notes = Vec::new();
+        for batch in &batches {
+            let source = self.sites.source(batch.source);
+            let binary = binaries.intern(self.binary(source));
+            for (index, (&site, &offset)) in batch.sites.iter().zip(&batch.offsets).enumerate() {
+                let unnamed = |into| self.unnamed(source, &binaries[binary], offset, into);
+                let frames = frames(&mut code, binary, batch.places.get(index), unnamed);
+                code.locations[site as usize] = Location { offset, frames };
+            }
+            if batch.bad_dwarf {
+                let path = &binaries[binary].path;
+                notes.push(format!(
+                    "Some DWARF of {path} is malformed, so inlined frames are missing there."
+                ));
+            }
+        }
+        code.binaries = binaries.values().to_vec();
+        notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
+        Ok((code, notes))
+    }
+
+    fn batches(&self, stacks: &Paths, entries: &[Entry]) -> Vec<Batch> {
+        let mut used = vec![false; self.sites.all().len()];
+        for entry in entries {
+            stacks
+                .backwards(entry.stack)
+                .for_each(|site| used[site as usize] = true);
+        }
+        let mut batches = std::collections::BTreeMap::<u32, Batch>::new();
+        for (number, site) in (0..)
+            .zip(self.sites.all())
+            .filter(|(n, _)| used[*n as usize])
+        {
+            let batch = batches.entry(site.source).or_default();
+            batch.source = site.source;
+            batch.sites.push(number);
+            batch.offsets.push(site.offset);
+        }
+        batches.into_values().collect()
+    }
+
+    /// Binaries are independent and their DWARF is slow, so each core takes the next one.
+    fn look_up(&self, batches: &mut [Batch]) -> Result<(), KernelMissing> {
+        const MAX_WORKERS: usize = 8;
+        /// addr2line recurses into nested inlined functions, as deep as a file claims they go.
+        const STACK_SIZE: usize = 64 << 20;
+        let is_file =
+            |batch: &&mut Batch| matches!(self.sites.source(batch.source), Source::File { .. });
+        let (mut files, others): (Vec<_>, Vec<_>) = batches.iter_mut().partition(is_file);
+        files.sort_by_key(|batch| batch.offsets.len());
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = workers.min(MAX_WORKERS).min(files.len());
+        let queue = Mutex::new(files);
+        let work = || {
+            let next = || queue.lock().ok()?.pop();
+            std::iter::from_fn(next).for_each(|batch| self.name_file(batch));
+        };
+        std::thread::scope(|scope| {
+            let spawn = |_: &usize| {
+                std::thread::Builder::new()
+                    .stack_size(STACK_SIZE)
+                    .spawn_scoped(scope, work)
+                    .is_ok()
+            };
+            let started = (0..workers).filter(spawn).count();
+            let result = self.name_others(others);
+            if started == 0 {
+                work();
+            }
+            result
+        })
+    }
+
+    fn build_id(&self, path: &[u8], in_record: Option<BuildId>) -> Option<BuildId> {
+        in_record.or_else(|| self.build_ids.get(path).copied())
+    }
+
+    fn name_file(&self, batch: &mut Batch) {
+        let Source::File {
+            path,
+            build_id,
+            file_id,
+            mapped,
+            is_low,
+        } = self.sites.source(batch.source)
+        else {
+            return;
+        };
+        let mut wanted = Wanted::new(Path::new(OsStr::from_bytes(path)));
+        let listed_as: &[u8] = if path == b"[vdso]" && *is_low {
+            b"[vdso32]"
+        } else {
+            path
+        };
+        wanted.build_id = self.build_id(listed_as, *build_id);
+        wanted.file_id = *file_id;
+        wanted.range = Some(if *is_low { 0..0 } else { u64::MAX..u64::MAX });
+        match self
+            .finder
+            .name_offsets(&wanted, mapped.clone(), &batch.offsets, self.detail)
+        {
+            Ok(found) => {
+                batch.advice = Some(match found.source {
+                    _ if path == b"[vdso]" => "the kernel exports only its entry points.".into(),
+                    names::Source::Exports => {
+                        "the symbols were stripped. Install debug packages, or set DEBUGINFOD_URLS."
+                            .into()
+                    }
+                    _ => "no symbol covers the code.".into(),
+                });
+                (batch.places, batch.bad_dwarf) = (found.places, found.bad_dwarf);
+            }
+            Err(why) => {
+                let fix = match (&why, wanted.build_id) {
+                    (Missing::Replaced, _) => "If it is a copy of that file, pass --symfs /".into(),
+                    (Missing::NotFound, Some(id)) => {
+                        format!("Put build {id} under --symfs DIR, or set DEBUGINFOD_URLS")
+                    }
+                    (_, Some(_)) => {
+                        "Put the recorded build under --symfs DIR, or set DEBUGINFOD_URLS".into()
+                    }
+                    (_, None) => "Put the recorded file under --symfs DIR".into(),
+                };
+                batch.advice = Some(format!("{}. {fix}.", plain(why.to_string().as_bytes())));
+            }
+        }
+    }
+
+    fn name_others(&self, batches: Vec<&mut Batch>) -> Result<(), KernelMissing> {
+        let mut kernel = None;
+        for batch in batches {
+            let source = self.sites.source(batch.source);
+            if kernel.is_none() && matches!(source, Source::Kernel | Source::Module { .. }) {
+                kernel = Some(KernelNames::new(self.finder, &self.kernel)?);
+            }
+            let named = |name: &str| Place::function(name.to_owned());
+            let places = match (source, &mut kernel) {
+                (Source::Kernel, Some(kernel)) => kernel.name_kernel(&batch.offsets, self.detail),
+                (
+                    Source::Module {
+                        path,
+                        build_id,
+                        range,
+                    },
+                    Some(kernel),
+                ) => {
+                    let build_id = self.build_id(path, *build_id);
+                    let module = KernelModule {
+                        name: module_name(path),
+                        build_id,
+                        range: range.clone(),
+                    };
+                    kernel.name_module(&module, &batch.offsets)
+                }
+                (Source::KernelMade(name), _) => Ok(vec![named(name); batch.offsets.len()]),
+                (Source::Jit, _) => Ok(batch
+                    .offsets
+                    .iter()
+                    .map(|&n| named(self.sites.jit_name(n)))
+                    .collect()),
+                (Source::UnnamedJit { has_file }, _) => {
+                    batch.advice = Some(match has_file {
+                        true => "the runtime's map file does not cover the code.".into(),
+                        false => "there is no /tmp/perf-PID.map or jitdump. Run node with --perf-basic-prof, \
+                            java with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit, or Python with -X perf.".into(),
+                    });
+                    continue;
+                }
+                _ => continue,
+            };
+            match places {
+                Ok(places) => batch.places = places,
+                Err(why) => {
+                    let fix = match why {
+                        KernelMissing::Hidden => "Run prec report as root",
+                        _ => "Pass --kallsyms with the /proc/kallsyms of that boot",
+                    };
+                    batch.advice = Some(format!("{}. {fix}.", plain(why.to_string().as_bytes())));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn binary(&self, source: &Source) -> Binary {
+        let (path, build_id, kind) = match source {
+            Source::File { path, build_id, .. } => {
+                (plain(path), self.build_id(path, *build_id), Kind::User)
+            }
+            Source::Kernel => (IMAGE.into(), self.kernel.build_id, Kind::Kernel),
+            Source::Module { path, build_id, .. } => (
+                format!("[{}]", module_name(path)),
+                self.build_id(path, *build_id),
+                Kind::Kernel,
+            ),
+            Source::KernelMade(_) => ("[bpf]".into(), None, Kind::Kernel),
+            Source::Jit | Source::UnnamedJit { .. } => ("[jit]".into(), None, Kind::Jit),
+            Source::Nowhere(name) => ((*name).into(), None, Kind::User),
+        };
+        Binary {
+            path,
+            build_id,
+            kind,
+        }
+    }
+
+    /// What stands for a name: the binary and an offset that the right build would explain.
+    fn unnamed(&self, source: &Source, binary: &Binary, offset: u64, into_function: u64) -> String {
+        let anchor = self
+            .kernel
+            .anchor
+            .as_ref()
+            .map_or(0, |(_, address)| *address);
+        let base = match source {
+            // These addresses differ in each process, and would only scatter the profile.
+            Source::UnnamedJit { .. } | Source::Nowhere(_) => return binary.name().to_owned(),
+            Source::Kernel if offset >= anchor => anchor,
+            Source::Module { range, .. } => range.start,
+            _ if self.detail.lines => 0,
+            _ => into_function,
+        };
+        format!("{}+{:#x}", binary.name(), offset.saturating_sub(base))
+    }
+
+    /// Notes on the binaries whose missing names matter most, each with the share of stacks affected.
+    fn missing_names(
+        &self,
+        code: &Code,
+        batches: &[Batch],
+        stacks: &Paths,
+        entries: &[Entry],
+    ) -> Vec<String> {
+        const MAX_LISTED: usize = 5;
+        let mut problems = Interner::default();
+        let mut problem_at = FxHashMap::default();
+        for batch in batches {
+            for (site, advice) in batch.sites.iter().zip(batch.advice.iter().cycle()) {
+                let function = &code.functions[code.locations[*site as usize].frames[0].function];
+                if !function.is_named {
+                    problem_at.insert(*site, problems.intern((function.binary, advice)) as usize);
+                }
+            }
+        }
+        // Each problem's weight, and the last entry that it was counted for.
+        let mut costs = vec![(0u64, usize::MAX); problems.values().len()];
+        for (index, entry) in entries.iter().enumerate() {
+            for &problem in stacks
+                .backwards(entry.stack)
+                .filter_map(|site| problem_at.get(&site))
+            {
+                if costs[problem].1 != index {
+                    costs[problem] = (costs[problem].0.saturating_add(entry.weight), index);
+                }
+            }
+        }
+        let total = entries
+            .iter()
+            .fold(0u64, |sum, entry| sum.saturating_add(entry.weight));
+        let mut ranked: Vec<_> = problems.values().iter().zip(costs).collect();
+        ranked.sort_by_key(|(_, (weight, _))| Reverse(*weight));
+        let mut by_advice: Vec<(&String, Vec<String>)> = Vec::new();
+        for (&(binary, advice), (weight, _)) in ranked {
+            let place = format!(
+                "{} ({})",
+                code.binaries[binary as usize].path,
+                percent(weight, total)
+            );
+            match by_advice
+                .iter_mut()
+                .take(MAX_LISTED)
+                .find(|(known, _)| *known == advice)
+            {
+                Some((_, places)) => places.push(place),
+                None => by_advice.push((advice, vec![place])),
+            }
+        }
+        let rest = by_advice.split_off(by_advice.len().min(MAX_LISTED));
+        let note = |(advice, mut places): (&String, Vec<String>)| {
+            let more = places.split_off(places.len().min(MAX_LISTED)).len();
+            let more = if more > 0 {
+                format!(" and {more} more")
+            } else {
+                String::new()
+            };
+            format!("Names are missing in {}{more}: {advice}", places.join(", "))
+        };
+        let mut notes: Vec<String> = by_advice.into_iter().map(note).collect();
+        if !rest.is_empty() {
+            notes.push(format!(
+                "Names are missing in {} more, each in fewer stacks.",
+                rest.len()
+            ));
+        }
+        notes
+    }
+}
+
+fn frames(
+    code: &mut Code,
+    binary: u32,
+    place: Option<&Place>,
+    unnamed: impl Fn(u64) -> String,
+) -> Vec<Frame> {
+    let into_function = match place {
+        Some(Place::Named(frames)) => {
+            let frame = |(depth, frame): (usize, &names::Frame)| Frame {
+                function: code.functions.intern(Function {
+                    name: frame.name.clone(),
+                    is_named: true,
+                    binary,
+                }),
+                inlined: depth > 0,
+                source: frame
+                    .file
+                    .clone()
+                    .zip(frame.line)
+                    .map(|(file, line)| (code.files.intern(file), line)),
+            };
+            return frames.iter().enumerate().map(frame).collect();
+        }
+        Some(Place::Unnamed { into_function }) => *into_function,
+        None => 0,
+    };
+    let function = code.functions.intern(Function {
+        name: unnamed(into_function),
+        is_named: false,
+        binary,
+    });
+    vec![Frame {
+        function,
+        inlined: false,
+        source: None,
+    }]
+}

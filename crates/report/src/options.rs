@@ -1,0 +1,156 @@
+//! What to take from a recording, and how to show it.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use prec_symbols::names::Detail;
+
+/// Which time or events a profile is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum View {
+    /// The samples of one event.
+    Cpu,
+    /// Time spent waiting.
+    OffCpu,
+    /// Time spent running and waiting, which adds up to each thread's elapsed time.
+    Wall,
+}
+
+/// A part of a recording's time.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum TimeRange {
+    /// Nanoseconds on the recording's clock.
+    Absolute(Range<u64>),
+    /// Nanoseconds since the recording began.
+    Relative(Range<u64>),
+    /// Fractions, from 0 to 1, of the time between the first sample and the last.
+    Fraction(Range<f64>),
+}
+
+/// Which samples to keep. An empty list keeps all.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Process ids.
+    pub pids: Vec<u32>,
+    /// Thread ids.
+    pub tids: Vec<u32>,
+    /// Thread names.
+    pub comms: Vec<String>,
+    /// CPU numbers.
+    pub cpus: Vec<u32>,
+    /// A wait that crosses its bounds is clipped.
+    pub time: Option<TimeRange>,
+}
+
+impl Filter {
+    pub(crate) fn keeps_all(&self) -> bool {
+        let lists = [&self.pids, &self.tids, &self.cpus];
+        lists.iter().all(|list| list.is_empty()) && self.comms.is_empty() && self.time.is_none()
+    }
+}
+
+/// How to build a [`Profile`](crate::Profile).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default, [`View::Wall`] for a recording with waits and otherwise [`View::Cpu`].
+    pub view: Option<View>,
+    /// The name of the event to show, by default the first that has samples.
+    pub event: Option<String>,
+    /// In [`View::Cpu`], weigh each sample by its period.
+    pub by_period: bool,
+    /// Which samples to keep.
+    pub filter: Filter,
+    /// Whether to look up inlined functions and source lines.
+    pub detail: Detail,
+    /// A copy of the recorded machine's /proc/kallsyms.
+    pub kallsyms: Option<PathBuf>,
+    /// Keep each sample's time, as [`Format::Firefox`] needs. Memory then grows with the samples.
+    pub timeline: bool,
+}
+
+/// A way to write a profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A summary, the top functions and a call tree.
+    Text,
+    /// A summary and a table of waits by kind and caller.
+    Waits,
+    /// One line for each stack, the root first.
+    Folded,
+    /// An interactive flame graph.
+    Svg,
+    /// pprof's gzipped protocol buffer.
+    Pprof,
+    /// The Firefox Profiler's JSON.
+    Firefox,
+    /// The same, gzipped.
+    FirefoxGzip,
+}
+
+impl Format {
+    /// The format that a file's extension stands for.
+    pub fn of_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
+        let (name, gzip) = name
+            .strip_suffix(".gz")
+            .map_or((&*name, false), |name| (name, true));
+        match (name.rsplit_once('.')?.1, gzip) {
+            ("txt", false) => Some(Self::Text),
+            ("folded" | "collapsed", false) => Some(Self::Folded),
+            ("svg", false) => Some(Self::Svg),
+            ("pprof" | "pb", _) => Some(Self::Pprof),
+            ("json", false) => Some(Self::Firefox),
+            ("json", true) => Some(Self::FirefoxGzip),
+            _ => None,
+        }
+    }
+}
+
+/// What the outermost frame of each stack names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupBy {
+    /// The thread's name.
+    #[default]
+    Comm,
+    /// The process's name and id.
+    Process,
+    /// The thread's name and id.
+    Thread,
+    /// There is no such frame.
+    Nothing,
+}
+
+/// How to lay a profile out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Style {
+    /// What the outermost frame of each stack names.
+    pub group_by: GroupBy,
+    /// Gather stacks with inferred frames under a root of their own.
+    pub mark_inferred: bool,
+    /// The columns that text may take. Without a limit no name is shortened.
+    pub width: Option<usize>,
+    /// The rows of a table in text.
+    pub rows: usize,
+    /// The smallest share, in percent, that the call tree in text shows. By default it is chosen to
+    /// keep the tree short.
+    pub percent_limit: Option<f64>,
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self {
+            group_by: GroupBy::default(),
+            mark_inferred: false,
+            width: None,
+            rows: 15,
+            percent_limit: None,
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The Firefox Profiler's format: a timeline for each thread.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use fxprof_processed_profile as fx;
+use fxprof_processed_profile::{
+    CategoryColor, CategoryHandle, StringHandle, ThreadHandle, Timestamp,
+};
+use rustc_hash::FxHashMap;
+
+use crate::Style;
+use crate::profile::{Entry, Happening, Kind, Moment, Profile, Thread};
+use crate::tree::{Label, Role};
+
+/// A time during which a thread was switched out.
+struct Switch {
+    name: StringHandle,
+    category: CategoryHandle,
+}
+
+impl fx::StaticSchemaMarker for Switch {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Switch";
+    const LOCATIONS: fx::MarkerLocations = fx::MarkerLocations::MARKER_CHART
+        .union(fx::MarkerLocations::MARKER_TABLE)
+        .union(fx::MarkerLocations::TIMELINE_OVERVIEW);
+    const FIELDS: &'static [fx::StaticSchemaMarkerField] = &[];
+
+    fn name(&self, _: &mut fx::Profile) -> StringHandle {
+        self.name
+    }
+
+    fn category(&self, _: &mut fx::Profile) -> CategoryHandle {
+        self.category
+    }
+
+    fn string_field_value(&self, _: u32) -> StringHandle {
+        self.name
+    }
+
+    fn number_field_value(&self, _: u32) -> f64 {
+        0.0
+    }
+}
+
+struct Track {
+    handle: ThreadHandle,
+    process: fx::ProcessHandle,
+    start: u64,
+    /// Waiting time that has not made up a whole sample yet.
+    carried: u64,
+}
+
+struct Builder<'a> {
+    profile: &'a Profile,
+    style: &'a Style,
+    out: fx::Profile,
+    interval: u64,
+    /// User, kernel, JIT and off-CPU.
+    categories: [CategoryHandle; 4],
+    processes: FxHashMap<u32, fx::ProcessHandle>,
+    tracks: FxHashMap<(u32, u32), Track>,
+    stacks: FxHashMap<u32, Option<fx::StackHandle>>,
+}
+
+pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    let no_timeline = || io::Error::other("the profile was read without its timeline");
+    let timeline = profile.timeline.as_ref().ok_or_else(no_timeline)?;
+    let interval = profile.about.interval.unwrap_or(1_000_000).max(1);
+    let began = Duration::from_nanos(profile.about.wall_clock.unwrap_or(0));
+    let began = fx::ReferenceTimestamp::from_duration_since_unix_epoch(began);
+    let mut fx = fx::Profile::new(
+        profile.title(),
+        began,
+        fx::SamplingInterval::from_nanos(interval),
+    );
+    fx.set_os_name(profile.about.machine.as_deref().unwrap_or("Linux"));
+    fx.set_symbolicated(true);
+    let categories = [
+        ("User", CategoryColor::Yellow),
+        ("Kernel", CategoryColor::Orange),
+        ("JIT", CategoryColor::Green),
+        ("Off-CPU", CategoryColor::LightBlue),
+    ];
+    let mut builder = Builder {
+        profile,
+        style,
+        categories: categories.map(|(name, color)| fx.add_category(name, color)),
+        out: fx,
+        interval,
+        processes: FxHashMap::default(),
+        tracks: FxHashMap::default(),
+        stacks: FxHashMap::default(),
+    };
+    timeline.iter().for_each(|moment| builder.add(moment));
+    Ok(serde_json::to_writer(out, &builder.out)?)
+}
+
+impl Builder<'_> {
+    fn add(&mut self, moment: &Moment) {
+        let start = moment.time.saturating_sub(moment.length);
+        let [from, to] = [start, moment.time].map(Timestamp::from_nanos_since_reference);
+        match moment.what {
+            Happening::SwitchedOut { thread, preempted } => {
+                let thread = self.track(thread, start, to).handle;
+                let name = self
+                    .out
+                    .intern_string(if preempted { "Preempted" } else { "Blocked" });
+                let marker = Switch {
+                    name,
+                    category: self.categories[3],
+                };
+                self.out
+                    .add_marker(thread, fx::MarkerTiming::Interval(from, to), marker);
+            }
+            Happening::Sample { entry: index } => {
+                let (entry, interval) = (&self.profile.entries[index as usize], self.interval);
+                let track = self.track(entry.thread, start, to);
+                let thread = track.handle;
+                if !entry.is_waiting() {
+                    let stack = self.stack(index, entry, thread);
+                    return self.out.add_sample(
+                        thread,
+                        to,
+                        stack,
+                        fx::CpuDelta::from_nanos(moment.length),
+                        1,
+                    );
+                }
+                // A wait weighs as many samples as a busy thread would have had. One at each end
+                // makes the viewer draw it over its whole length.
+                let waited = track.carried.saturating_add(moment.length);
+                track.carried = waited % interval;
+                let ticks = i32::try_from(waited / interval).unwrap_or(i32::MAX);
+                for (time, weight) in [(from, ticks / 2), (to, ticks - ticks / 2)] {
+                    if weight > 0 {
+                        let stack = self.stack(index, entry, thread);
+                        self.out
+                            .add_sample(thread, time, stack, fx::CpuDelta::ZERO, weight);
+                    }
+                }
+            }
+        }
+    }
+
+    /// A thread's track, widened to cover `start` to `end`, under its latest name.
+    fn track(&mut self, thread: u32, start: u64, end: Timestamp) -> &mut Track {
+        let Thread {
+            pid,
+            tid,
+            name,
+            process,
+        } = &self.profile.threads[thread as usize];
+        let from = Timestamp::from_nanos_since_reference(start);
+        let track = self.tracks.entry((*pid, *tid)).or_insert_with(|| {
+            let process = *self
+                .processes
+                .entry(*pid)
+                .or_insert_with(|| self.out.add_process(process, *pid, from));
+            let handle = self.out.add_thread(process, *tid, from, pid == tid);
+            self.out.set_thread_show_markers_in_timeline(handle, true);
+            Track {
+                handle,
+                process,
+                start,
+                carried: 0,
+            }
+        });
+        track.start = track.start.min(start);
+        self.out.set_thread_start_time(
+            track.handle,
+            Timestamp::from_nanos_since_reference(track.start),
+        );
+        self.out.set_thread_end_time(track.handle, end);
+        self.out.set_thread_name(track.handle, name);
+        self.out.set_process_name(track.process, process);
+        track
+    }
+
+    fn stack(
+        &mut self,
+        index: u32,
+        entry: &Entry,
+        thread: ThreadHandle,
+    ) -> Option<fx::StackHandle> {
+        *self.stacks.entry(index).or_insert_with(|| {
+            let frames: Vec<_> = self.profile.frames(entry.stack).collect();
+            let frames = frames
+                .into_iter()
+                .rev()
+                .map(|frame| Label::of_frame(self.profile, frame));
+            let labels = Label::roots(entry, self.style)
+                .chain(frames)
+                .chain(Label::leaf(entry));
+            labels.fold(None, |parent, label| {
+                let [user, kernel, jit, off_cpu] = self.categories;
+                let category = match label.role {
+                    Role::Code {
+                        kind: Kind::User, ..
+                    } => user,
+                    Role::Code {
+                        kind: Kind::Kernel, ..
+                    } => kernel,
+                    Role::Code {
+                        kind: Kind::Jit, ..
+                    } => jit,
+                    Role::Wait => off_cpu,
+                    Role::Group | Role::Remark => CategoryHandle::OTHER,
+                };
+                let frame = fx::FrameInfo {
+                    frame: fx::Frame::Label(self.out.intern_string(&label.text)),
+                    category_pair: category.into(),
+                    flags: fx::FrameFlags::empty(),
+                };
+                let frame = self.out.intern_frame(thread, frame);
+                Some(self.out.intern_stack(thread, parent, frame))
+            })
+        })
+    }
+}

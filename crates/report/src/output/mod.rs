@@ -1,0 +1,41 @@
+//! The output formats.
+
+mod firefox;
+mod folded;
+mod pprof;
+mod svg;
+mod text;
+mod text_tree;
+mod waits;
+
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::{Format, Profile, Style};
+
+impl Profile {
+    /// Writes the profile to `out`, which needs no buffer of its own.
+    ///
+    /// The Firefox formats fail unless it was read with [`Options::timeline`](crate::Options::timeline).
+    pub fn write(&self, format: Format, style: &Style, out: impl Write) -> io::Result<()> {
+        let mut out = BufWriter::with_capacity(64 << 10, out);
+        match format {
+            Format::Text => text::write(self, style, &mut out),
+            Format::Waits => waits::write(self, style, &mut out),
+            Format::Folded => folded::write(self, style, &mut out),
+            Format::Svg => svg::write(self, style, &mut out),
+            Format::Pprof => gzip(&mut out, |out| pprof::write(self, style, out)),
+            Format::Firefox => firefox::write(self, style, &mut out),
+            Format::FirefoxGzip => gzip(&mut out, |out| firefox::write(self, style, out)),
+        }?;
+        out.flush()
+    }
+}
+
+fn gzip(out: impl Write, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut packed = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    fill(&mut packed)?;
+    packed.into_inner()?.try_finish()
+}

@@ -1,0 +1,300 @@
+//! pprof's `profile.proto`, of which only the fields that prec fills are declared here.
+
+use std::io::{self, Write};
+
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use crate::intern::Interner;
+use crate::profile::{Entry, Profile, State};
+use crate::{Style, View, tree};
+
+#[derive(Message)]
+struct Pprof {
+    #[prost(message, repeated, tag = "1")]
+    sample_types: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mappings: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    locations: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    functions: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    strings: Vec<String>,
+    #[prost(int64, tag = "9")]
+    time_nanos: i64,
+    #[prost(int64, tag = "10")]
+    duration_nanos: i64,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
+    #[prost(int64, tag = "12")]
+    period: i64,
+    #[prost(uint32, repeated, tag = "13")]
+    comments: Vec<u32>,
+}
+
+#[derive(Clone, Message)]
+struct ValueType {
+    #[prost(uint32, tag = "1")]
+    name: u32,
+    #[prost(uint32, tag = "2")]
+    unit: u32,
+}
+
+#[derive(Message)]
+struct Sample {
+    /// The innermost first.
+    #[prost(uint32, repeated, tag = "1")]
+    locations: Vec<u32>,
+    #[prost(int64, repeated, tag = "2")]
+    values: Vec<i64>,
+    #[prost(message, repeated, tag = "3")]
+    labels: Vec<Label>,
+}
+
+#[derive(Message)]
+struct Label {
+    #[prost(uint32, tag = "1")]
+    key: u32,
+    #[prost(uint32, tag = "2")]
+    text: u32,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint64, tag = "3")]
+    memory_limit: u64,
+    #[prost(uint32, tag = "5")]
+    file: u32,
+    #[prost(uint32, tag = "6")]
+    build_id: u32,
+    /// Keeps readers from naming the addresses again, perhaps from another build.
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint32, tag = "2")]
+    mapping: u32,
+    #[prost(uint64, tag = "3")]
+    address: u64,
+    /// The innermost first.
+    #[prost(message, repeated, tag = "4")]
+    lines: Vec<Line>,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint32, tag = "1")]
+    function: u32,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+/// It has no system name: given one equal to the name, pprof would strip templates from both.
+#[derive(Message)]
+struct Function {
+    #[prost(uint32, tag = "1")]
+    id: u32,
+    #[prost(uint32, tag = "2")]
+    name: u32,
+    #[prost(uint32, tag = "4")]
+    file: u32,
+}
+
+#[derive(Default)]
+struct Builder {
+    pprof: Pprof,
+    strings: Interner<String>,
+    /// The name and the file of each function.
+    functions: Interner<(u32, u32)>,
+    location_ids: FxHashMap<u32, u32>,
+    mapping_ids: FxHashMap<u32, u32>,
+    remark_ids: FxHashMap<String, u32>,
+}
+
+pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    let mut builder = Builder::default();
+    builder.string("");
+    let about = &profile.about;
+    let (counts, name, unit) = match profile.view {
+        View::Cpu if about.event_is_clock => ("samples", "cpu", "nanoseconds"),
+        View::Cpu => ("samples", about.event.as_str(), "count"),
+        View::OffCpu => ("waits", "off_cpu", "nanoseconds"),
+        View::Wall => ("samples", "wall", "nanoseconds"),
+    };
+    let types = [(counts, "count"), (name, unit)].map(|(name, unit)| ValueType {
+        name: builder.string(name),
+        unit: builder.string(unit),
+    });
+    for entry in &profile.entries {
+        builder.add_sample(profile, entry, style);
+    }
+    let comments = [
+        profile.title().to_owned(),
+        profile.headline(),
+        format!("Stacks: {}", profile.completeness()),
+    ];
+    let comments = comments
+        .iter()
+        .chain(&profile.notes)
+        .map(|text| builder.string(text))
+        .collect();
+    let functions = (1..).zip(builder.functions.values());
+    let pprof = Pprof {
+        period_type: Some(types[1].clone()),
+        sample_types: types.into(),
+        period: about
+            .interval
+            .filter(|_| unit == "nanoseconds")
+            .map_or(1, signed),
+        time_nanos: about.wall_clock.map_or(0, signed),
+        duration_nanos: signed(about.duration),
+        functions: functions
+            .map(|(id, &(name, file))| Function { id, name, file })
+            .collect(),
+        strings: builder.strings.values().to_vec(),
+        comments,
+        ..builder.pprof
+    };
+    out.write_all(&pprof.encode_to_vec())
+}
+
+fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
+
+impl Builder {
+    fn string(&mut self, text: &str) -> u32 {
+        self.strings.intern(text.to_owned())
+    }
+
+    fn add_sample(&mut self, profile: &Profile, entry: &Entry, style: &Style) {
+        // Readers take the first mapping for the program, so locations are made from the root.
+        let mut locations: Vec<u32> = profile.stacks.backwards(entry.stack).collect();
+        locations
+            .iter_mut()
+            .rev()
+            .for_each(|at| *at = self.location(profile, *at));
+        let roots: Vec<_> = tree::Label::roots(entry, style).collect();
+        locations.extend(roots.into_iter().rev().map(|label| self.remark(label.text)));
+        if locations.is_empty() {
+            locations.extend(tree::Label::leaf(entry).map(|label| self.remark(label.text)));
+        }
+
+        let thread = &profile.threads[entry.thread as usize];
+        let [pid, tid] = [thread.pid, thread.tid].map(|id| (id as i32).to_string());
+        let mut labels = vec![
+            ("pid", &*pid),
+            ("tid", &tid),
+            ("process", &thread.process),
+            ("thread", &thread.name),
+        ];
+        match entry.state {
+            State::Waiting(kind) => labels.extend([("state", "waiting"), ("wait", kind.name())]),
+            _ if profile.view == View::Wall => labels.push(("state", "running")),
+            _ => {}
+        }
+        labels.extend(entry.is_inferred().then_some(("inferred", "true")));
+        let labels = labels
+            .into_iter()
+            .map(|(key, text)| Label {
+                key: self.string(key),
+                text: self.string(text),
+            })
+            .collect();
+        let amount = if profile.view == View::Cpu {
+            entry.totals.period
+        } else {
+            entry.weight
+        };
+        let values = vec![signed(entry.totals.count), signed(amount)];
+        self.pprof.samples.push(Sample {
+            locations,
+            values,
+            labels,
+        });
+    }
+
+    fn location(&mut self, profile: &Profile, index: u32) -> u32 {
+        if let Some(&id) = self.location_ids.get(&index) {
+            return id;
+        }
+        let code = &profile.code;
+        let location = &code.locations[index as usize];
+        let lines = location
+            .frames
+            .iter()
+            .rev()
+            .map(|frame| {
+                let (file, line) = frame
+                    .source
+                    .map_or(("", 0), |(file, line)| (&code.files[file], line));
+                self.line(&code.functions[frame.function].name, file, line)
+            })
+            .collect();
+        let binary = location
+            .frames
+            .first()
+            .map(|frame| code.functions[frame.function].binary);
+        let mapping = binary.map_or(0, |binary| self.mapping(profile, binary));
+        let id = self.add_location(mapping, location.offset, lines);
+        self.location_ids.insert(index, id);
+        id
+    }
+
+    fn remark(&mut self, text: String) -> u32 {
+        if let Some(&id) = self.remark_ids.get(&text) {
+            return id;
+        }
+        let line = self.line(&text, "", 0);
+        let id = self.add_location(0, 0, vec![line]);
+        self.remark_ids.insert(text, id);
+        id
+    }
+
+    fn add_location(&mut self, mapping: u32, address: u64, lines: Vec<Line>) -> u32 {
+        let id = self.pprof.locations.len() as u32 + 1;
+        self.pprof.locations.push(Location {
+            id,
+            mapping,
+            address,
+            lines,
+        });
+        id
+    }
+
+    fn line(&mut self, name: &str, file: &str, line: u32) -> Line {
+        let key = (self.string(name), self.string(file));
+        Line {
+            function: self.functions.intern(key) + 1,
+            line,
+        }
+    }
+
+    /// Processes map a binary at different places, so addresses are its file offsets.
+    fn mapping(&mut self, profile: &Profile, index: u32) -> u32 {
+        let next = self.mapping_ids.len() as u32 + 1;
+        let id = *self.mapping_ids.entry(index).or_insert(next);
+        if id == next {
+            let binary = &profile.code.binaries[index as usize];
+            let build_id = binary.build_id.map(|id| id.to_string()).unwrap_or_default();
+            let (file, build_id) = (self.string(&binary.path), self.string(&build_id));
+            self.pprof.mappings.push(Mapping {
+                id,
+                memory_limit: u64::MAX,
+                file,
+                build_id,
+                has_functions: true,
+            });
+        }
+        id
+    }
+}

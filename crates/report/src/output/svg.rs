@@ -1,0 +1,242 @@
+//! The flame graph, with its root at the top, where a browser opens it however deep it is.
+//!
+//! The file holds a finished picture, for viewers that run no script, and the whole tree as data.
+//! The script redraws from the data, so zoom and search also reach frames too thin for the picture.
+
+use std::fmt::{self, Display};
+use std::hash::BuildHasher;
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use crate::Style;
+use crate::profile::{Kind, Profile, Unit};
+use crate::tree::{Label, Role, Tree};
+use crate::words::{cut, fit, percent, shorter_forms};
+
+const WIDTH: f64 = 1200.0;
+const MARGIN: f64 = 10.0;
+const HEADER: usize = 92;
+const ROW: usize = 17;
+/// The advance of the 12-pixel monospace font.
+const CHARACTER: f64 = 7.23;
+const MIN_WIDTH: f64 = 0.5;
+
+const USER: &str = "#f6b565";
+const KERNEL: &str = "#ec8a8a";
+const JIT: &str = "#8fd08a";
+const OFF_CPU: &str = "#8ab8ee";
+const REMARK: &str = "#cbb6e6";
+const GROUP: &str = "#d5d5d5";
+
+/// Text as XML content. Profiles hold no characters that XML forbids.
+struct Xml<'a>(&'a str);
+
+impl Display for Xml<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
+            '<' => f.write_str("&lt;"),
+            '>' => f.write_str("&gt;"),
+            '&' => f.write_str("&amp;"),
+            _ => fmt::Write::write_char(f, c),
+        })
+    }
+}
+
+pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    let tree = Tree::new(profile, style);
+    let total = tree.node(Tree::ROOT).total;
+    let scale = (WIDTH - 2.0 * MARGIN) / total.max(1) as f64;
+    let is_visible = |path| tree.node(path).total as f64 * scale >= MIN_WIDTH;
+    let deepest = tree
+        .walk()
+        .filter(|&(path, _)| is_visible(path))
+        .map(|(_, depth)| depth)
+        .max();
+    let rows = deepest.unwrap_or(0) + 1;
+    let height = HEADER + rows * ROW + MARGIN as usize;
+
+    writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
+    writeln!(
+        out,
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="DejaVu Sans Mono, Menlo, monospace" font-size="12">"#
+    )?;
+    writeln!(
+        out,
+        "<title>{}</title>\n<style>{}</style>",
+        Xml(profile.title()),
+        include_str!("flamegraph.css")
+    )?;
+    writeln!(
+        out,
+        r#"<rect width="100%" height="100%" fill="white"/><g id="frames">"#
+    )?;
+    let root = Label {
+        text: "all".into(),
+        role: Role::Group,
+        binary: String::new(),
+    };
+    // The weight to the left of the next node at each depth.
+    let mut starts = vec![0];
+    for (path, depth) in tree.walk() {
+        let node = tree.node(path);
+        let start = starts[depth];
+        starts.truncate(depth);
+        starts.extend([node.total.saturating_add(start), start]);
+        if !is_visible(path) {
+            continue;
+        }
+        let label = tree.label(path).unwrap_or(&root);
+        let (x, width) = (MARGIN + start as f64 * scale, node.total as f64 * scale);
+        let y = HEADER + depth * ROW;
+        let (amount, share) = (profile.unit.phrase(node.total), percent(node.total, total));
+        let fill = colours(label)[usize::from(node.waiting == node.total)].clone();
+        write!(
+            out,
+            "<g><title>{} ({amount}, {share})</title>",
+            Xml(&label.text)
+        )?;
+        write!(
+            out,
+            r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="16" fill="{fill}"/>"#
+        )?;
+        if node.waiting > 0 && node.waiting < node.total {
+            let waiting = node.waiting as f64 * scale;
+            write!(
+                out,
+                r#"<rect x="{x:.1}" y="{}" width="{waiting:.1}" height="3" fill="{OFF_CPU}"/>"#,
+                y + 13
+            )?;
+        }
+        if let room @ 3.. = ((width - 5.0) / CHARACTER) as usize {
+            write!(
+                out,
+                r#"<text x="{:.1}" y="{}">{}</text>"#,
+                x + 3.0,
+                y + 12,
+                Xml(&fit(&label.text, room))
+            )?;
+        }
+        writeln!(out, "</g>")?;
+    }
+    writeln!(out, "</g>")?;
+    write_header(profile, out)?;
+    write_data(profile, &tree, &root, out)?;
+    writeln!(
+        out,
+        "<script><![CDATA[\n{}]]></script>\n</svg>",
+        include_str!("flamegraph.js")
+    )
+}
+
+fn write_header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let columns = ((WIDTH - 2.0 * MARGIN) / CHARACTER) as usize;
+    writeln!(
+        out,
+        r#"<g id="header"><rect width="100%" height="{}" fill="white"/>"#,
+        HEADER - 4
+    )?;
+    writeln!(
+        out,
+        r#"<text x="{MARGIN}" y="22" font-size="15" font-weight="bold">{}</text>"#,
+        Xml(&cut(profile.title(), 80))
+    )?;
+    let summary = format!("{}. Stacks: {}", profile.headline(), profile.completeness());
+    writeln!(
+        out,
+        r#"<text x="{MARGIN}" y="42">{}</text>"#,
+        Xml(&cut(&summary, columns))
+    )?;
+    let legend = [
+        ("user", USER),
+        ("kernel", KERNEL),
+        ("JIT", JIT),
+        ("off-CPU", OFF_CPU),
+        ("cut or unknown", REMARK),
+    ];
+    let mut x = MARGIN;
+    for (name, fill) in legend {
+        write!(
+            out,
+            r#"<rect x="{x:.0}" y="52" width="11" height="11" fill="{fill}"/>"#
+        )?;
+        writeln!(out, r#"<text x="{:.0}" y="62">{name}</text>"#, x + 15.0)?;
+        x += 30.0 + name.len() as f64 * CHARACTER;
+    }
+    writeln!(out, r#"<text x="{x:.0}" y="62">(paler: inlined)</text>"#)?;
+    if let Some(first) = profile.notes.first() {
+        let count = profile.notes.len();
+        let line = cut(&format!("Note 1 of {count}: {first}"), columns);
+        let all = profile.notes.join("\n");
+        writeln!(
+            out,
+            r#"<g id="notes"><title>{}</title><text x="{MARGIN}" y="82">{}</text></g>"#,
+            Xml(&all),
+            Xml(&line)
+        )?;
+    }
+    writeln!(out, "</g>")
+}
+
+fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write) -> io::Result<()> {
+    let labels: Vec<_> = (tree.labels.values().iter().chain([root]))
+        .map(|label| {
+            let [running, waiting] = colours(label);
+            let inlined = matches!(label.role, Role::Code { inlined: true, .. });
+            json!([
+                shorter_forms(&label.text),
+                label.binary,
+                u8::from(inlined),
+                running,
+                waiting
+            ])
+        })
+        .collect();
+    let unit = match profile.unit {
+        Unit::Samples => "sample",
+        Unit::Events => "event",
+        Unit::Nanoseconds => "ns",
+    };
+    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "offCpu": OFF_CPU });
+    let head = format!(
+        r#"{{"layout":{layout},"unit":"{unit}","labels":{},"nodes":["#,
+        json!(labels)
+    );
+    write!(out, r#"<metadata id="data">{}"#, Xml(&head))?;
+    for (path, depth) in tree.walk() {
+        let (node, comma) = (tree.node(path), if depth == 0 { "" } else { "," });
+        let label = tree.label_number(path).unwrap_or(labels.len() as u32 - 1);
+        write!(out, "{comma}[{depth},{label},{}", node.total)?;
+        if node.waiting > 0 || node.inferred > 0 {
+            write!(out, ",{},{}", node.waiting, node.inferred)?;
+        }
+        write!(out, "]")?;
+    }
+    writeln!(out, "]}}</metadata>")
+}
+
+/// A frame's colour, and its colour when all of its time is waiting. The shade follows the name, so
+/// that neighbours differ and a function looks the same everywhere.
+fn colours(label: &Label) -> [String; 2] {
+    let (running, waiting, paleness) = match label.role {
+        Role::Group => return [GROUP, GROUP].map(String::from),
+        Role::Remark => return [REMARK, REMARK].map(String::from),
+        Role::Wait => return [OFF_CPU, OFF_CPU].map(String::from),
+        Role::Code { kind, inlined } => {
+            let shade = (rustc_hash::FxBuildHasher.hash_one(&label.text) % 16) as u32;
+            let paleness = shade + if inlined { 40 } else { 0 };
+            match kind {
+                Kind::User => (USER, OFF_CPU, paleness),
+                Kind::Jit => (JIT, OFF_CPU, paleness),
+                Kind::Kernel => (KERNEL, "#8f9fdc", paleness),
+            }
+        }
+    };
+    [running, waiting].map(|colour| {
+        let [_, r, g, b] = u32::from_str_radix(&colour[1..], 16)
+            .unwrap_or(0)
+            .to_be_bytes();
+        let [r, g, b] = [r, g, b].map(|c| u32::from(c) + u32::from(255 - c) * paleness / 100);
+        format!("#{r:02x}{g:02x}{b:02x}")
+    })
+}

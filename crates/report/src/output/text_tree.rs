@@ -1,0 +1,180 @@
+//! The call tree as text, pruned to what can be read at a glance.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+
+use unicode_width::UnicodeWidthStr;
+
+use super::text::MIN_NAME;
+use crate::Style;
+use crate::intern::PathId;
+use crate::profile::{Kind, Profile};
+use crate::tree::{Role, Tree};
+use crate::words::{fit, percent};
+
+/// The smallest of these limits that keeps the tree within `COMFORTABLE_LINES` is used.
+const PERCENT_LIMITS: [f64; 5] = [1.0, 2.0, 3.0, 5.0, 10.0];
+const COMFORTABLE_LINES: usize = 60;
+/// Of a longer run of frames that each lead only to the next, just the two ends are shown.
+const RUN_HEAD: usize = 2;
+const RUN_TAIL: usize = 4;
+
+struct Line {
+    /// The node, or else the number of frames left out here.
+    node: Result<PathId, usize>,
+    branches: String,
+}
+
+pub(super) fn write(
+    profile: &Profile,
+    tree: &Tree,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let total = tree.node(Tree::ROOT).total;
+    let mut pruned = (0.0, Vec::new());
+    for limit in style
+        .percent_limit
+        .map_or(PERCENT_LIMITS.to_vec(), |limit| vec![limit])
+    {
+        let least = (total as f64 * limit / 100.0).ceil() as u64;
+        let lines = lines(tree, least, style.percent_limit.is_none());
+        if lines.is_empty() {
+            break;
+        }
+        pruned = (limit, lines);
+        if pruned.1.len() <= COMFORTABLE_LINES {
+            break;
+        }
+    }
+    let (limit, lines) = pruned;
+    if lines.is_empty() {
+        return Ok(());
+    }
+    writeln!(
+        out,
+        "\nCall tree down to {limit}% (see --percent-limit)\n   Total    Self"
+    )?;
+    for Line { node, branches } in lines {
+        let path = match node {
+            Ok(path) => path,
+            Err(count) => {
+                writeln!(out, "{:18}{branches}... {count} frames", "")?;
+                continue;
+            }
+        };
+        let (node, Some(label)) = (tree.node(path), tree.label(path)) else {
+            continue;
+        };
+        let own = if node.own == 0 {
+            String::new()
+        } else {
+            percent(node.own, total)
+        };
+        let start = format!("{:>8}{own:>8}  {branches}", percent(node.total, total));
+        let mut end = match label.role {
+            Role::Code { inlined: true, .. } => " (inlined)".to_owned(),
+            Role::Code {
+                kind: Kind::Kernel, ..
+            } => " [k]".to_owned(),
+            Role::Code {
+                kind: Kind::Jit, ..
+            } => " [jit]".to_owned(),
+            _ => String::new(),
+        };
+        if label.role == Role::Group {
+            end = format!(" ({})", profile.unit.phrase(node.total));
+        }
+        let room = style
+            .width
+            .unwrap_or(usize::MAX)
+            .saturating_sub(start.width() + end.len());
+        writeln!(out, "{start}{}{end}", fit(&label.text, room.max(MIN_NAME)))?;
+    }
+    Ok(())
+}
+
+/// A function's only callee stands right below it, so that indentation grows at branches alone.
+fn lines(tree: &Tree, least: u64, abridge: bool) -> Vec<Line> {
+    let shown_children = |path: PathId| {
+        let mut children = tree.node(path).children.clone();
+        children.retain(|&child| tree.node(child).total >= least);
+        children.sort_by_key(|&child| Reverse(tree.node(child).total));
+        children
+    };
+    let mut lines = Vec::new();
+    let roots = shown_children(Tree::ROOT).into_iter().rev();
+    let mut pending: Vec<_> = roots
+        .map(|path| (path, String::new(), String::new()))
+        .collect();
+    while let Some((first, branch, indent)) = pending.pop() {
+        let mut run = vec![first];
+        let mut children = shown_children(first);
+        while let [only] = children[..] {
+            run.push(only);
+            children = shown_children(only);
+        }
+        let mut nodes = if abridge {
+            abridged(tree, &run, least)
+        } else {
+            run.into_iter().map(Ok).collect()
+        }
+        .into_iter();
+        lines.extend(nodes.next().map(|node| Line {
+            node,
+            branches: branch,
+        }));
+        lines.extend(nodes.map(|node| Line {
+            node,
+            branches: indent.clone(),
+        }));
+        for (index, &child) in children.iter().rev().enumerate() {
+            let (branch, below) = if index == 0 {
+                ("└ ", "  ")
+            } else {
+                ("├ ", "│ ")
+            };
+            pending.push((
+                child,
+                format!("{indent}{branch}"),
+                format!("{indent}{below}"),
+            ));
+        }
+    }
+    lines
+}
+
+/// Keeps the ends of a run, and the frames in it that have time of their own or make a remark.
+fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize>> {
+    let role = |path| tree.label(path).map(|label| label.role);
+    let is_kernel = |path| {
+        matches!(
+            role(path),
+            Some(Role::Code {
+                kind: Kind::Kernel,
+                ..
+            })
+        )
+    };
+    // The user frames before a system call say more than the kernel's way to the scheduler.
+    let user_end = run
+        .iter()
+        .rposition(|&path| !is_kernel(path) && role(path) != Some(Role::Wait));
+    let near = |end: usize, index: usize| (index..index + RUN_TAIL).contains(&end);
+    let is_kept = |index: usize| {
+        let path = run[index];
+        index < RUN_HEAD
+            || near(run.len() - 1, index)
+            || user_end.is_some_and(|end| near(end, index))
+            || tree.node(path).own >= least.max(1)
+            || !matches!(role(path), Some(Role::Code { .. }))
+    };
+    let indices: Vec<usize> = (0..run.len()).collect();
+    let groups = indices.chunk_by(|&a, &b| is_kept(a) == is_kept(b));
+    groups
+        .flat_map(|group| match is_kept(group[0]) || group.len() <= 2 {
+            true => group.iter().map(|&index| Ok(run[index])).collect(),
+            false => vec![Err(group.len())],
+        })
+        .collect()
+}

@@ -1,0 +1,82 @@
+//! The table of waits, by kind and caller.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use super::text::{Table, write_rest, write_summary};
+use crate::Style;
+use crate::profile::{Entry, Frame, Profile, State, Totals};
+use crate::wait_kind::{WaitKind, bare, split};
+use crate::words::{duration, number};
+
+pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    write_summary(profile, style, out)?;
+    let mut groups = BTreeMap::<_, (Totals, BTreeSet<u32>)>::new();
+    for entry in &profile.entries {
+        if let State::Waiting(kind) = entry.state {
+            let (totals, threads) = groups
+                .entry((kind, blame(profile, entry, kind)))
+                .or_default();
+            *totals += entry.totals;
+            threads.insert(profile.threads[entry.thread as usize].tid);
+        }
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(_, (totals, _))| Reverse(totals.period));
+
+    let headings = [
+        "Count", "Total", "Maximum", "Average", "Threads", "Kind", "Caller", "Waits in",
+    ];
+    let mut table = Table::new(headings, 5);
+    let mut any_estimated = false;
+    for ((kind, (caller, call)), (totals, threads)) in groups.iter().take(style.rows) {
+        any_estimated |= totals.estimated;
+        let about = if totals.estimated { "~" } else { "" };
+        table.rows.push([
+            format!("{about}{}", number(totals.count)),
+            format!("{about}{}", duration(totals.period)),
+            duration(totals.longest),
+            duration(totals.period / totals.count.max(1)),
+            number(threads.len() as u64),
+            kind.name().to_owned(),
+            caller.clone(),
+            call.clone(),
+        ]);
+    }
+    writeln!(out)?;
+    table.write(style.width, out)?;
+    write_rest(groups.len(), style, out)?;
+    if any_estimated {
+        writeln!(
+            out,
+            "  ~ includes a share of short waits of which only some were sampled"
+        )?;
+    }
+    Ok(())
+}
+
+/// The first function outside the runtime libraries, and the runtime function that it called.
+fn blame(profile: &Profile, entry: &Entry, kind: WaitKind) -> (String, String) {
+    let code = &profile.code;
+    let frames: Vec<Frame> = profile.frames(entry.stack).collect();
+    let (_, runtime, program) = split(code, &frames);
+    let caller = program
+        .first()
+        .map(|&frame| code.label(frame))
+        .unwrap_or_else(|| {
+            let thread = &profile.threads[entry.thread as usize].name;
+            match (entry.cut(), frames.is_empty()) {
+                (_, true) => format!("[stack unknown] in {thread}"),
+                (Some(_), false) => format!("[stack cut] in {thread}"),
+                (None, false) => format!("[thread {thread}]"),
+            }
+        });
+    // A preempted thread asked for nothing.
+    let call = runtime.last().filter(|_| kind != WaitKind::Preempted);
+    (
+        caller,
+        call.map_or("", |frame| bare(&code.functions[frame.function].name))
+            .to_owned(),
+    )
+}

@@ -1,0 +1,230 @@
+//! The profile: each distinct stack once, with its names and totals.
+
+use std::ops::AddAssign;
+
+use prec_format::{StackEnd, StackNote};
+use prec_symbols::BuildId;
+
+use crate::View;
+use crate::intern::{Interner, PathId, Paths};
+use crate::wait_kind::WaitKind;
+
+/// The stacks of a recording, named and summed. All text in it is printable.
+#[derive(Debug)]
+pub struct Profile {
+    pub(crate) about: About,
+    pub(crate) view: View,
+    pub(crate) unit: Unit,
+    pub(crate) code: Code,
+    /// Paths of indices into `code.locations`, the root first.
+    pub(crate) stacks: Paths,
+    pub(crate) threads: Vec<Thread>,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) timeline: Option<Vec<Moment>>,
+    /// What is missing or doubtful, and how to mend it.
+    pub(crate) notes: Vec<String>,
+}
+
+/// Facts about the recording.
+#[derive(Debug, Default)]
+pub(crate) struct About {
+    pub(crate) command: Option<String>,
+    pub(crate) machine: Option<String>,
+    pub(crate) event: String,
+    /// The event's period is nanoseconds.
+    pub(crate) event_is_clock: bool,
+    /// The nanoseconds between samples of a busy thread, if that is fixed.
+    pub(crate) interval: Option<u64>,
+    /// The nanoseconds that the profile covers.
+    pub(crate) duration: u64,
+    /// When it began, in nanoseconds since 1970.
+    pub(crate) wall_clock: Option<u64>,
+    pub(crate) has_stacks: bool,
+}
+
+/// What weights count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unit {
+    Samples,
+    Events,
+    Nanoseconds,
+}
+
+/// The named code that stacks refer to.
+#[derive(Debug, Default)]
+pub(crate) struct Code {
+    pub(crate) binaries: Vec<Binary>,
+    pub(crate) functions: Interner<Function>,
+    pub(crate) files: Interner<String>,
+    pub(crate) locations: Vec<Location>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Binary {
+    pub(crate) path: String,
+    pub(crate) build_id: Option<BuildId>,
+    pub(crate) kind: Kind,
+}
+
+impl Binary {
+    pub(crate) fn name(&self) -> &str {
+        let path = self.path.strip_suffix(" (deleted)").unwrap_or(&self.path);
+        path.rsplit('/').next().unwrap_or(path)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    User,
+    Kernel,
+    Jit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Function {
+    /// For a function with no name, its binary and offset.
+    pub(crate) name: String,
+    pub(crate) is_named: bool,
+    pub(crate) binary: u32,
+}
+
+/// One address in one binary.
+#[derive(Debug, Default)]
+pub(crate) struct Location {
+    pub(crate) offset: u64,
+    /// The function that holds it, then those inlined there. Empty if no entry refers to it.
+    pub(crate) frames: Vec<Frame>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Frame {
+    pub(crate) function: u32,
+    pub(crate) inlined: bool,
+    /// An index into `Code::files`, and a line.
+    pub(crate) source: Option<(u32, u32)>,
+}
+
+/// A thread under one of its names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Thread {
+    pub(crate) pid: u32,
+    pub(crate) tid: u32,
+    pub(crate) name: String,
+    pub(crate) process: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum State {
+    Running,
+    /// Running, by the switch records, for longer than the samples account for.
+    NotSampled,
+    Waiting(WaitKind),
+}
+
+/// The samples of one thread with one stack.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub(crate) thread: u32,
+    pub(crate) stack: PathId,
+    pub(crate) state: State,
+    pub(crate) note: Option<StackNote>,
+    pub(crate) totals: Totals,
+    /// In the profile's unit.
+    pub(crate) weight: u64,
+}
+
+impl Entry {
+    /// Why the stack lacks its root.
+    pub(crate) fn cut(&self) -> Option<StackEnd> {
+        let end = self.note?.end;
+        (!matches!(end, StackEnd::Root | StackEnd::NoUserStack)).then_some(end)
+    }
+
+    pub(crate) fn is_inferred(&self) -> bool {
+        self.note.is_some_and(|note| note.inferred)
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Waiting(_))
+    }
+}
+
+/// Sums that saturate, since a file can claim any period.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Totals {
+    /// Samples, or waits.
+    pub(crate) count: u64,
+    pub(crate) period: u64,
+    pub(crate) longest: u64,
+    /// Some of the period is a share of waits of which only a few were sampled.
+    pub(crate) estimated: bool,
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.period = self.period.saturating_add(other.period);
+        self.longest = self.longest.max(other.longest);
+        self.estimated |= other.estimated;
+    }
+}
+
+/// Something that ended at `time`, in nanoseconds since the recording began.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Moment {
+    pub(crate) time: u64,
+    pub(crate) length: u64,
+    pub(crate) what: Happening,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Happening {
+    Sample { entry: u32 },
+    SwitchedOut { thread: u32, preempted: bool },
+}
+
+impl Profile {
+    /// The frames of a stack, the innermost first.
+    pub(crate) fn frames(&self, stack: PathId) -> impl Iterator<Item = Frame> {
+        let locations = self.stacks.backwards(stack);
+        locations.flat_map(|at| {
+            self.code.locations[at as usize]
+                .frames
+                .iter()
+                .rev()
+                .copied()
+        })
+    }
+
+    /// The sum of the weights of the entries that `keep` accepts.
+    pub(crate) fn weight_of(&self, keep: impl Fn(&Entry) -> bool) -> u64 {
+        let kept = self.entries.iter().filter(|entry| keep(entry));
+        kept.fold(0, |sum, entry| sum.saturating_add(entry.weight))
+    }
+
+    /// Whether no sample was kept.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+}
+
+impl Code {
+    pub(crate) fn binary_of(&self, function: u32) -> &Binary {
+        &self.binaries[self.functions[function].binary as usize]
+    }
+
+    /// A frame's function, with its source line if that is known.
+    pub(crate) fn label(&self, frame: Frame) -> String {
+        let name = &self.functions[frame.function].name;
+        match frame.source {
+            Some((file, line)) => {
+                let file = &self.files[file];
+                format!(
+                    "{name} ({}:{line})",
+                    file.rsplit('/').next().unwrap_or(file)
+                )
+            }
+            None => name.clone(),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Numbers and names as people read them.
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::profile::Unit;
+
+/// `1,234,567`.
+pub(crate) fn number(value: u64) -> String {
+    let mut text = value.to_string();
+    for at in (1..text.len()).rev().skip(2).step_by(3) {
+        text.insert(at, ',');
+    }
+    text
+}
+
+/// `1 thread`, `2 threads`.
+pub(crate) fn counted(value: u64, noun: &str) -> String {
+    let ending = match (value, noun.ends_with('s')) {
+        (1, _) => "",
+        (_, true) => "es",
+        (_, false) => "s",
+    };
+    format!("{} {noun}{ending}", number(value))
+}
+
+pub(crate) fn duration(nanoseconds: u64) -> String {
+    let value = nanoseconds as f64;
+    match nanoseconds {
+        ..1_000 => format!("{nanoseconds} ns"),
+        1_000..999_950 => format!("{:.1} us", value / 1e3),
+        999_950..999_950_000 => format!("{:.1} ms", value / 1e6),
+        _ => format!("{:.2} s", value / 1e9),
+    }
+}
+
+/// A share that reads `100.0%` only for the whole, and `0.0%` only for nothing.
+pub(crate) fn percent(part: u64, whole: u64) -> String {
+    let share = 100.0 * part as f64 / whole.max(1) as f64;
+    match share {
+        ..0.05 if part > 0 => "<0.1%".into(),
+        99.95.. if part < whole => "99.9%".into(),
+        _ => format!("{share:.1}%"),
+    }
+}
+
+impl Unit {
+    /// A weight for a column.
+    pub(crate) fn amount(self, weight: u64) -> String {
+        match self {
+            Self::Nanoseconds => duration(weight),
+            Self::Samples | Self::Events => number(weight),
+        }
+    }
+
+    /// A weight for a sentence.
+    pub(crate) fn phrase(self, weight: u64) -> String {
+        match self {
+            Self::Samples => counted(weight, "sample"),
+            Self::Events => counted(weight, "event"),
+            Self::Nanoseconds => duration(weight),
+        }
+    }
+}
+
+/// Ever shorter forms of a name: itself, without generic arguments (the deepest first), and then
+/// without all but the last two, or the last one, of its `::` parts.
+pub(crate) fn shorter_forms(name: &str) -> Vec<String> {
+    const DEEPEST_KEPT: usize = 2;
+    let mut forms = vec![name.to_owned()];
+    forms.extend(
+        (0..=DEEPEST_KEPT)
+            .rev()
+            .filter_map(|depth| without_generics(name, depth)),
+    );
+    let bare = forms[forms.len() - 1]
+        .replace("::<…>", "")
+        .replace("<…>", "");
+    // A closure is known by the function around it.
+    let starts = bare
+        .rmatch_indices("::")
+        .map(|(at, _)| at + 2)
+        .filter(|&at| !bare[at..].starts_with('{'));
+    let mut tails: Vec<_> = starts
+        .take(2)
+        .map(|at| bare[at..].replacen(">::", "::", 1))
+        .collect();
+    tails.push(bare);
+    forms.extend(tails.into_iter().rev());
+    forms.dedup();
+    forms
+}
+
+/// The longest form of a name that fits in `width` columns.
+pub(crate) fn fit(name: &str, width: usize) -> String {
+    if name.width() <= width {
+        return name.to_owned();
+    }
+    let mut forms = shorter_forms(name);
+    let shortest = forms.pop().unwrap_or_default();
+    forms
+        .into_iter()
+        .find(|form| form.width() <= width)
+        .unwrap_or_else(|| cut(&shortest, width))
+}
+
+/// The start of `text`, in at most `width` columns.
+pub(crate) fn cut(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
+    }
+    let mut room = width.saturating_sub(1);
+    let fits = |c: &char| {
+        room.checked_sub(c.width().unwrap_or(1))
+            .map(|left| room = left)
+            .is_some()
+    };
+    text.chars().take_while(fits).chain(['…']).collect()
+}
+
+/// Empties the brackets nested deeper than `kept`. Gives up if they do not pair, as in `operator<`.
+fn without_generics(name: &str, kept: usize) -> Option<String> {
+    // Rust's `<Type as Trait>::method` opens with what matters most.
+    let kept = kept + usize::from(name.starts_with('<'));
+    let mut short = String::new();
+    let (mut depth, mut previous) = (0usize, ' ');
+    for c in name.chars() {
+        if c == '>' && previous != '-' {
+            depth = depth.checked_sub(1)?;
+        }
+        if depth <= kept {
+            short.push(c);
+        }
+        if c == '<' {
+            depth += 1;
+            short.extend((depth == kept + 1).then_some('…'));
+        }
+        previous = c;
+    }
+    (depth == 0).then_some(short)
+}
+
+/// Breaks `text` into lines of at most `width` columns, all but the first indented.
+pub(crate) fn wrap(text: &str, indent: usize, width: usize) -> String {
+    let mut wrapped = String::new();
+    let mut column = 0;
+    for (index, word) in text.split(' ').enumerate() {
+        if column > indent && column + 1 + word.width() > width {
+            wrapped += &format!("\n{:indent$}", "");
+            column = indent;
+        } else if index > 0 {
+            wrapped.push(' ');
+            column += 1;
+        }
+        wrapped += word;
+        column += word.width();
+    }
+    wrapped
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn numbers_never_round_a_loss_away() {
+        assert_eq!(
+            [0, 999, 1000, 1234567].map(number),
+            ["0", "999", "1,000", "1,234,567"]
+        );
+        let shares = [0, 1, 50_000, 99_999, 100_000].map(|part| percent(part, 100_000));
+        assert_eq!(shares, ["0.0%", "<0.1%", "50.0%", "99.9%", "100.0%"]);
+        assert_eq!(
+            [999, 999_999, 1_500_000_000].map(duration),
+            ["999 ns", "1.0 ms", "1.50 s"]
+        );
+    }
+
+    #[test]
+    fn generic_arguments_go_before_the_function_name() {
+        let name = "std::map<std::pair<int, long>, char>::find";
+        assert_eq!(fit(name, 42), name);
+        assert_eq!(fit(name, 41), "std::map<std::pair<…>, char>::find");
+        assert_eq!(fit(name, 20), "std::map<…>::find");
+        assert_eq!(
+            [10, 8, 3].map(|width| fit(name, width)),
+            ["map::find", "find", "fi…"]
+        );
+        assert_eq!(fit("app::run::<u8>::{closure#0}", 16), "run::{closure#0}");
+        assert_eq!(
+            fit("<Vec<Option<u8>> as Drop>::drop", 24),
+            "<Vec<…> as Drop>::drop"
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn a_fitted_name_fits(name in "[a<>:é漢-]{0,60}", width in 1usize..40) {
+            prop_assert!(fit(&name, width).width() <= width);
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Each format, opened by a real reader.
+
+use std::process::Stdio;
+
+use prec_testkit::{Need, Run, Scratch, fixture, require};
+use serde_json::Value;
+
+use crate::made_up::{MadeUp, PID, WHOLE, two_threads};
+use crate::{Folded, PREC, prec};
+
+const HOSTILE: &[u8] = b"]]></script><script>x</script>&amp;\"';\x1b[2J\xff\0 9";
+const AS_TEXT: &str = r#"]]></script><script>x</script>&amp;"';\x1b[2J\xff\x00 9"#;
+
+fn hostile_names(dir: &Scratch) {
+    let mut file = MadeUp::new(dir, None);
+    file.name_thread(PID, b"a\n<b>;\x1b]0;x\x07");
+    file.run(PID, 0..1, &[&b"main"[..], HOSTILE], WHOLE);
+    file.run(PID, 1..4, &["main", "other"], WHOLE);
+    file.finish("<script>\x1b[31m\n");
+}
+
+fn pprof(dir: &Scratch, arguments: &str) -> String {
+    let mut go = dir.command("go");
+    go.env("GOTOOLCHAIN", "local").env("GOPROXY", "off");
+    go.args(["tool", "pprof"])
+        .args(arguments.split(' '))
+        .arg("out.pb.gz")
+        .run()
+        .success()
+        .stdout
+}
+
+/// What fixtures/report/browser.html saw in graph.svg.
+fn browse(dir: &Scratch, search: &str) -> Value {
+    std::fs::copy(fixture("report/browser.html"), dir.join("page.html")).unwrap();
+    let mut chromium = dir.command("chromium");
+    chromium.args([
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]);
+    chromium.args([
+        "--disable-background-networking",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]);
+    let page = chromium
+        .arg(format!(
+            "file://{}#{search}",
+            dir.join("page.html").display()
+        ))
+        .run()
+        .success()
+        .stdout;
+    let result = page
+        .split_once(r#"<pre id="result">"#)
+        .and_then(|(_, rest)| rest.split_once("</pre>"));
+    serde_json::from_str(result.expect(&page).0).expect(&page)
+}
+
+#[test]
+fn the_flame_graph_zooms_and_searches_in_chromium_and_names_stay_text() {
+    require!(Need::Tool("chromium"));
+    let dir = Scratch::new();
+    hostile_names(&dir);
+    prec(&dir, "report --symfs . -o graph.svg")
+        .success()
+        .says("Wrote graph.svg: 4 samples");
+    let seen = browse(&dir, "scr.pt");
+    let widths =
+        |step: &str| ["main", "other", AS_TEXT].map(|name| seen[step]["widths"][name].as_u64());
+    assert_eq!(
+        widths("start"),
+        [Some(1180), Some(885), Some(295)],
+        "{seen}"
+    );
+    assert_eq!(seen["start"]["scripts"], 1);
+    assert_eq!(seen["searched"]["matches"], 1);
+    assert_eq!(seen["searched"]["matched"], "Matched: 1 sample, 25.0%");
+    assert_eq!(widths("zoomed"), [Some(1180), None, Some(1180)]);
+    assert_eq!(seen["reset"], seen["start"]);
+}
+
+#[test]
+fn hostile_names_are_plain_in_every_format() {
+    let dir = Scratch::new();
+    hostile_names(&dir);
+    let thread = r"a\n<b>:\x1b]0:x\x07";
+    Folded::of(&dir, "--symfs .").assert_is(&[
+        (&format!("{thread};main;{}", AS_TEXT.replace(';', ":")), 1),
+        (&format!("{thread};main;other"), 3),
+    ]);
+    for format in ["text", "folded", "svg", "firefox"] {
+        let report = prec(&dir, &format!("report --symfs . --format {format}")).success();
+        let text = String::from_utf8(report.bytes).unwrap() + &report.stderr;
+        assert!(
+            !text.contains(|c: char| c.is_control() && c != '\n'),
+            "{text}"
+        );
+        assert!(format != "text" || text.contains(AS_TEXT), "{text}");
+    }
+    let json: Value =
+        serde_json::from_str(&prec(&dir, "report --symfs . --format firefox").stdout).unwrap();
+    assert!(
+        json["threads"][0]["stringArray"]
+            .as_array()
+            .unwrap()
+            .contains(&AS_TEXT.into())
+    );
+
+    require!(Need::Tool("go"));
+    prec(&dir, "report --symfs . -o out.pb.gz").success();
+    assert!(pprof(&dir, "-top").contains(AS_TEXT));
+}
+
+#[test]
+fn pprof_reads_the_same_totals_and_labels() {
+    require!(Need::Tool("go"));
+    let dir = Scratch::new();
+    two_threads(&dir);
+    prec(&dir, "report --symfs . -o out.pb.gz").success();
+    let top = pprof(&dir, "-top");
+    assert!(
+        top.contains("Type: wall") && top.contains("100% of 200ms total"),
+        "{top}"
+    );
+    let main: Vec<_> = top
+        .lines()
+        .find(|line| line.ends_with(" main"))
+        .unwrap()
+        .split_whitespace()
+        .collect();
+    assert_eq!((main[0], main[3]), ("0", "81ms"));
+    for (label, part) in [
+        ("thread=helper", "100ms"),
+        ("tid=^10$", "100ms"),
+        ("process=app", "200ms"),
+        ("wait=lock", "30ms"),
+        ("inferred=true", "6ms"),
+    ] {
+        let top = pprof(&dir, &format!("-top -tagfocus={label}"));
+        assert!(
+            top.contains(&format!("accounting for {part},")),
+            "{label}: {top}"
+        );
+    }
+    prec(&dir, "report --symfs . --view cpu -o out.pb.gz").success();
+    assert!(pprof(&dir, "-top -sample_index=samples").contains("100% of 42 total"));
+    assert!(pprof(&dir, "-top").contains("100% of 42ms total"));
+}
+
+#[test]
+fn firefox_gets_a_timeline_with_switches_for_each_thread() {
+    let dir = Scratch::new();
+    two_threads(&dir);
+    prec(&dir, "report --symfs . -o out.json.gz").success();
+    let json = dir
+        .command("gzip")
+        .args(["-dc", "out.json.gz"])
+        .run()
+        .success()
+        .stdout;
+    let json: Value = serde_json::from_str(&json).unwrap();
+    let numbers = |list: &Value| {
+        list.as_array()
+            .unwrap()
+            .iter()
+            .map(|n| n.as_f64().unwrap())
+            .collect::<Vec<_>>()
+    };
+    let [main, helper] = &json["threads"].as_array().unwrap()[..] else {
+        panic!("{json}")
+    };
+    assert_eq!([&main["name"], &helper["name"]], ["app", "helper"]);
+    for (thread, weight) in [(main, 90.0), (helper, 100.0)] {
+        assert_eq!(
+            numbers(&thread["samples"]["weight"]).iter().sum::<f64>(),
+            weight
+        );
+        assert_eq!(
+            numbers(&thread["samples"]["timeDeltas"])
+                .iter()
+                .sum::<f64>(),
+            100.0
+        );
+    }
+    let markers = &main["markers"];
+    assert_eq!(numbers(&markers["startTime"]), [30.0, 70.0, 80.0, 95.0]);
+    assert_eq!(numbers(&markers["endTime"]), [50.0, 80.0, 95.0, 100.0]);
+    let names: Vec<_> = numbers(&markers["name"])
+        .iter()
+        .map(|&n| &main["stringArray"][n as usize])
+        .collect();
+    assert_eq!(names, ["Blocked", "Blocked", "Preempted", "Blocked"]);
+}
+
+#[test]
+fn a_closed_pipe_is_a_quiet_exit() {
+    let dir = Scratch::new();
+    two_threads(&dir);
+    for format in ["text", "folded", "svg", "pprof", "firefox"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        // A process that another test has forked but not yet started holds the pipe open.
+        drop(reader);
+        prec_testkit::wait_until("the pipe is closed", || {
+            std::io::Write::write(&mut &writer, b"x").is_err()
+        });
+        let mut report = dir.command(PREC);
+        let output = report
+            .args(["report", "--format", format])
+            .stdout(writer)
+            .stderr(Stdio::piped())
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success() && output.stderr.is_empty(),
+            "{format}: {output:?}"
+        );
+    }
+}
+
+#[test]
+fn record_goes_straight_to_a_flame_graph() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    dir.compile("gcc", "report/shares.c", &["-O1", "-pthread"]);
+    prec(&dir, "record -o profile.svg -- ./shares").success();
+    let svg = std::fs::read_to_string(dir.join("profile.svg")).unwrap();
+    assert!(
+        svg.starts_with("<?xml") && svg.contains("<title>heavy ("),
+        "{svg}"
+    );
+}
