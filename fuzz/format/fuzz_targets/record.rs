@@ -42,6 +42,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             .decode(RawRecord::parse(order, &first).unwrap())
             .unwrap();
         codec.encode(&again, &mut second).unwrap();
-        assert_eq!(first, second);
+        // Padding can complete a record that was too short to interpret.
+        assert!(first == second || first.len() > raw.bytes.len());
     }
 });

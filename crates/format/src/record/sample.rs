@@ -220,8 +220,10 @@ impl<'a> Sample<'a> {
         (self.pid, self.tid) = cursor.task_if(has(Has::TID))?;
         self.time = cursor.u64_if(has(Has::TIME))?;
         self.addr = cursor.u64_if(has(Has::ADDR))?;
-        if has(Has::ID) {
-            self.id = cursor.u64()?;
+        let id = cursor.u64_if(has(Has::ID))?;
+        // Should the two differ, the first is the one that chose the event.
+        if !has(Has::IDENTIFIER) {
+            self.id = id;
         }
         self.stream_id = cursor.u64_if(has(Has::STREAM_ID))?;
         self.cpu = cursor.cpu_if(has(Has::CPU))?;

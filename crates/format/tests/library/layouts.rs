@@ -268,3 +268,20 @@ fn deferred_frames_join_the_samples_with_their_thread_and_cookie() {
     ];
     assert_eq!(ready, expected.map(|it| encode(&codec, &it)).concat());
 }
+
+#[test]
+fn of_two_ids_that_differ_the_identifier_counts() {
+    let codec = Codec::new(
+        ByteOrder::Little,
+        &[1, 2].map(|id| event("a", id, SampleType::ID)),
+    );
+    let bytes = record(RecordKind::SAMPLE, &words(&[2, 0, 0, 99]));
+    assert!(matches!(
+        decode(&codec, &bytes),
+        Record::Sample(Sample {
+            event: 1,
+            id: 2,
+            ..
+        })
+    ));
+}
