@@ -108,6 +108,9 @@ pub enum Warning {
     /// The file grew while it was being read.
     #[error("the file is still growing; what was added after it was opened was not read")]
     Growing,
+    /// The file is the head of a directory, whose other files hold the samples.
+    #[error("`perf record --threads` keeps the samples in other files; give their directory")]
+    PartOfDirectory,
     /// A header feature is cut off or points outside the file. Only the first is reported.
     #[error("the header features are cut off or damaged, starting with {0}")]
     MissingFeature(crate::Feature),

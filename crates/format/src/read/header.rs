@@ -4,7 +4,7 @@ use std::io::Read;
 
 use super::input::Source;
 use crate::layout::{Bitmap, EARLY_FEATURES_MAGIC, FileHeader, MAGIC, PIPE_HEADER_SIZE, Section};
-use crate::{Attr, ByteOrder, Event, Feature, Features, Malformed, ReadError, Warning, limits};
+use crate::{Attr, ByteOrder, Event, Features, Malformed, ReadError, Warning, limits};
 
 pub(super) struct Front {
     pub(super) is_pipe: bool,
@@ -156,16 +156,6 @@ impl Front {
             self.warnings.push(Warning::Unfinished);
         } else {
             self.read_table(source, features, data.end())?;
-        }
-        if self
-            .features
-            .number(Feature::DIR_FORMAT)
-            .is_some_and(|version| version != 0)
-        {
-            return Err(ReadError::Unsupported(
-                "`perf record --threads` spread this recording over several files; join them \
-                 with `perf inject -i DIRECTORY -o FILE`",
-            ));
         }
         Ok(())
     }

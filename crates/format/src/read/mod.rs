@@ -3,6 +3,7 @@
 mod header;
 mod inflate;
 mod input;
+mod parts;
 mod stream;
 
 use std::collections::VecDeque;
@@ -16,6 +17,7 @@ use crate::{
     Record, RecordKind as Kind, Warning, limits,
 };
 use input::{Input, Source};
+use parts::Parts;
 use stream::{Step, Stream};
 
 /// Records that come before the first of the kernel's are held back, up to this many.
@@ -27,6 +29,8 @@ const MAX_LEADING_RECORDS: usize = 1 << 18;
 /// that is delivered decodes without an error.
 pub struct Reader {
     stream: Stream,
+    /// Read once `stream` has ended.
+    parts: Parts,
     codec: Codec,
     features: Features,
     warnings: Vec<Warning>,
@@ -37,6 +41,7 @@ pub struct Reader {
     feature_bytes: u64,
     is_pipe: bool,
     is_verbatim: bool,
+    is_in_parts: bool,
     is_done: bool,
     /// An error that comes after the leading records.
     failure: Option<ReadError>,
@@ -47,15 +52,13 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Opens a file, or a directory in which perf left one named `data`.
+    /// Opens a file, or the directory that `perf record --threads` or `--kcore` writes.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
-        let inner = path.as_ref().join("data");
-        let path = if inner.is_file() {
-            &inner
-        } else {
-            path.as_ref()
-        };
-        Self::from_file(File::open(path)?)
+        let (path, inner) = (path.as_ref(), path.as_ref().join("data"));
+        if !inner.is_file() {
+            return Self::from_file(File::open(path)?);
+        }
+        Self::with_parts(Source::File(File::open(inner)?), Parts::open(path)?)
     }
 
     /// Reads a regular file from its start, or a pipe or device as a stream.
@@ -77,12 +80,17 @@ impl Reader {
         Self::new(Source::Memory(bytes))
     }
 
-    fn new(mut source: Source) -> Result<Self, ReadError> {
+    fn new(source: Source) -> Result<Self, ReadError> {
+        Self::with_parts(source, Parts::default())
+    }
+
+    fn with_parts(mut source: Source, parts: Parts) -> Result<Self, ReadError> {
         let front = header::read(&mut source)?;
         let mut reader = Self {
             size: source.size()?,
             stream: Stream::new(Input::new(source, front.data.offset, front.data.end())),
             codec: Codec::new(front.features.byte_order(), &front.events),
+            parts,
             features: front.features,
             warnings: front.warnings,
             leading: VecDeque::new(),
@@ -90,11 +98,15 @@ impl Reader {
             feature_bytes: 0,
             is_pipe: front.is_pipe,
             is_verbatim: false,
+            is_in_parts: false,
             is_done: false,
             failure: None,
             data_end: front.is_sized.then_some(front.data.end()),
             record_offset: 0,
         };
+        if reader.parts.is_empty() && reader.features.number(Feature::DIR_FORMAT) > Some(0) {
+            reader.warnings.push(Warning::PartOfDirectory);
+        }
         reader.failure = reader.read_leading().err();
         if reader.events().is_empty() {
             let none = Malformed::Invalid("the recording declares no event");
@@ -216,9 +228,9 @@ impl Reader {
             return Ok(None);
         }
         let start = out.len();
-        let result = self.stream.next(&self.codec, trim, out).and_then(|step| {
-            let Step::Record(offset) = step else {
-                return self.end(step).map(|()| None);
+        let result = self.read_next(trim, out).and_then(|offset| {
+            let Some(offset) = offset else {
+                return Ok(None);
             };
             self.record_offset = offset;
             let raw = self.parse(&out[start..])?;
@@ -238,6 +250,26 @@ impl Reader {
         result
     }
 
+    /// Appends the next record, and returns its offset.
+    fn read_next(&mut self, trim: bool, out: &mut Vec<u8>) -> Result<Option<u64>, ReadError> {
+        if !self.is_in_parts {
+            let start = out.len();
+            match self.stream.next(&self.codec, trim, out)? {
+                Step::Record(offset) => return Ok(Some(offset)),
+                step => self.end(step)?,
+            }
+            out.truncate(start);
+            self.is_in_parts = true;
+        }
+        match self.parts.next(&self.codec, trim, out)? {
+            Step::Record(offset) => return Ok(Some(offset)),
+            Step::Cut(offset) => self.warnings.push(Warning::Truncated { offset }),
+            Step::End => {}
+        }
+        Ok(None)
+    }
+
+    /// Judges how the main file's records ended.
     fn end(&mut self, step: Step) -> Result<(), ReadError> {
         let input = &self.stream.input;
         let size_now = input.source.size()?;
@@ -297,8 +329,8 @@ impl Reader {
             if kind == Kind::ATTR {
                 self.is_done = true;
                 return Err(ReadError::Unsupported(
-                    "this stream declares an event after its records began; convert it with \
-                     `perf inject -i - -o FILE`",
+                    "this stream declares an event after its records have begun; have perf write \
+                     a file instead of a pipe",
                 ));
             }
         }
@@ -337,12 +369,12 @@ impl Reader {
 
     /// How far into the input reading has come, in bytes.
     pub fn position(&self) -> u64 {
-        self.stream.input.offset()
+        self.stream.input.offset() + self.parts.position
     }
 
     /// The size of the input, unless it is a stream.
     pub fn size(&self) -> Option<u64> {
-        self.size
+        Some(self.size?.saturating_add(self.parts.size))
     }
 
     /// The offset of the record last delivered, or of the compressed record that held its end.
