@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::arch::{Arch, Reg};
-use crate::cfi::Description;
+use crate::cfi::{Description, Detail};
 use crate::go;
 use crate::module::{ElfAddress, Module};
 use crate::row::{Row, Rule};
@@ -58,13 +58,13 @@ impl From<Row> for Guess {
 }
 
 /// `address` is that of an interrupted instruction if `exact`, or else the last byte of a call.
-pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool) -> Plan {
-    let mut description = module.eh_frame(address);
+pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool, detail: Detail) -> Plan {
+    let mut description = module.eh_frame(address, detail);
     if description.is_none() {
         if let Some(plan) = go::plan(module, address, exact) {
             return plan;
         }
-        description = module.debug_frame(address);
+        description = module.debug_frame(address, detail);
     }
     let arm = module.arch() == Arch::Aarch64;
     description.take_if(|found| arm && is_arm_resolver(module, found));
@@ -86,7 +86,7 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool) -> Plan {
     if let Some(row) = idioms::signal_return(&text, pc, exact).or_else(thunk) {
         return Plan::Row(row);
     }
-    if !exact && starts_coroutine_root(module, &text, pc) {
+    if !exact && idioms::ends_coroutine(&text, pc) {
         return Plan::CoroutineRoot;
     }
     let clone = idioms::after_clone(&text, address.0, exact);
@@ -106,24 +106,10 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool) -> Plan {
 /// registers that the PLT has pushed, and says so from the second instruction on.
 fn is_arm_resolver(module: &Module, description: &Description) -> bool {
     let second = ElfAddress(description.function.start.0.wrapping_add(4));
-    let row = module.eh_frame(second).and_then(|found| found.row);
+    let row = module
+        .eh_frame(second, Detail::Brief)
+        .and_then(|found| found.row);
     row.is_some_and(|row| !row.interrupts && row.return_address == Rule::At(8))
-}
-
-fn starts_coroutine_root(module: &Module, text: &Text, pc: u64) -> bool {
-    let starts_root = |next: Description| {
-        let root = next
-            .row
-            .is_some_and(|row| row.return_address == Rule::Undefined);
-        root && next.function.start.0 == pc && text.call_before(pc, |_| true).is_none()
-    };
-    match text.arch {
-        // There glibc marks the function as a root, but does not cover the byte before it.
-        Arch::Aarch64 if pc != module.layout.entry.0 => {
-            module.eh_frame(ElfAddress(pc)).is_some_and(starts_root)
-        }
-        _ => idioms::ends_coroutine(text, pc),
-    }
 }
 
 fn from_table(module: &Module, description: Description) -> Plan {
@@ -191,8 +177,8 @@ pub(crate) struct Repair {
 pub(crate) fn repair(module: &Module, address: ElfAddress, exact: bool) -> Repair {
     let describe = |address| {
         module
-            .eh_frame(address)
-            .or_else(|| module.debug_frame(address))
+            .eh_frame(address, Detail::Brief)
+            .or_else(|| module.debug_frame(address, Detail::Brief))
     };
     let Some(text) = module.text(address) else {
         return Repair::default();

@@ -12,6 +12,15 @@ pub struct Window<'a> {
 }
 
 impl Window<'_> {
+    /// Starts loading the first bytes into the CPU's cache all at once. A walk would wait for each
+    /// line in turn, since every frame's place depends on the one before.
+    pub(crate) fn prefetch(&self) {
+        const CACHE_LINE: usize = 64;
+        /// On the stacks of cc1plus, more lines cost more than they save.
+        const LINES: usize = 32;
+        let lines = self.bytes.iter().step_by(CACHE_LINE).take(LINES);
+        std::hint::black_box(lines.fold(0, |all, byte| all | byte));
+    }
     /// The little-endian number of `size` bytes, at most 8, at `address`.
     #[inline(always)]
     pub(crate) fn read(&self, address: u64, size: u8) -> Option<u64> {

@@ -24,6 +24,14 @@ pub(crate) struct Description {
     pub(crate) row: Option<Row>,
 }
 
+/// Which registers a row has rules for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    /// Only pc, sp and fp, which is quicker. A row that needs more is given as malformed.
+    Brief,
+    Full,
+}
+
 pub(crate) enum Contents {
     InImage(Range<usize>),
     Inflated(Box<[u8]>),
@@ -117,7 +125,12 @@ impl Table {
         list
     }
 
-    pub(crate) fn describe(&self, image: &[u8], address: ElfAddress) -> Option<Description> {
+    pub(crate) fn describe(
+        &self,
+        image: &[u8],
+        address: ElfAddress,
+        detail: Detail,
+    ) -> Option<Description> {
         let offset = match &self.index {
             Index::Header(header) => header.search(image, address)?,
             Index::Built(list) => {
@@ -125,7 +138,8 @@ impl Table {
                 list[after.checked_sub(1)?].1
             }
         };
-        with_section!(self, image, |section| self.read(&section, offset, address))
+        with_section!(self, image, |section| self
+            .read(&section, offset, address, detail))
     }
 
     fn read<'a, S: UnwindSection<Slice<'a>>>(
@@ -133,13 +147,18 @@ impl Table {
         section: &S,
         offset: usize,
         address: ElfAddress,
+        detail: Detail,
     ) -> Option<Description> {
         let bases = self.bases();
         let fde = section.fde_from_offset(&bases, offset.into(), S::cie_from_offset);
         let fde = fde.ok().filter(|fde| fde.contains(address.0))?;
+        let run = match detail {
+            Detail::Brief => program::run::<{ program::BRIEF }, S>,
+            Detail::Full => program::run::<{ program::ALL }, S>,
+        };
         Some(Description {
             function: ElfAddress(fde.initial_address())..ElfAddress(fde.end_address()),
-            row: program::run(self.arch, section, &bases, &fde, address),
+            row: run(self.arch, section, &bases, &fde, address),
         })
     }
 }

@@ -15,8 +15,11 @@ use crate::row::{Cfa, Row, Rule};
 
 /// Compilers nest `DW_CFA_remember_state` one deep.
 const MAX_REMEMBERED: usize = 16;
-/// The general registers and the return address column of the largest architecture.
-const COLUMNS: usize = 33;
+/// Columns for every general register and the return address, on the largest architecture.
+pub(super) const ALL: usize = 33;
+/// Columns for just sp, fp and the return address. Long functions copy their state at each
+/// epilogue, and this much fits in a cache line.
+pub(super) const BRIEF: usize = 3;
 
 /// A [`Rule`] that is cheap to copy. An expression is its offset and length in the section.
 #[derive(Clone, Copy)]
@@ -31,7 +34,7 @@ enum Column {
 }
 
 #[derive(Clone, Copy)]
-struct State {
+struct State<const COLUMNS: usize> {
     cfa_register: Option<Reg>,
     cfa_offset: i32,
     cfa_expression: Option<(u32, u16)>,
@@ -40,16 +43,16 @@ struct State {
     columns: [Column; COLUMNS],
 }
 
-struct Program {
+struct Program<const COLUMNS: usize> {
     arch: Arch,
     data_alignment: i64,
-    state: State,
+    state: State<COLUMNS>,
     initial: [Column; COLUMNS],
-    remembered: Vec<State>,
+    remembered: Vec<State<COLUMNS>>,
 }
 
 /// The row for `address`, or `None` if the instructions are malformed.
-pub(super) fn run<'a, S: UnwindSection<Slice<'a>>>(
+pub(super) fn run<'a, const COLUMNS: usize, S: UnwindSection<Slice<'a>>>(
     arch: Arch,
     section: &S,
     bases: &BaseAddresses,
@@ -57,7 +60,7 @@ pub(super) fn run<'a, S: UnwindSection<Slice<'a>>>(
     address: ElfAddress,
 ) -> Option<Row> {
     let cie = fde.cie();
-    let mut program = Program::new(arch, cie.data_alignment_factor());
+    let mut program = Program::<COLUMNS>::new(arch, cie.data_alignment_factor());
     let mut instructions = cie.instructions(section, bases);
     while let Some(instruction) = instructions.next().ok()? {
         program.execute(instruction)?;
@@ -98,7 +101,7 @@ fn span(expression: UnwindExpression<usize>) -> Option<(u32, u16)> {
     Some((offset, expression.length.try_into().ok()?))
 }
 
-impl Program {
+impl<const COLUMNS: usize> Program<COLUMNS> {
     fn new(arch: Arch, data_alignment: i64) -> Self {
         let columns = [Column::Same; COLUMNS];
         Self {
@@ -120,6 +123,19 @@ impl Program {
     fn register(&self, register: gimli::Register) -> Option<Reg> {
         let number = Reg::try_from(register.0).ok()?;
         (number <= self.arch.pc()).then_some(number)
+    }
+
+    /// The index of the column that follows a register, if one does.
+    fn column(&self, number: Reg) -> Option<usize> {
+        let arch = self.arch;
+        match COLUMNS {
+            BRIEF => Self::brief(arch).iter().position(|&other| other == number),
+            _ => (number <= arch.pc()).then_some(number.into()),
+        }
+    }
+
+    fn brief(arch: Arch) -> [Reg; BRIEF] {
+        [arch.sp(), arch.fp(), arch.link().unwrap_or(arch.pc())]
     }
 
     fn factored(&self, offset: impl TryInto<i64>) -> Option<i32> {
@@ -216,14 +232,22 @@ impl Program {
                 (register, Column::IsExpression(offset, length))
             }
             Instruction::Restore { register } => {
-                let initial = self.initial.get(usize::from(register.0));
-                (register, initial.copied().unwrap_or(Column::Same))
+                let index = self
+                    .register(register)
+                    .and_then(|number| self.column(number));
+                (
+                    register,
+                    index.map_or(Column::Same, |index| self.initial[index]),
+                )
             }
             // Signed return addresses need no state: the signature is stripped from all.
             _ => return Some(()),
         };
-        if let Some(number) = self.register(register) {
-            self.state.columns[usize::from(number)] = column;
+        if let Some(index) = self
+            .register(register)
+            .and_then(|number| self.column(number))
+        {
+            self.state.columns[index] = column;
         }
         Some(())
     }
@@ -246,7 +270,7 @@ impl Program {
                 && depth <= state.deepest
         };
         let rule = |number: Reg| {
-            Some(match state.columns[usize::from(number)] {
+            Some(match state.columns[self.column(number)?] {
                 Column::Same => Rule::In(number),
                 Column::At(offset) if popped(offset) && number != self.arch.pc() => {
                     Rule::In(number)
@@ -259,10 +283,15 @@ impl Program {
                 Column::IsExpression(at, length) => Rule::IsExpression(expression(at, length)?),
             })
         };
-        let mut saved = Vec::with_capacity(8);
-        for number in 0..self.arch.registers() {
+        let mut saved = Vec::new();
+        for (index, column) in state.columns.iter().enumerate() {
+            let number = match COLUMNS {
+                BRIEF => Self::brief(self.arch)[index],
+                _ => index as Reg,
+            };
             if number != return_column
-                && !matches!(state.columns[usize::from(number)], Column::Same)
+                && number != self.arch.pc()
+                && !matches!(column, Column::Same)
             {
                 saved.extend(Some((number, rule(number)?)).filter(|(_, r)| *r != Rule::In(number)));
             }

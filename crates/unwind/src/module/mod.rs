@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::arch::Arch;
-use crate::cfi::{self, Description};
+use crate::cfi::{self, Description, Detail};
 use crate::go;
 use crate::trace::Text;
 pub(crate) use layout::Layout;
@@ -104,18 +104,18 @@ impl Module {
     }
 
     /// What `.eh_frame` says about `address`.
-    pub(crate) fn eh_frame(&self, address: ElfAddress) -> Option<Description> {
+    pub(crate) fn eh_frame(&self, address: ElfAddress, detail: Detail) -> Option<Description> {
         let find = || sections::eh_frame(self.bytes(), &self.layout);
         let table = self.eh_frame.get_or_init(find).as_ref()?;
-        table.describe(self.bytes(), address)
+        table.describe(self.bytes(), address, detail)
     }
 
     /// What `.debug_frame` says about `address`, here or in the debug file.
-    pub(crate) fn debug_frame(&self, address: ElfAddress) -> Option<Description> {
+    pub(crate) fn debug_frame(&self, address: ElfAddress, detail: Detail) -> Option<Description> {
         let find = || sections::debug_frame(self.bytes(), self.arch());
         let table = self.debug_frame.get_or_init(find).as_ref();
-        let own = table.and_then(|table| table.describe(self.bytes(), address));
-        own.or_else(|| self.debug_file()?.debug_frame(address))
+        let own = table.and_then(|table| table.describe(self.bytes(), address, detail));
+        own.or_else(|| self.debug_file()?.debug_frame(address, detail))
     }
 
     /// The executable segment that holds `address`.

@@ -90,7 +90,12 @@ pub(crate) fn ends_coroutine(text: &Text, pc: u64) -> bool {
         }
         // glibc: `lea (%esp,%ebx,4), %esp`, which drops the function's arguments.
         Arch::X86 => code.starts_with(b"\x8d\x24\x9c"),
-        Arch::Aarch64 => false,
+        // glibc: `mov x0, x19; cbnz x0, setcontext`, perhaps after `bti c`.
+        Arch::Aarch64 => {
+            let code = code.strip_prefix(b"\x5f\x24\x03\xd5").unwrap_or(code);
+            let matches = matches!(code, [0xe0, 0x03, 0x13, 0xaa, _, _, _, 0xb5, ..]);
+            matches && text.call_before(pc, |_| true).is_none()
+        }
     }
 }
 

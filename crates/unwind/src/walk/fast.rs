@@ -4,6 +4,8 @@ use super::regions::Keys;
 use super::steps::{Base, Step};
 use super::{Stop, Walker};
 use crate::arch::Arch;
+use crate::cfi::Detail;
+use crate::plan::{self, Plan};
 
 impl Walker<'_> {
     /// Takes as many compact steps as it can, and leaves whatever is unusual to the general path.
@@ -102,10 +104,11 @@ impl Walker<'_> {
         let Some((module, address)) = self.regions.locate(address) else {
             return Step::default();
         };
-        let plan = crate::plan::make(module, address, key & 1 != 0);
+        let plan = plan::make(module, address, key & 1 != 0, Detail::Brief);
         let step = Step::of(&plan, module.arch());
         self.caches.steps.insert(key, step);
-        if step.base == Base::Other {
+        // Tracing is costly, and gives the same plan at any detail.
+        if matches!(plan, Plan::Guesses(_)) {
             self.caches.plans.get(key, || plan);
         }
         step

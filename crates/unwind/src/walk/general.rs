@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::arch::Arch;
+use crate::cfi::Detail;
 use crate::plan::{self, Plan, Repair};
 use crate::registers::Registers;
 use crate::row::{Fault, Row};
@@ -27,24 +28,32 @@ pub(super) struct Caller {
 
 impl Walker<'_> {
     pub(super) fn step(&mut self) -> Result<(), Stop> {
-        let (address, exact) = (self.address, self.exact);
-        let region = self.regions.find(address);
-        let region = region.ok_or(Stop::Unmapped { address })?;
-        let caller = match (region.locate(address), &region.content) {
-            (Some((module, at)), _) => {
-                let key = region.keys.key(address, exact);
-                let plan = self.caches.plans.get(key, || plan::make(module, at, exact));
-                self.by_plan(&plan)?
-            }
-            (None, Content::Jit) => self.out_of_jit_code()?,
-            (None, Content::Elf(_)) => return Err(Stop::NoUnwindInfo),
-            (None, Content::Missing) => return Err(Stop::NoBinary),
+        let caller = match self.plan_at(self.address, self.exact)? {
+            Some(plan) => self.by_plan(&plan)?,
+            None => self.out_of_jit_code()?,
         };
         self.check_progress(&caller)?;
         self.push(caller.address)?;
         self.inferred |= caller.inferred;
         (self.registers, self.exact) = (caller.registers, caller.exact);
         Ok(())
+    }
+
+    /// `None` in JIT code.
+    pub(super) fn plan_at(&mut self, address: u64, exact: bool) -> Result<Option<Arc<Plan>>, Stop> {
+        let region = self.regions.find(address);
+        let region = region.ok_or(Stop::Unmapped { address })?;
+        match (region.locate(address), &region.content) {
+            (Some((module, at)), _) => {
+                let make = || plan::make(module, at, exact, Detail::Full);
+                Ok(Some(
+                    self.caches.plans.get(region.keys.key(address, exact), make),
+                ))
+            }
+            (None, Content::Jit) => Ok(None),
+            (None, Content::Elf(_)) => Err(Stop::NoUnwindInfo),
+            (None, Content::Missing) => Err(Stop::NoBinary),
+        }
     }
 
     pub(super) fn push(&mut self, address: u64) -> Result<(), Stop> {

@@ -7,7 +7,7 @@ use super::infer::Before;
 use super::{Stop, Walker};
 use crate::go::{Site, Switch};
 use crate::module::ElfAddress;
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::row::Fault;
 use crate::trace::forward;
 
@@ -76,11 +76,7 @@ impl<'a> Walker<'a> {
     fn finish_with(&mut self, chain: &[u64], fp: u64) -> Result<Infallible, Stop> {
         for pc in chain {
             let address = pc.wrapping_sub(1);
-            let region = self.regions.find(address);
-            let region = region.ok_or(Stop::Unmapped { address })?;
-            let (module, at) = region.locate(address).ok_or(Stop::NoUnwindInfo)?;
-            let key = region.keys.key(address, false);
-            let plan = self.caches.plans.get(key, || plan::make(module, at, false));
+            let plan = self.plan_at(address, false)?.ok_or(Stop::NoUnwindInfo)?;
             self.push(address)?;
             self.inferred = true;
             match *plan {

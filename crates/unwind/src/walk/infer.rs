@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
+use crate::cfi::Detail;
 use crate::module::ElfAddress;
 use crate::plan::{Doubt, Guess};
 use crate::registers::Registers;
@@ -96,7 +97,7 @@ impl Walker<'_> {
             return false;
         };
         let located = self.regions.locate(target);
-        located.is_some_and(|(module, at)| module.eh_frame(at).is_some())
+        located.is_some_and(|(module, at)| module.eh_frame(at, Detail::Brief).is_some())
     }
 
     /// Whether the call at `address` leads to code shortly before the last frame's.

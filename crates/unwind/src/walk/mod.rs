@@ -121,6 +121,7 @@ impl Unwinder {
         max_frames: usize,
         frames: &mut Vec<u64>,
     ) -> Walk {
+        stack.dump.prefetch();
         let first = frames.len();
         let mut attempt = |fast| {
             frames.truncate(first);

@@ -19,7 +19,7 @@ fn ptrace(request: libc::c_uint, tid: i32, data: usize) -> bool {
 
 impl Ptrace {
     /// Starts it, stopped before the first instruction of the dynamic loader.
-    #[expect(clippy::zombie_processes, reason = "`wait` reaps it")]
+
     pub fn start(mut command: Command) -> Self {
         let trace_me = || match ptrace(libc::PTRACE_TRACEME, 0, 0) {
             true => Ok(()),
@@ -74,10 +74,8 @@ impl Debugger for Ptrace {
 fn wait(tid: i32) -> Event {
     let mut status = 0;
     // SAFETY: `status` outlives the call.
-    assert_eq!(
-        unsafe { libc::waitpid(tid, &mut status, libc::__WALL) },
-        tid
-    );
+    let stopped = unsafe { libc::waitpid(tid, &mut status, libc::__WALL) };
+    assert_eq!(stopped, tid);
     if !libc::WIFSTOPPED(status) {
         assert_eq!(status, 0, "the program failed");
         return Event::Exited;
