@@ -1,6 +1,6 @@
 //! Between bytes and [`Record`]s, for one list of events.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use crate::raw::{Header, append_record};
 use crate::record::{kernel, tool};
@@ -17,7 +17,8 @@ use crate::{
 pub struct Codec {
     order: ByteOrder,
     events: Vec<Event>,
-    by_id: FxHashMap<u64, usize>,
+    /// Not hashed, since a file could choose ids that collide.
+    by_id: BTreeMap<u64, usize>,
     /// Where a sample's id is, from its start, if ids are needed to tell events apart.
     sample_id_at: Option<usize>,
     /// Where a trailer's id is, from the record's end.
@@ -44,7 +45,7 @@ impl Codec {
         let mut codec = Self {
             order,
             events: Vec::new(),
-            by_id: FxHashMap::default(),
+            by_id: BTreeMap::new(),
             sample_id_at: None,
             trailer_id_at: None,
         };

@@ -101,8 +101,12 @@ impl RecordKind {
         matches!(self, Self::COMPRESSED | Self::COMPRESSED2)
     }
 
-    pub(crate) fn has_payload(self) -> bool {
-        matches!(self, Self::AUXTRACE | Self::TRACING_DATA)
+    /// Records with a payload, and those of a pipe's header, are never inside compressed ones.
+    pub(crate) fn stands_alone(self) -> bool {
+        matches!(
+            self,
+            Self::AUXTRACE | Self::TRACING_DATA | Self::ATTR | Self::FEATURE
+        )
     }
 }
 

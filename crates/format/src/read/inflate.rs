@@ -60,7 +60,7 @@ impl Inflater {
         loop {
             let plain = &self.plain[self.start..self.filled];
             if let Some(header) = Header::parse(self.order, plain) {
-                if header.kind.is_compressed() || header.kind.has_payload() {
+                if header.kind.is_compressed() || header.kind.stands_alone() {
                     return Err(Malformed::Invalid(
                         "a compressed record holds one that must stand on its own",
                     ));

@@ -23,6 +23,10 @@ use stream::{Step, Stream};
 /// Records that come before the first of the kernel's are held back, up to this many.
 const MAX_LEADING_RECORDS: usize = 1 << 18;
 
+/// Build id records may come compressed, so only so many are also kept as a feature. It is more
+/// than the leading records can hold, and the later ones are delivered anyway.
+const MAX_BUILD_ID_BYTES: usize = 2 * limits::EVENTS as usize;
+
 /// Reads a recording in either mode and byte order, compressed or not.
 ///
 /// Records come in file order; a [`Sorter`](crate::Sorter) puts them in time order. Every record
@@ -126,7 +130,8 @@ impl Reader {
             };
             let raw = self.parse(&record)?;
             self.learn_event(raw)?;
-            if !is_header(kind) {
+            // These have limits of their own, and the events are not known without them.
+            if !kind.stands_alone() || kind == Kind::AUXTRACE {
                 held += record.len() as u64;
             }
             self.leading.push_back((self.record_offset, record));
@@ -141,7 +146,7 @@ impl Reader {
         let (order, offset) = (self.byte_order(), self.record_offset);
         if matches!(raw.kind, Kind::ATTR | Kind::EVENT_TYPE) {
             // Naming by type walks all events, so it is charged for each.
-            self.event_bytes += (raw.bytes.len() + self.events().len() / 256) as u64;
+            self.event_bytes += (raw.bytes.len() + self.events().len() / 16) as u64;
             limits::check("attrs and ids", self.event_bytes, limits::EVENTS, offset)?;
         }
         if raw.kind == Kind::ATTR {
@@ -198,8 +203,11 @@ impl Reader {
             limits::FEATURES,
             offset,
         )?;
+        let build_id_bytes = self.features.get(Feature::BUILD_ID).map_or(0, <[u8]>::len);
         match record {
-            Record::BuildId(entry) => self.features.add_build_id(&entry),
+            Record::BuildId(entry) if build_id_bytes < MAX_BUILD_ID_BYTES => {
+                self.features.add_build_id(&entry);
+            }
             Record::Other(other) if raw.kind == Kind::TRACING_DATA => {
                 self.features
                     .set(Feature::TRACING_DATA, other.payload.to_vec());

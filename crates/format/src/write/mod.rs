@@ -143,7 +143,7 @@ impl Writer {
                 return Err(Malformed::Invalid("records must be inflated before writing").into());
             }
             match &mut self.deflater {
-                Some(deflater) if !raw.kind.has_payload() => {
+                Some(deflater) if !raw.kind.stands_alone() => {
                     deflater.push(raw.bytes, &mut self.buffer)?
                 }
                 _ => self.write_uncompressed(raw)?,
