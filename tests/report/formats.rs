@@ -233,3 +233,32 @@ fn record_goes_straight_to_a_flame_graph() {
         "{svg}"
     );
 }
+
+#[test]
+fn a_corrupt_recording_gives_a_report_or_an_error() {
+    let dir = Scratch::new();
+    two_threads(&dir);
+    let whole = std::fs::read(dir.join("perf.data")).unwrap();
+    let mut reported = 0;
+    // A stride prime to the record sizes comes to every field in turn.
+    for (round, at) in (104..whole.len() - 8).step_by(8 * 7).enumerate() {
+        let mut bytes = whole.clone();
+        bytes[at..at + 8].copy_from_slice(&[u64::MAX, 0, 1 << 63][round % 3].to_ne_bytes());
+        dir.write("perf.data", bytes);
+        let how = [
+            "",
+            "--view waits",
+            "--format svg --from 0.01",
+            "--format pprof",
+            "--format firefox",
+        ][round % 5];
+        let outcome = prec(&dir, &format!("report --symfs . {how}"));
+        assert!(
+            matches!(outcome.status.code(), Some(0 | 1)),
+            "{at} {how}: {}",
+            outcome.stderr
+        );
+        reported += usize::from(outcome.status.success());
+    }
+    assert!(reported > 40, "{reported}");
+}

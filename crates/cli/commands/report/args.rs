@@ -125,6 +125,13 @@ impl Args {
             .filter(|path| *path != Path::new("-"))
     }
 
+    /// Whether the output is text only because its extension names no format.
+    pub(super) fn has_unknown_extension(&self) -> bool {
+        let is_unknown =
+            |path: &Path| path.extension().is_some() && Format::of_path(path).is_none();
+        self.format.is_none() && self.output_file().is_some_and(is_unknown)
+    }
+
     pub(super) fn format(&self) -> anyhow::Result<Format> {
         let by_name = self.output_file().and_then(Format::of_path);
         let format = match self.format {

@@ -67,6 +67,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             .iter()
             .for_each(|note| say(&format!("Note: {note}")));
     }
+    if args.has_unknown_extension() {
+        say("Note: The file is text, since its extension names no format (see --format).");
+    }
     for (server, why) in servers.iter().flat_map(Debuginfod::failures) {
         say(&format!(
             "Note: The debuginfod server {server} was given up on: {why}"

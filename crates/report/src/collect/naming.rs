@@ -99,8 +99,6 @@ impl Namer<'_> {
     /// Binaries are independent and their DWARF is slow, so each core takes the next one.
     fn look_up(&self, batches: &mut [Batch]) -> Result<(), KernelMissing> {
         const MAX_WORKERS: usize = 8;
-        /// addr2line recurses into nested inlined functions, as deep as a file claims they go.
-        const STACK_SIZE: usize = 64 << 20;
         let is_file =
             |batch: &&mut Batch| matches!(self.sites.source(batch.source), Source::File { .. });
         let (mut files, others): (Vec<_>, Vec<_>) = batches.iter_mut().partition(is_file);
@@ -115,7 +113,6 @@ impl Namer<'_> {
         std::thread::scope(|scope| {
             let spawn = |_: &usize| {
                 std::thread::Builder::new()
-                    .stack_size(STACK_SIZE)
                     .spawn_scoped(scope, work)
                     .is_ok()
             };

@@ -20,6 +20,8 @@ const HEADER: usize = 92;
 const ROW: usize = 17;
 /// The advance of the 12-pixel monospace font.
 const CHARACTER: f64 = 7.23;
+/// No window has room for a longer form of a name.
+const WIDEST_LABEL: usize = 250;
 const MIN_WIDTH: f64 = 0.5;
 
 const USER: &str = "#f6b565";
@@ -182,14 +184,10 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
     let labels: Vec<_> = (tree.labels.values().iter().chain([root]))
         .map(|label| {
             let [running, waiting] = colours(label);
+            let mut forms = shorter_forms(&label.text);
+            forms.retain(|form| form.len() <= WIDEST_LABEL || *form == label.text);
             let inlined = matches!(label.role, Role::Code { inlined: true, .. });
-            json!([
-                shorter_forms(&label.text),
-                label.binary,
-                u8::from(inlined),
-                running,
-                waiting
-            ])
+            json!([forms, label.binary, u8::from(inlined), running, waiting])
         })
         .collect();
     let unit = match profile.unit {

@@ -2,14 +2,13 @@
 
 use std::borrow::Cow;
 
-use gimli::{EndianSlice, RunTimeEndian, SectionId, UnwindSection};
+use gimli::{RunTimeEndian, SectionId, UnwindSection};
 use object::{Object, ObjectSection};
 use rustc_hash::FxHashMap;
 
 use super::Frame;
+use super::reader::Shallow;
 use super::text::{demangle, plain};
-
-type Reader<'a> = EndianSlice<'a, RunTimeEndian>;
 
 pub(super) fn is_present(file: &object::File<'_>) -> bool {
     let section = file.section_by_name(".debug_info");
@@ -57,7 +56,7 @@ fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> 
 
 /// Looks addresses up in DWARF. Functions and line tables are parsed only in units that are hit.
 pub(super) struct Lookup<'a> {
-    context: addr2line::Context<Reader<'a>>,
+    context: addr2line::Context<Shallow<'a>>,
     /// By the address of the mangled name: a hot function is met at many places.
     demangled: FxHashMap<*const u8, String>,
 }
@@ -68,7 +67,7 @@ impl<'a> Lookup<'a> {
         supplement: Option<&'a Sections<'_>>,
     ) -> Option<Self> {
         let supplement = supplement.map(|file| &file.sections);
-        let dwarf = (main.sections).borrow_with_sup(supplement, |s| Reader::new(s, main.endian));
+        let dwarf = (main.sections).borrow_with_sup(supplement, |s| Shallow::new(s, main.endian));
         Some(Self {
             context: addr2line::Context::from_dwarf(dwarf).ok()?,
             demangled: FxHashMap::default(),
@@ -89,8 +88,10 @@ impl<'a> Lookup<'a> {
                 return Err(gimli::Error::TooManyIterations);
             }
             let name = frame.function.map(|function| {
-                let entry = self.demangled.entry(function.name.as_ptr());
-                entry.or_insert_with(|| demangle(&function.name)).clone()
+                let entry = self.demangled.entry(function.name.bytes().as_ptr());
+                entry
+                    .or_insert_with(|| demangle(function.name.bytes()))
+                    .clone()
             });
             let location = frame.location.filter(|_| lines);
             frames.push(Frame {

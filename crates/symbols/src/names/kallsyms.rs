@@ -54,6 +54,9 @@ pub enum KernelMissing {
     /// The recording has no build id, and the running kernel looks different.
     #[error("no build id was recorded, and the running kernel does not look the same")]
     Unidentified,
+    /// The recorder was not allowed to see where KASLR had put the kernel.
+    #[error("the recording does not say where the kernel was loaded")]
+    NoAnchor,
     /// The symbols at hand have the module at another address, and nothing says it is that build.
     #[error("the symbols at hand are from another boot or build of this module")]
     OtherModule,
@@ -191,6 +194,9 @@ impl<'a> KernelNames<'a> {
         detail: Detail,
     ) -> Result<Vec<Place>, KernelMissing> {
         let (finder, kernel) = (self.finder, self.kernel);
+        if kernel.anchor.is_none() && kernel.kallsyms.is_none() {
+            return Err(KernelMissing::NoAnchor);
+        }
         // Only a vmlinux has lines. Otherwise it is the last resort: it takes seconds to read.
         if detail.lines
             && let Some(places) = finder.name_by_vmlinux(kernel, addresses, detail)
@@ -407,6 +413,16 @@ ffffffffc0009000 t nf_hook\t[nf]
         assert_eq!(
             table.name_module(&module, &addresses),
             Err(KernelMissing::OtherModule)
+        );
+
+        let unplaced = RecordedKernel {
+            anchor: None,
+            ..kernel.clone()
+        };
+        let mut table = KernelNames::new(&finder, &unplaced).unwrap();
+        assert_eq!(
+            table.name_kernel(&addresses, Detail::default()),
+            Err(KernelMissing::NoAnchor)
         );
 
         kernel.build_id = BuildId::new(&[8; 20]);

@@ -8,6 +8,7 @@ mod dwarf;
 mod jit;
 mod kallsyms;
 mod plt;
+mod reader;
 mod table;
 mod text;
 

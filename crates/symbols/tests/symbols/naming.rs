@@ -296,3 +296,21 @@ fn a_corrupt_binary_gives_an_answer_or_an_error() {
     }
     assert!(answered > 100, "{answered}");
 }
+
+#[test]
+fn endless_inlining_does_not_exhaust_the_stack() {
+    require!(Need::Tool("gcc"));
+    let dir = Scratch::new();
+    let library = dir.compile("gcc", "report/nested.s", &["-shared", "-nostdlib"]);
+    let offsets = offsets(
+        &fs::read(&library).unwrap(),
+        &addresses_in(&library, "nested"),
+    );
+    let names = Finder::new()
+        .name_offsets(&Wanted::new(&library), 0..0, &offsets, everything())
+        .unwrap();
+    assert_eq!(
+        (stack(&names.places[0]).as_str(), names.bad_dwarf),
+        ("nested", true)
+    );
+}
