@@ -1,6 +1,22 @@
 //! Opens perf events, drains their rings and describes what already runs.
+//!
+//! [`Settings`] say what to record, [`Opened`] holds the events, and a [`Recorder`] runs the
+//! threads that turn their rings into [`Batch`]es of perf records.
 
+mod blocked;
 pub mod describe;
+mod drain;
 pub mod events;
 pub mod host;
 pub mod launch;
+mod open;
+mod recorder;
+mod ring;
+mod settings;
+mod sys;
+
+pub use drain::{Batch, DumpHint, Losses};
+pub use open::{OpenError, Opened, WaitSources};
+pub use recorder::{Batches, Recorder};
+pub use settings::{CallGraph, Settings, Target};
+pub use sys::{now, read_memory};

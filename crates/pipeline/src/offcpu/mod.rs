@@ -177,6 +177,13 @@ impl OffCpu {
         self.thread(task.pid, task.tid).state = state;
     }
 
+    /// A launched command is first heard of here.
+    pub fn exec(&mut self, pid: i32, tid: i32) {
+        if self.follows(pid, tid) {
+            self.thread(pid, tid);
+        }
+    }
+
     /// Call this before the EXIT record is written: perf cannot name a sample that follows it.
     pub fn exit(&mut self, tid: i32, time: u64, out: &mut Emitter<'_>) {
         if let Some(mut thread) = self.threads.remove(&tid) {

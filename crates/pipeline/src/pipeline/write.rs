@@ -133,6 +133,10 @@ impl Output {
                 self.forget_thread(task.tid);
                 self.waits(|it, out| it.exit(task.tid, time, out));
             }
+            Ok(Record::Comm(comm)) if comm.is_exec() => {
+                self.forget_thread_stack(comm.tid);
+                self.waits(|it, _| it.exec(comm.pid, comm.tid));
+            }
             Ok(Record::Lost(lost)) if lost.count == 0 => {
                 self.waits(|it, out| it.open_gap(time, out));
                 return false;
@@ -151,6 +155,10 @@ impl Output {
         if let Some(totals) = &mut self.totals {
             totals.forget_thread(tid);
         }
+        self.forget_thread_stack(tid);
+    }
+
+    fn forget_thread_stack(&self, tid: i32) {
         if let Some(joiner) = &self.joiner {
             joiner.watcher.forget(tid);
         }

@@ -1,0 +1,116 @@
+//! Making a sample of a blocked thread, whose stack stands still. The thread is never stopped.
+
+use std::io::{ErrorKind, Read};
+use std::sync::Arc;
+
+use prec_format::{Codec, Regs, Sample, misc};
+
+use crate::describe::Whereabouts;
+use crate::open::state_of;
+use crate::sys::{now, read_memory};
+
+/// Leaves room in the record for its other fields.
+const MOST_STACK: usize = 63 << 10;
+/// The kernel's own mark for a register that it did not save.
+const UNKNOWN: u64 = u64::MAX;
+
+/// perf's numbers of the stack pointer, the program counter, and the arguments of a system call.
+#[cfg(not(target_arch = "aarch64"))]
+const NUMBERS: (u32, u32, [u32; 6]) = (7, 8, [5, 4, 3, 18, 16, 17]);
+#[cfg(target_arch = "aarch64")]
+const NUMBERS: (u32, u32, [u32; 6]) = (31, 32, [0, 1, 2, 3, 4, 5]);
+const ARGUMENTS_OF_32_BIT: [u32; 6] = [1, 2, 3, 4, 5, 6];
+
+pub(super) enum Reading {
+    /// A sample was made, or the thread is running.
+    Done,
+    /// The sample tells only that the thread is blocked.
+    NotPermitted,
+    Gone,
+}
+
+pub(super) struct Reader {
+    codec: Arc<Codec>,
+    event: usize,
+    stack: Vec<u8>,
+}
+
+impl Reader {
+    pub fn new(codec: Arc<Codec>, event: usize) -> Self {
+        let room = codec.events()[event].attr.sample_stack_user as usize;
+        Self {
+            codec,
+            event,
+            stack: vec![0; room.min(MOST_STACK)],
+        }
+    }
+
+    /// Appends a sample whose period is how long the reading took. Only the switch records can
+    /// tell whether the thread ran meanwhile, so that is left to the pipeline.
+    pub fn read(&mut self, pid: i32, tid: i32, out: &mut Vec<u8>) -> Reading {
+        let begun = now();
+        let mask = self.codec.events()[self.event].attr.sample_regs_user;
+        let mut values = vec![UNKNOWN; mask.count_ones() as usize];
+        let mut sample = Sample {
+            event: self.event,
+            misc: misc::USER,
+            pid,
+            tid,
+            ..Sample::default()
+        };
+        let mut reading = Reading::Done;
+        match Whereabouts::of(pid as u32, tid as u32) {
+            Ok(Whereabouts::Running) => return Reading::Done,
+            Ok(Whereabouts::Blocked { syscall, sp, pc }) if pc != 0 => {
+                let is_32_bit = sp.max(pc) <= u32::MAX.into() && runs_32_bit_program(tid);
+                let (sp_number, pc_number, numbers) = NUMBERS;
+                let numbers = if is_32_bit {
+                    ARGUMENTS_OF_32_BIT
+                } else {
+                    numbers
+                };
+                // vfork keeps its return address in the register of the first argument.
+                let arguments = syscall
+                    .into_iter()
+                    .flat_map(|(_, arguments)| numbers.into_iter().zip(arguments));
+                for (number, value) in arguments.chain([(sp_number, sp), (pc_number, pc)]) {
+                    values[(mask & ((1 << number) - 1)).count_ones() as usize] = value;
+                }
+                let len = read_memory(tid, sp, &mut self.stack);
+                let abi = if is_32_bit {
+                    Regs::ABI_32
+                } else {
+                    Regs::ABI_64
+                };
+                sample.regs_user = Regs {
+                    abi,
+                    mask,
+                    values: values[..].into(),
+                };
+                (sample.ip, sample.stack_user) = (pc, &self.stack[..len]);
+            }
+            result => match state_of(tid as u32) {
+                None | Some(b'Z' | b'X') => return Reading::Gone,
+                Some(b'R') => return Reading::Done,
+                Some(_) if result.is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) => {
+                    reading = Reading::NotPermitted
+                }
+                // A kernel thread.
+                Some(_) => {}
+            },
+        }
+        sample.time = now();
+        sample.period = sample.time - begun;
+        match self.codec.encode_sample(&sample, out) {
+            Ok(()) => reading,
+            Err(_) => Reading::Done,
+        }
+    }
+}
+
+fn runs_32_bit_program(tid: i32) -> bool {
+    let mut start = [0; 5];
+    let read = std::fs::File::open(format!("/proc/{tid}/exe"))
+        .and_then(|mut it| it.read_exact(&mut start));
+    read.is_ok() && start == *b"\x7fELF\x01"
+}

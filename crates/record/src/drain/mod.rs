@@ -1,0 +1,314 @@
+//! The thread that empties the rings. It only copies, and never waits for anything but them.
+
+mod copy;
+mod duplicates;
+mod outbox;
+mod storm;
+#[cfg(test)]
+mod tests;
+
+use std::ops::AddAssign;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use crossbeam_channel::{Receiver, Sender};
+use prec_format::{Codec, Counters, ReadFormat};
+use rustix::event::epoll;
+use rustix::time::Timespec;
+
+use crate::blocked::News;
+use crate::open::{CpuRings, Instance, Role};
+use crate::ring::Ring;
+use crate::sys::{hurry_this_thread, now};
+use copy::{Copier, Kind, Lane};
+pub use outbox::Batch;
+use outbox::{Outbox, Pressure};
+use storm::StormGuard;
+
+const MILLISECOND: u64 = 1_000_000;
+/// A record is stamped before it is in the ring, and a virtual CPU can be stopped in between. The
+/// delay also lets a deep stack be read a few times after its sample.
+const SETTLE: u64 = 25 * MILLISECOND;
+/// A quiet ring never wakes its reader.
+const SLOW_TICK: u64 = 100 * MILLISECOND;
+/// Quick enough to find a thread still in a wait of 10 ms.
+const FAST_TICK: u64 = 2 * MILLISECOND;
+/// The kernel tells of a loss only ahead of the next record, which is awaited this long.
+const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
+/// A ring with less room than a mapping record can take may have refused one.
+const NEARLY_FULL: usize = 4352;
+const STOP: u64 = u64::MAX;
+
+/// Called with a thread and the address where its dump ended, for each dump that was full.
+pub type DumpHint = Arc<dyn Fn(i32, u64) + Send + Sync>;
+
+/// What a recording lacks, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Losses {
+    /// Samples for which a ring had no room.
+    pub samples_lost: u64,
+    /// Samples dropped because the pipeline was behind.
+    pub samples_dropped: u64,
+    /// Dumps cut to 8 KiB because the pipeline was behind.
+    pub dumps_shortened: u64,
+    /// Mapping, task and switch records for which a ring had no room.
+    pub records_lost: u64,
+    /// Times that the kernel paused an event for sampling too fast.
+    pub throttles: u64,
+    /// Records that made no sense.
+    pub unreadable: u64,
+    /// Blocked threads whose stacks we were not permitted to read.
+    pub waits_not_permitted: u64,
+}
+
+impl AddAssign for Losses {
+    fn add_assign(&mut self, other: Self) {
+        self.samples_lost += other.samples_lost;
+        self.samples_dropped += other.samples_dropped;
+        self.dumps_shortened += other.dumps_shortened;
+        self.records_lost += other.records_lost;
+        self.throttles += other.throttles;
+        self.unreadable += other.unreadable;
+        self.waits_not_permitted += other.waits_not_permitted;
+    }
+}
+
+/// What all drains of a recording share.
+#[derive(Clone)]
+pub(crate) struct Wiring {
+    pub codec: Arc<Codec>,
+    pub instances: Arc<Vec<Instance>>,
+    pub batches: Sender<Batch>,
+    pub spare: Receiver<Vec<u8>>,
+    pub news: Option<Sender<News>>,
+    pub hint: Option<DumpHint>,
+    pub losses: Arc<Mutex<Losses>>,
+    /// Becomes readable when the events have been disabled.
+    pub stop: Arc<OwnedFd>,
+    pub may_duplicate: bool,
+}
+
+struct Source {
+    ring: Ring,
+    lane: Lane,
+    /// When the ring was found full, until the next record tells whether anything was lost.
+    full_at: Option<u64>,
+    /// For a sideband ring whose CPU samples switches.
+    guard: Option<StormGuard>,
+}
+
+pub(crate) struct Drain {
+    number: usize,
+    sources: Vec<Source>,
+    copier: Copier,
+    poller: OwnedFd,
+    wiring: Wiring,
+}
+
+impl Drain {
+    pub fn new(number: usize, cpus: Vec<CpuRings>, wiring: Wiring) -> std::io::Result<Self> {
+        let backlog_per_level = cpus.len().max(4) * (2 << 20);
+        let mut sources = Vec::new();
+        for CpuRings {
+            cpu,
+            sideband,
+            samples,
+            switches,
+        } in cpus
+        {
+            let mut guard = switches.is_some().then(StormGuard::default);
+            // A switch's sample precedes its record, so in this order no record lacks its sample.
+            for (kind, ring) in [
+                (Kind::Sideband, Some(sideband)),
+                (Kind::Switches, switches),
+                (Kind::Samples, samples),
+            ] {
+                sources.extend(ring.map(|ring| Source {
+                    ring,
+                    lane: Lane::new(kind, cpu),
+                    full_at: None,
+                    guard: guard.take(),
+                }));
+            }
+        }
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let rings = sources.iter().map(|source| (source.ring.as_fd(), 0));
+        for (fd, tag) in rings.chain([(wiring.stop.as_fd(), STOP)]) {
+            epoll::add(
+                &poller,
+                fd,
+                epoll::EventData::new_u64(tag),
+                epoll::EventFlags::IN,
+            )?;
+        }
+        let outbox = Outbox::new(
+            wiring.batches.clone(),
+            wiring.spare.clone(),
+            backlog_per_level,
+        );
+        let mut copier = Copier::new(wiring.codec.clone(), outbox);
+        copier.duplicates = wiring.may_duplicate.then(Default::default);
+        copier.hint = wiring.hint.clone();
+        copier.news = wiring.news.as_ref().map(|_| News::default());
+        Ok(Self {
+            number,
+            sources,
+            copier,
+            poller,
+            wiring,
+        })
+    }
+
+    pub fn run(mut self) {
+        hurry_this_thread();
+        let started = now();
+        let mut ready = Vec::with_capacity(self.sources.len() + 1);
+        let mut had_news = false;
+        while !ready
+            .iter()
+            .any(|event: &epoll::Event| event.data.u64() == STOP)
+        {
+            let time = now();
+            self.pass(time, self.copier.outbox.pressure() < Pressure::Stop);
+            self.report(time, &mut had_news);
+            // Early on the pace is quick, so that a short program's deep stack is noticed in time.
+            let tick = if self.is_in_a_hurry() {
+                FAST_TICK
+            } else {
+                ((time - started) / 2).clamp(FAST_TICK, SLOW_TICK)
+            };
+            let timeout = Timespec {
+                tv_sec: 0,
+                tv_nsec: tick as _,
+            };
+            ready.clear();
+            let _ = epoll::wait(
+                &self.poller,
+                rustix::buffer::spare_capacity(&mut ready),
+                Some(&timeout),
+            );
+        }
+        let time = now();
+        self.pass(time, true);
+        self.count_unreported_losses(time);
+        self.report(time, &mut had_news);
+        self.copier.outbox.close((self.number, u64::MAX));
+    }
+
+    /// Whether a backlog is waiting, or some wait may have no stack unless it is caught in the act.
+    fn is_in_a_hurry(&self) -> bool {
+        let mut sidebands = self
+            .sources
+            .iter()
+            .filter(|source| source.lane.kind == Kind::Sideband);
+        let misses_switches = |source: &Source| source.guard.as_ref().is_none_or(|it| it.is_storm);
+        self.copier.outbox.has_backlog()
+            || self.wiring.news.is_some() && sidebands.any(misses_switches)
+    }
+
+    fn pass(&mut self, time: u64, has_room: bool) {
+        let mut settled = time.saturating_sub(SETTLE);
+        for Source {
+            ring,
+            lane,
+            full_at,
+            guard,
+        } in &mut self.sources
+        {
+            let size = ring.size();
+            if has_room || lane.kind != Kind::Sideband {
+                ring.consume(|first, second| {
+                    let is_full = lane.kind == Kind::Sideband
+                        && first.len() + second.len() + NEARLY_FULL > size;
+                    *full_at = is_full.then_some(time);
+                    self.copier.copy(lane, first, second);
+                });
+            } else {
+                *full_at = Some(time);
+            }
+            if full_at.is_some_and(|since| time < since + LOSS_PATIENCE) {
+                settled = settled.min(lane.last_time.saturating_sub(1));
+            }
+            if let Some(guard) = guard
+                && guard.observe(std::mem::take(&mut lane.switches), time)
+            {
+                let is_affected =
+                    |it: &&Instance| it.role == Role::EverySwitch && it.cpu == lane.cpu;
+                for instance in self.wiring.instances.iter().filter(is_affected) {
+                    // If this fails, stacks cost more or come by the other ways; the times hold.
+                    let _ = instance.fds[0].set_enabled(!guard.is_storm);
+                }
+            }
+        }
+        self.copier.promised = self.copier.promised.max(settled);
+        self.copier
+            .outbox
+            .end_pass((self.number, self.copier.promised));
+    }
+
+    fn report(&mut self, time: u64, had_news: &mut bool) {
+        if let (Some(news), Some(sender)) = (&mut self.copier.news, &self.wiring.news) {
+            // Silence after news is news too: it says that those threads are still waiting.
+            let has_news = !news.is_empty();
+            if (has_news || *had_news) && !sender.is_full() {
+                let _ = sender.try_send(News {
+                    as_of: time,
+                    ..std::mem::take(news)
+                });
+                *had_news = has_news;
+            }
+        }
+        if self.copier.losses != Losses::default()
+            && let Ok(mut total) = self.wiring.losses.lock()
+        {
+            *total += std::mem::take(&mut self.copier.losses);
+        }
+    }
+
+    /// A loss at the very end has no record after it to bring the news.
+    fn count_unreported_losses(&mut self, time: u64) {
+        for Source { lane, .. } in &self.sources {
+            let role = if lane.kind == Kind::Sideband {
+                Role::Sideband
+            } else {
+                Role::Samples
+            };
+            let instances = self.wiring.instances.iter();
+            let own: Vec<_> = instances
+                .filter(|it| it.role == role && it.cpu == lane.cpu)
+                .collect();
+            let lost: u64 = own.iter().map(|it| self.lost_by(it)).sum();
+            if let (Some(first), count @ 1..) = (own.first(), lost.saturating_sub(lane.reported)) {
+                self.copier.count_loss(lane, first.event, count, time);
+            }
+        }
+    }
+
+    fn lost_by(&self, instance: &Instance) -> u64 {
+        let format = match instance.role {
+            Role::Sideband => self.wiring.codec.events()[0].attr.read_format - ReadFormat::GROUP,
+            _ => self.wiring.codec.events()[instance.event].attr.read_format,
+        };
+        let readers = if format.contains(ReadFormat::GROUP) {
+            &instance.fds[..1]
+        } else {
+            &instance.fds
+        };
+        let lost = readers.iter().map(|fd| {
+            let mut bytes = vec![0; 8 * (1 + 3 * instance.fds.len())];
+            let len = rustix::io::read(fd, &mut bytes[..]).unwrap_or(0);
+            let words: Vec<u64> = bytes[..len]
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&it| u64::from_ne_bytes(it))
+                .collect();
+            Counters::new(format, words[..].into())
+                .iter()
+                .map(|counter| counter.lost)
+                .sum::<u64>()
+        });
+        lost.sum()
+    }
+}

@@ -1,0 +1,117 @@
+//! Handing records to the pipeline without ever waiting for it.
+
+use std::collections::VecDeque;
+
+use crossbeam_channel::{Receiver, Sender, TrySendError};
+
+const BATCH_SIZE: usize = 256 << 10;
+
+/// Records from some rings, back to back, in time order only within each ring.
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// The records.
+    pub bytes: Vec<u8>,
+    /// The drain that sent it, and the time up to which it has now sent everything.
+    pub(crate) progress: Option<(usize, u64)>,
+}
+
+/// What to give up while the pipeline is behind, the cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Pressure {
+    None,
+    ShortenDumps,
+    DropSamples,
+    /// Leave even task records in the ring, where the kernel counts what does not fit.
+    Stop,
+}
+
+pub(super) struct Outbox {
+    pub bytes: Vec<u8>,
+    sender: Sender<Batch>,
+    spare: Receiver<Vec<u8>>,
+    backlog: VecDeque<Batch>,
+    /// Goes out with the next batch.
+    progress: Option<(usize, u64)>,
+    /// The batches of backlog from one level of pressure to the next.
+    batches_per_level: usize,
+}
+
+impl Outbox {
+    pub fn new(sender: Sender<Batch>, spare: Receiver<Vec<u8>>, bytes_per_level: usize) -> Self {
+        let batches_per_level = (bytes_per_level / BATCH_SIZE).max(1);
+        Self {
+            bytes: Vec::new(),
+            sender,
+            spare,
+            backlog: VecDeque::new(),
+            progress: None,
+            batches_per_level,
+        }
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        match self.backlog.len() / self.batches_per_level {
+            0 => Pressure::None,
+            1 => Pressure::ShortenDumps,
+            2 => Pressure::DropSamples,
+            _ => Pressure::Stop,
+        }
+    }
+
+    /// Makes room in `bytes` for a record of `size`.
+    #[inline]
+    pub fn reserve(&mut self, size: usize) {
+        if self.bytes.len() + size > self.bytes.capacity() {
+            self.seal();
+            self.send();
+            self.bytes = self.spare.try_recv().unwrap_or_default();
+            self.bytes.reserve(BATCH_SIZE);
+        }
+    }
+
+    /// Ends a pass over the rings. While the channel is full, the last batch goes on filling.
+    pub fn end_pass(&mut self, progress: (usize, u64)) {
+        self.progress = Some(progress);
+        self.send();
+        if self.backlog.is_empty() && !self.sender.is_full() {
+            self.seal();
+            self.send();
+        }
+    }
+
+    /// Waits until everything is sent.
+    pub fn close(mut self, progress: (usize, u64)) {
+        self.progress = Some(progress);
+        self.seal();
+        for batch in self.backlog {
+            let _ = self.sender.send(batch);
+        }
+    }
+
+    fn seal(&mut self) {
+        let progress = self.progress.take();
+        if !self.bytes.is_empty() {
+            self.backlog.push_back(Batch {
+                bytes: std::mem::take(&mut self.bytes),
+                progress,
+            });
+        } else if progress.is_some() {
+            self.backlog.push_back(Batch {
+                bytes: Vec::new(),
+                progress,
+            });
+        }
+    }
+
+    fn send(&mut self) {
+        while let Some(batch) = self.backlog.pop_front() {
+            if let Err(TrySendError::Full(batch)) = self.sender.try_send(batch) {
+                return self.backlog.push_front(batch);
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Rings made of plain memory.

@@ -1,0 +1,196 @@
+//! The attrs of the events that a recording opens.
+
+use prec_format::{Attr, AttrFlags as Flag, ReadFormat, SampleType as Has};
+
+use crate::events::{EventSpec, Group, Rate};
+use crate::sys::{EventFd, Subject};
+use crate::{CallGraph, Settings, Target};
+
+pub(super) const DEFAULT_FREQUENCY: u64 = 999;
+/// One switch in this many is sampled in a storm. A prime does not fall into step with a program's cycle.
+const SPARSE_PERIOD: u64 = 61;
+const CONTEXT_SWITCHES: u64 = 3;
+const DUMMY: u64 = 9;
+
+/// The general registers, the flags and the program counter.
+const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
+    0x1_ffff_ffff
+} else {
+    0xff_0fff
+};
+/// With these in every event, all records end alike and any id tells its event.
+const COMMON: Has = Has::IDENTIFIER
+    .union(Has::TID)
+    .union(Has::TIME)
+    .union(Has::CPU);
+pub(super) const USER_ONLY: Flag = Flag::EXCLUDE_KERNEL
+    .union(Flag::EXCLUDE_HV)
+    .union(Flag::EXCLUDE_CALLCHAIN_KERNEL);
+pub(super) const SIDEBAND: Flag = Flag::MMAP
+    .union(Flag::MMAP2)
+    .union(Flag::COMM)
+    .union(Flag::COMM_EXEC)
+    .union(Flag::TASK);
+
+/// An event that counts nothing and that anyone may open.
+pub(super) fn inert() -> Attr {
+    Attr {
+        kind: Attr::SOFTWARE,
+        config: DUMMY,
+        sample_type: COMMON,
+        flags: Flag::DISABLED | Flag::SAMPLE_ID_ALL | Flag::USE_CLOCKID | USER_ONLY,
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Attr::default()
+    }
+}
+
+pub(super) struct Attrs<'a> {
+    settings: &'a Settings,
+    /// The bytes of stack that fit the rings.
+    dump: u32,
+    max_frequency: u64,
+    base: Attr,
+    has_build_ids: bool,
+}
+
+impl<'a> Attrs<'a> {
+    pub fn new(settings: &'a Settings, dump: u32, max_frequency: u64) -> Self {
+        let opens = |attr: Attr| EventFd::open(&attr, Subject::Thread(0), None, None).is_ok();
+        let mut base = inert();
+        // Linux 5.12 and 6.0 brought these.
+        let has_build_ids = opens(Attr {
+            flags: base.flags | Flag::BUILD_ID,
+            ..inert()
+        });
+        let counts_losses = opens(Attr {
+            read_format: ReadFormat::LOST,
+            ..inert()
+        });
+        base.read_format = ReadFormat::ID;
+        base.read_format.set(ReadFormat::LOST, counts_losses);
+        base.flags -= USER_ONLY;
+        base.flags |= match &settings.target {
+            Target::Command(_) => Flag::INHERIT | Flag::ENABLE_ON_EXEC,
+            Target::Running { pids, .. } if !pids.is_empty() => Flag::INHERIT,
+            _ => Flag::empty(),
+        };
+        Self {
+            settings,
+            dump,
+            max_frequency,
+            base,
+            has_build_ids,
+        }
+    }
+
+    /// The event that reports tasks, mappings and switches.
+    pub fn sideband(&self, with_switches: bool) -> Attr {
+        let mut attr = Attr {
+            sample_period: 1,
+            ..self.base.clone()
+        };
+        attr.flags |= SIDEBAND | USER_ONLY;
+        attr.flags.set(Flag::BUILD_ID, self.has_build_ids);
+        attr.flags.set(Flag::CONTEXT_SWITCH, with_switches);
+        attr
+    }
+
+    pub fn group(&self, group: &Group) -> Vec<Attr> {
+        let is_led = group.events[0].sample_read && group.events.len() > 1;
+        let has_raw = group
+            .events
+            .iter()
+            .any(|spec| spec.attr.kind == Attr::TRACEPOINT);
+        let members = group.events.iter().enumerate().map(|(index, spec)| {
+            let mut attr = self.sampled(spec);
+            if is_led {
+                // Only the leader samples, and readers parse its samples once for each member.
+                attr.sample_type = self.sampled(&group.events[0]).sample_type;
+                attr.sample_type.set(Has::RAW, has_raw);
+                attr.read_format |= ReadFormat::GROUP;
+            }
+            if index > 0 {
+                attr.flags -= Flag::DISABLED | Flag::ENABLE_ON_EXEC;
+            }
+            if index > 0 && is_led {
+                attr.flags -= Flag::FREQ;
+                attr.sample_period = 0;
+            }
+            attr
+        });
+        members.collect()
+    }
+
+    fn sampled(&self, spec: &EventSpec) -> Attr {
+        let mut attr = Attr {
+            sample_type: COMMON | Has::IP,
+            read_format: self.base.read_format,
+            flags: spec.attr.flags | self.base.flags,
+            clockid: self.base.clockid,
+            ..spec.attr.clone()
+        };
+        match rate_of(spec, self.settings) {
+            Rate::Frequency(frequency) => {
+                attr.flags |= Flag::FREQ;
+                attr.sample_period = frequency.min(self.max_frequency);
+            }
+            Rate::Period(period) => attr.sample_period = period,
+        }
+        // A software event that is asked for its period ignores a fixed one and samples every hit.
+        attr.sample_type.set(
+            Has::PERIOD,
+            attr.flags.contains(Flag::FREQ) || attr.sample_period == 1,
+        );
+        attr.sample_type
+            .set(Has::RAW, attr.kind == Attr::TRACEPOINT);
+        attr.sample_type.set(Has::READ, spec.sample_read);
+        if attr.flags.contains(Flag::EXCLUDE_KERNEL) {
+            attr.flags |= Flag::EXCLUDE_CALLCHAIN_KERNEL;
+        }
+        match self.settings.call_graph {
+            CallGraph::Dwarf(_) => {
+                self.add_dump(&mut attr);
+                attr.flags
+                    .set(Flag::EXCLUDE_CALLCHAIN_USER, !self.settings.unwinds);
+            }
+            CallGraph::FramePointers => attr.sample_type |= Has::CALLCHAIN,
+            CallGraph::None => {}
+        }
+        attr
+    }
+
+    /// The events that sample every switch and some switches, and the layout for blocked threads.
+    pub fn waits(&self) -> [Attr; 3] {
+        let mut every = Attr {
+            config: CONTEXT_SWITCHES,
+            sample_period: 1,
+            sample_type: COMMON | Has::IP,
+            ..self.base.clone()
+        };
+        self.add_dump(&mut every);
+        every.flags |= Flag::EXCLUDE_CALLCHAIN_USER;
+        let some = Attr {
+            sample_period: SPARSE_PERIOD,
+            ..every.clone()
+        };
+        let blocked = Attr {
+            sample_type: every.sample_type | Has::PERIOD,
+            ..every.clone()
+        };
+        [every, some, blocked]
+    }
+
+    fn add_dump(&self, attr: &mut Attr) {
+        attr.sample_type |= Has::CALLCHAIN | Has::REGS_USER | Has::STACK_USER;
+        (attr.sample_regs_user, attr.sample_stack_user) = (USER_REGISTERS, self.dump);
+    }
+}
+
+pub(super) fn rate_of(spec: &EventSpec, settings: &Settings) -> Rate {
+    let default = if spec.samples_every_hit() {
+        Rate::Period(1)
+    } else {
+        Rate::Frequency(DEFAULT_FREQUENCY)
+    };
+    spec.rate.or(settings.rate).unwrap_or(default)
+}

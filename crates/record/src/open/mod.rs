@@ -1,0 +1,264 @@
+//! Opening a recording's events, on every CPU and for every target.
+
+mod attrs;
+mod negotiate;
+mod opener;
+mod rings;
+mod threads;
+
+use std::io;
+use std::os::fd::AsFd;
+
+use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event};
+
+use crate::events::{Catalog, Group};
+use crate::host::{HostState, Refusal};
+use crate::sys::{EventFd, Subject};
+use crate::{Settings, Target};
+use attrs::{Attrs, SIDEBAND};
+use opener::Opener;
+pub(crate) use rings::CpuRings;
+pub(crate) use threads::{is_alive, running_threads, state_of};
+
+/// Threads started during an attach are looked for this often; later ones have a covered parent.
+const ATTACH_PASSES: usize = 8;
+
+/// Why a recording cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// The kernel refused this event.
+    #[error("cannot record {0}: {1}")]
+    Refused(String, Refusal),
+    /// There is no such process or thread.
+    #[error("there is no {0} {1}; `ps -eLf` lists the running ones")]
+    NoTarget(&'static str, u32),
+    /// The event exists on none of the chosen CPUs.
+    #[error("cannot record {0}: it is not available on any of the chosen CPUs; widen -C")]
+    NoCpu(String),
+    /// A call on an open event failed.
+    #[error("cannot set up the events: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The last three events of an off-CPU recording, by their index.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct WaitSources {
+    /// Samples every switch, unless there is a storm.
+    pub every_switch: usize,
+    /// Samples one switch in so many.
+    pub some_switches: usize,
+    /// Stands for the readings of blocked threads.
+    pub blocked: usize,
+    /// Whether the first two could be opened, which takes access to the kernel.
+    pub samples_switches: bool,
+}
+
+/// What a set of descriptors is for, which decides its ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Sideband,
+    Samples,
+    EverySwitch,
+    SomeSwitches,
+}
+
+/// One group on one CPU for one target, the leader first.
+pub(crate) struct Instance {
+    pub role: Role,
+    pub cpu: u32,
+    pub event: usize,
+    pub fds: Vec<EventFd>,
+}
+
+/// A recording's events, open and not yet counting.
+pub struct Opened {
+    pub(crate) target: Target,
+    pub(crate) rings: Vec<CpuRings>,
+    pub(crate) instances: Vec<Instance>,
+    /// Some thread may have both inherited events and its own.
+    pub(crate) may_duplicate: bool,
+    codec: Codec,
+    groups: Vec<prec_format::Group>,
+    waits: Option<WaitSources>,
+    notices: Vec<String>,
+    is_user_only: bool,
+}
+
+impl Opened {
+    /// Opens what `settings` ask for, or the nearest that is permitted.
+    pub fn new(
+        mut settings: Settings,
+        catalog: &Catalog,
+        host: &HostState,
+    ) -> Result<Self, OpenError> {
+        let tids = threads::initial(&settings.target)?;
+        let mut notices = Vec::new();
+        choose_default_event(&mut settings, catalog, &mut notices);
+        let subjects = subjects(&settings.target, &tids);
+        let mut opener = Opener::new(&settings, host, notices);
+
+        let samples_switches = settings.off_cpu && may_sample_kernel();
+        let (rings, dump) = opener.map_rings(samples_switches)?;
+        let attrs = Attrs::new(&settings, dump, host.max_sample_rate);
+        opener.add_sideband(&attrs);
+        let mut groups = Vec::new();
+        for group in &settings.groups {
+            let leader = opener.events.len() as u32;
+            opener.add_group(group, &attrs, &subjects)?;
+            if let members @ 2.. = group.events.len() as u32 {
+                let name = group.name.clone().unwrap_or_else(|| "{anon_group}".into());
+                groups.push(prec_format::Group {
+                    name,
+                    leader,
+                    members,
+                });
+            }
+        }
+        let waits = settings
+            .off_cpu
+            .then(|| opener.add_waits(&attrs, samples_switches));
+
+        let mut instances = Vec::new();
+        for &subject in &subjects {
+            opener.instantiate(subject, &rings, &mut instances)?;
+        }
+        let mut covered: rustc_hash::FxHashSet<u32> = tids.iter().copied().collect();
+        let is_attach = matches!(settings.target, Target::Running { .. });
+        for _ in 0..if is_attach { ATTACH_PASSES } else { 0 } {
+            let mut late = running_threads(&settings.target);
+            late.retain(|&(_, tid)| covered.insert(tid));
+            if late.is_empty() {
+                break;
+            }
+            for (_, tid) in late {
+                opener.instantiate(Subject::Thread(tid), &rings, &mut instances)?;
+            }
+        }
+        if instances.is_empty() {
+            return Err(OpenError::NoTarget(
+                "thread",
+                tids.first().copied().unwrap_or(0),
+            ));
+        }
+
+        let Opener {
+            mut events,
+            notices,
+            is_user_only,
+            ..
+        } = opener;
+        complete(&mut events, &settings);
+        let may_nest = matches!(&settings.target, Target::Cgroups(cgroups) if cgroups.len() > 1);
+        let may_duplicate = may_nest || covered.len() > tids.len();
+        let codec = Codec::new(ByteOrder::NATIVE, &events);
+        Ok(Self {
+            target: settings.target,
+            rings,
+            instances,
+            may_duplicate,
+            codec,
+            groups,
+            waits,
+            notices,
+            is_user_only,
+        })
+    }
+
+    /// The events, and the layout of their records.
+    pub fn codec(&self) -> &Codec {
+        &self.codec
+    }
+
+    /// The groups among the events.
+    pub fn groups(&self) -> &[prec_format::Group] {
+        &self.groups
+    }
+
+    /// The events that bring the stacks of waiting threads.
+    pub fn waits(&self) -> Option<WaitSources> {
+        self.waits
+    }
+
+    /// What differs from the settings, in sentences for the user.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
+    /// Whether some event leaves out the kernel for lack of permission.
+    pub fn is_user_only(&self) -> bool {
+        self.is_user_only
+    }
+
+    /// The threads that the events were opened on; none if they watch whole CPUs.
+    pub fn threads(&self) -> Vec<u32> {
+        threads::initial(&self.target).unwrap_or_default()
+    }
+}
+
+fn subjects<'a>(target: &'a Target, tids: &[u32]) -> Vec<Subject<'a>> {
+    match target {
+        Target::System => vec![Subject::Everything],
+        Target::Cgroups(cgroups) => cgroups
+            .iter()
+            .map(|it| Subject::Cgroup(it.as_fd()))
+            .collect(),
+        _ => tids.iter().map(|&tid| Subject::Thread(tid)).collect(),
+    }
+}
+
+fn may_sample_kernel() -> bool {
+    let attr = Attr {
+        flags: attrs::inert().flags - attrs::USER_ONLY,
+        ..attrs::inert()
+    };
+    EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()
+}
+
+/// `cycles` where the machine can sample it, which most virtual ones cannot, and else `cpu-clock`.
+fn choose_default_event(settings: &mut Settings, catalog: &Catalog, notices: &mut Vec<String>) {
+    let cycles = catalog.parse(&["cycles"]).unwrap_or_default();
+    let is_named = !settings.groups.is_empty();
+    if is_named && settings.groups != cycles {
+        return;
+    }
+    let samples = |group: &Group| {
+        let attr = Attr {
+            sample_period: 1 << 30,
+            flags: attrs::inert().flags,
+            clockid: libc::CLOCK_MONOTONIC,
+            ..group.events[0].attr.clone()
+        };
+        EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()
+    };
+    if cycles.iter().any(samples) {
+        settings.groups = cycles;
+        return;
+    }
+    settings.groups = catalog.parse(&["cpu-clock"]).unwrap_or_default();
+    if is_named {
+        notices.push("this machine cannot sample cycles, so cpu-clock is recorded instead".into());
+    }
+}
+
+/// Makes the list read like perf's own, where the first event brings the other records.
+fn complete(events: &mut [Event], settings: &Settings) {
+    let mut next_id = events
+        .iter()
+        .flat_map(|event| &event.ids)
+        .max()
+        .map_or(1, |id| id + 1);
+    for event in events.iter_mut().filter(|event| event.ids.is_empty()) {
+        // Far from the kernel's ids, which count up from 1.
+        event.ids.push(1 << 48 | next_id);
+        next_id += 1;
+    }
+    if let Some(first) = events.first_mut() {
+        first.attr.flags |= SIDEBAND;
+        first
+            .attr
+            .flags
+            .set(AttrFlags::CONTEXT_SWITCH, settings.switch_records);
+    }
+}

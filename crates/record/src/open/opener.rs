@@ -1,0 +1,304 @@
+//! The steps of opening: rings, then a template for each group, then its copies.
+
+use std::io;
+
+use prec_format::{Attr, AttrFlags, Event};
+
+use super::attrs::{self, Attrs};
+use super::negotiate::{negotiate, open_group};
+use super::rings::{self, CpuRings, MapError, Sizes};
+use super::{Instance, OpenError, Role, WaitSources};
+use crate::describe::Machine;
+use crate::events::{Group, Rate};
+use crate::host::{CpuSet, HostState, Scope};
+use crate::ring::Ring;
+use crate::sys::Subject;
+use crate::{CallGraph, Settings, Target};
+
+/// A group as it is opened once for each CPU and target.
+struct Template {
+    role: Role,
+    attrs: Vec<Attr>,
+    /// The index of the leader's event.
+    event: usize,
+    cpus: Vec<u32>,
+}
+
+pub(super) struct Opener<'a> {
+    settings: &'a Settings,
+    host: &'a HostState,
+    templates: Vec<Template>,
+    pub notices: Vec<String>,
+    pub events: Vec<Event>,
+    pub is_user_only: bool,
+}
+
+impl<'a> Opener<'a> {
+    pub fn new(settings: &'a Settings, host: &'a HostState, notices: Vec<String>) -> Self {
+        Self {
+            settings,
+            host,
+            templates: Vec::new(),
+            notices,
+            events: Vec::new(),
+            is_user_only: false,
+        }
+    }
+
+    /// Returns the rings, and the size of dump that they have room for.
+    pub fn map_rings(&mut self, samples_switches: bool) -> Result<(Vec<CpuRings>, u32), OpenError> {
+        let (settings, online) = (self.settings, &self.host.online);
+        let mut wanted = Sizes::wanted(settings, samples_switches);
+        if settings.ring_size.is_none() {
+            let memory = Machine::read().memory_kb.unwrap_or(0) as usize * 1024;
+            wanted = wanted.capped(online.as_slice().len(), memory);
+        }
+        let mut sizes = wanted;
+        let rings = rings::map_all(online, &settings.cpus, &mut sizes).map_err(|error| {
+            let refusal = match error {
+                MapError::Open(error) => {
+                    self.host.explain_open(&error, &attrs::inert(), Scope::Own)
+                }
+                MapError::Map(error) => self
+                    .host
+                    .explain_mmap(&error, (sizes.total() * online.as_slice().len()) as u64),
+            };
+            OpenError::Refused("anything".into(), refusal)
+        })?;
+        let asked = match settings.call_graph {
+            CallGraph::Dwarf(dump) => dump,
+            _ => CallGraph::LARGEST_DUMP,
+        };
+        // Whole samples are worth more than long dumps, unless the user chose the size.
+        let is_chosen = settings.ring_size.is_some() && sizes == wanted;
+        let dump = asked.min(
+            (sizes.samples / if is_chosen { 2 } else { 8 })
+                .try_into()
+                .unwrap_or(u32::MAX),
+        );
+        let is_cut = dump < asked && matches!(settings.call_graph, CallGraph::Dwarf(_));
+        let cut = if is_cut {
+            format!(", with room for only {} KiB of each stack", dump / 1024)
+        } else {
+            String::new()
+        };
+        let ring = sizes.samples / 1024;
+        if sizes.samples < wanted.samples && (is_cut || settings.ring_size.is_some()) {
+            self.notices.push(format!("locked memory is short, so the rings shrank to {ring} KiB{cut}; raise `ulimit -l` to avoid that"));
+        } else if is_cut {
+            self.notices.push(format!(
+                "the rings hold {ring} KiB{cut}; a larger -m avoids that"
+            ));
+        }
+        Ok((rings, dump))
+    }
+
+    /// A process may map its code on any CPU, also one that is not sampled.
+    pub fn add_sideband(&mut self, attrs: &Attrs<'_>) {
+        let (sampled, others) = self
+            .host
+            .online
+            .as_slice()
+            .iter()
+            .partition(|&&cpu| self.settings.cpus.contains(cpu));
+        for (cpus, with_switches) in [(sampled, self.settings.switch_records), (others, false)] {
+            self.templates.push(Template {
+                role: Role::Sideband,
+                attrs: vec![attrs.sideband(with_switches)],
+                event: 0,
+                cpus,
+            });
+        }
+    }
+
+    pub fn add_group(
+        &mut self,
+        group: &Group,
+        all: &Attrs<'_>,
+        subjects: &[Subject<'_>],
+    ) -> Result<(), OpenError> {
+        let mut cpus = self.settings.cpus.as_slice().to_vec();
+        cpus.retain(|&cpu| group.cpus.as_ref().is_none_or(|only| only.contains(cpu)));
+        let Some(&cpu) = cpus.first() else {
+            // On a hybrid machine the other kind of core has a group of the same events.
+            let has_twin = self
+                .settings
+                .groups
+                .iter()
+                .filter(|it| it.cpus.is_some())
+                .count()
+                > 1;
+            let events = group.events.iter().zip(all.group(group));
+            self.events.extend(events.map(|(spec, attr)| Event {
+                attr,
+                ids: Vec::new(),
+                name: spec.name.clone(),
+            }));
+            return if has_twin {
+                Ok(())
+            } else {
+                Err(OpenError::NoCpu(group.events[0].name.clone()))
+            };
+        };
+        let mut attrs = all.group(group);
+        let asked = attrs.clone();
+        for &subject in subjects {
+            match negotiate(&group.events, &mut attrs, subject, cpu) {
+                Err((_, error)) if has_vanished(&error) => continue,
+                Err((member, error)) => {
+                    return Err(self.refused(
+                        &group.events[member].name,
+                        &error,
+                        &asked[member],
+                        subject,
+                        cpu,
+                    ));
+                }
+                Ok(concessions) => {
+                    self.is_user_only |= concessions.user_only;
+                    if concessions.no_inherit {
+                        self.notices.push("this kernel cannot follow new threads with :S (Linux 6.12 can), so only the present ones are sampled".into());
+                    }
+                    break;
+                }
+            }
+        }
+        let event = self.events.len();
+        for ((spec, attr), asked) in group.events.iter().zip(&attrs).zip(&asked) {
+            let most = self.host.max_sample_rate;
+            if matches!(attrs::rate_of(spec, self.settings), Rate::Frequency(frequency) if frequency > most)
+            {
+                self.notices.push(format!("{} is sampled at {most} Hz, the most that kernel.perf_event_max_sample_rate allows", spec.name));
+            }
+            let suffix = match (attr.flags - asked.flags).contains(AttrFlags::EXCLUDE_KERNEL) {
+                false => "",
+                true if spec.name.contains([':', '/']) => "u",
+                true => ":u",
+            };
+            self.events.push(Event {
+                attr: attr.clone(),
+                ids: Vec::new(),
+                name: format!("{}{suffix}", spec.name),
+            });
+        }
+        self.templates.push(Template {
+            role: Role::Samples,
+            attrs,
+            event,
+            cpus,
+        });
+        Ok(())
+    }
+
+    pub fn add_waits(&mut self, attrs: &Attrs<'_>, samples_switches: bool) -> WaitSources {
+        let first = self.events.len();
+        let roles = [Some(Role::EverySwitch), Some(Role::SomeSwitches), None];
+        for (mut attr, role) in attrs.waits().into_iter().zip(roles) {
+            attr.flags.set(attrs::USER_ONLY, !samples_switches);
+            if let Some(role) = role.filter(|_| samples_switches) {
+                let cpus = self.settings.cpus.as_slice().to_vec();
+                self.templates.push(Template {
+                    role,
+                    attrs: vec![attr.clone()],
+                    event: self.events.len(),
+                    cpus,
+                });
+            }
+            self.events.push(Event {
+                attr,
+                ids: Vec::new(),
+                name: "context-switches".into(),
+            });
+        }
+        WaitSources {
+            every_switch: first,
+            some_switches: first + 1,
+            blocked: first + 2,
+            samples_switches,
+        }
+    }
+
+    pub fn instantiate(
+        &mut self,
+        subject: Subject<'_>,
+        rings: &[CpuRings],
+        instances: &mut Vec<Instance>,
+    ) -> Result<(), OpenError> {
+        for Template {
+            role,
+            attrs,
+            event,
+            cpus,
+        } in &self.templates
+        {
+            for rings in rings
+                .iter()
+                .filter(|rings| cpus.binary_search(&rings.cpu).is_ok())
+            {
+                let (role, event, cpu) = (*role, *event, rings.cpu);
+                let fds = match open_group(attrs, subject, cpu) {
+                    Ok(fds) => fds,
+                    Err((_, error)) if has_vanished(&error) => return Ok(()),
+                    Err((_, error))
+                        if error.raw_os_error() == Some(libc::ENODEV)
+                            && !CpuSet::online().contains(cpu) =>
+                    {
+                        continue;
+                    }
+                    Err((member, error)) => {
+                        return Err(self.refused(
+                            &self.events[event + member].name,
+                            &error,
+                            &attrs[member],
+                            subject,
+                            cpu,
+                        ));
+                    }
+                };
+                for (fd, event) in fds.iter().zip(&mut self.events[event..]) {
+                    fd.write_into(rings.of(role).owner())?;
+                    event.ids.push(fd.id()?);
+                }
+                instances.push(Instance {
+                    role,
+                    cpu,
+                    event,
+                    fds,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn refused(
+        &self,
+        name: &str,
+        error: &io::Error,
+        attr: &Attr,
+        subject: Subject<'_>,
+        cpu: u32,
+    ) -> OpenError {
+        let scope = match subject {
+            Subject::Everything => Scope::Cpu(cpu),
+            Subject::Cgroup(_) => Scope::Cgroup(cpu),
+            Subject::Thread(_) if matches!(self.settings.target, Target::Command(_)) => Scope::Own,
+            Subject::Thread(tid) => Scope::Thread(tid),
+        };
+        OpenError::Refused(name.into(), self.host.explain_open(error, attr, scope))
+    }
+}
+
+fn has_vanished(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ESRCH)
+}
+
+impl CpuRings {
+    fn of(&self, role: Role) -> &Ring {
+        let ring = match role {
+            Role::Sideband => None,
+            Role::Samples => self.samples.as_ref(),
+            Role::EverySwitch | Role::SomeSwitches => self.switches.as_ref(),
+        };
+        ring.unwrap_or(&self.sideband)
+    }
+}

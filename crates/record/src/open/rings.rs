@@ -1,0 +1,170 @@
+//! Sizing and mapping each CPU's rings.
+//!
+//! A CPU has a ring for each kind of record, so that a flood of samples cannot push out a mapping
+//! or a switch, and so that every loss has a known kind.
+
+use std::io;
+
+use prec_format::{Attr, AttrFlags};
+
+use super::attrs::{inert, rate_of};
+use crate::events::Rate;
+use crate::host::CpuSet;
+use crate::ring::Ring;
+use crate::sys::{EventFd, Subject};
+use crate::{CallGraph, Settings};
+
+const MIB: usize = 1 << 20;
+/// A ring of samples lasts this fraction of a second, since each takes the full size of a dump.
+const RING_LAPS_PER_SECOND: u64 = 8;
+const LARGEST_RING: usize = 32 * MIB;
+/// 50 000 switch records: a tenth of a second of the worst storm.
+const SIDEBAND_RING: usize = 2 * MIB;
+const SWITCH_RING: usize = 8 * MIB;
+
+/// The bytes in each of a CPU's rings; 0 for one that is not needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Sizes {
+    pub samples: usize,
+    pub sideband: usize,
+    pub switches: usize,
+}
+
+impl Sizes {
+    pub fn wanted(settings: &Settings, samples_switches: bool) -> Self {
+        let sample = match settings.call_graph {
+            CallGraph::Dwarf(dump) => u64::from(dump).max(1024),
+            _ => 1024,
+        };
+        let specs = settings.groups.iter().flat_map(|group| &group.events);
+        // Nobody knows how often a fixed period will come round.
+        let rates = specs.map(|spec| match rate_of(spec, settings) {
+            Rate::Frequency(frequency) => frequency,
+            Rate::Period(_) => 4000,
+        });
+        let per_second = rates.fold(0, u64::saturating_add).saturating_mul(sample);
+        let samples =
+            (per_second / RING_LAPS_PER_SECOND).clamp(MIB as u64, LARGEST_RING as u64) as usize;
+        Self {
+            samples: settings
+                .ring_size
+                .unwrap_or(samples)
+                .max(rustix::param::page_size())
+                .next_power_of_two(),
+            sideband: SIDEBAND_RING,
+            switches: if samples_switches { SWITCH_RING } else { 0 },
+        }
+    }
+
+    pub fn total(self) -> usize {
+        self.samples + self.sideband + self.switches
+    }
+
+    /// Halves the largest. `None` once there is nothing left to give.
+    pub fn smaller(self) -> Option<Self> {
+        let limit = self.samples.max(self.switches).max(self.sideband * 4) / 2;
+        (limit >= 4 * rustix::param::page_size()).then(|| Self {
+            samples: self.samples.min(limit),
+            sideband: self.sideband.min(limit / 4),
+            switches: self.switches.min(limit),
+        })
+    }
+
+    /// Shrinks until the rings of all CPUs take no more than a small part of the machine's memory.
+    pub fn capped(mut self, cpus: usize, memory: usize) -> Self {
+        let cap = (memory / 64).clamp(64 * MIB, 1024 * MIB);
+        while self.total() * cpus > cap
+            && let Some(smaller) = self.smaller()
+        {
+            self = smaller;
+        }
+        self
+    }
+}
+
+pub(crate) struct CpuRings {
+    pub cpu: u32,
+    pub sideband: Ring,
+    pub samples: Option<Ring>,
+    pub switches: Option<Ring>,
+}
+
+pub(super) enum MapError {
+    Open(io::Error),
+    Map(io::Error),
+}
+
+/// Maps the rings of all `online` CPUs, shrinking `sizes` until the kernel grants the memory.
+pub(super) fn map_all(
+    online: &CpuSet,
+    sampled: &CpuSet,
+    sizes: &mut Sizes,
+) -> Result<Vec<CpuRings>, MapError> {
+    loop {
+        let rings = online.as_slice().iter().map(|&cpu| {
+            let optional = |size| {
+                (size > 0 && sampled.contains(cpu))
+                    .then(|| map(cpu, size))
+                    .transpose()
+            };
+            let (samples, switches) = (optional(sizes.samples)?, optional(sizes.switches)?);
+            Ok(CpuRings {
+                cpu,
+                sideband: map(cpu, sizes.sideband)?,
+                samples,
+                switches,
+            })
+        });
+        match (rings.collect(), sizes.smaller()) {
+            (Err(MapError::Map(_)), Some(smaller)) => *sizes = smaller,
+            (result, _) => return result,
+        }
+    }
+}
+
+/// A ring belongs to an idle event on ourselves: that of a target would hang up when its thread
+/// exits, and could no longer be polled.
+fn map(cpu: u32, size: usize) -> Result<Ring, MapError> {
+    let mut attr = Attr {
+        wakeup: (size / 4).min(u32::MAX as usize) as u32,
+        ..inert()
+    };
+    attr.flags |= AttrFlags::WATERMARK;
+    let owner =
+        EventFd::open(&attr, Subject::Thread(0), Some(cpu), None).map_err(MapError::Open)?;
+    Ring::map(owner, size).map_err(MapError::Map)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WANTED: Sizes = Sizes {
+        samples: 8 * MIB,
+        sideband: 2 * MIB,
+        switches: 8 * MIB,
+    };
+
+    #[test]
+    fn a_laptop_keeps_its_rings_and_512_cpus_share_a_gigabyte() {
+        assert_eq!(WANTED.capped(8, 16 << 30), WANTED);
+        let large = WANTED.capped(512, 2 << 40);
+        assert_eq!(
+            large,
+            Sizes {
+                samples: MIB / 2,
+                sideband: MIB / 8,
+                switches: MIB / 2
+            }
+        );
+    }
+
+    #[test]
+    fn shrinking_ends_with_whole_pages() {
+        let least = std::iter::successors(Some(WANTED), |sizes| sizes.smaller())
+            .last()
+            .unwrap();
+        assert_eq!(least.sideband, rustix::param::page_size());
+        assert_eq!(least.samples, 4 * least.sideband);
+    }
+}

@@ -1,0 +1,198 @@
+//! A running recording: its threads, and the stream of batches that they make.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::thread::{Builder, JoinHandle};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::blocked::Prober;
+use crate::describe::Describer;
+use crate::drain::{Drain, Wiring};
+use crate::open::{Instance, Role, is_alive, running_threads};
+use crate::{Batch, DumpHint, Losses, Opened, Target, now};
+
+/// A drain copies a few gigabytes a second, and this many CPUs give it a few hundred megabytes.
+const CPUS_PER_DRAIN: usize = 16;
+const BATCHES_PER_DRAIN: usize = 64;
+
+/// The records of a recording, as the drains bring them.
+pub struct Batches {
+    receiver: Receiver<Batch>,
+    spare: Sender<Vec<u8>>,
+    /// For each drain, the time up to which it has sent everything.
+    progress: Vec<u64>,
+}
+
+impl Batches {
+    /// Waits for the next batch; `None` once the recording has stopped and all have come.
+    pub fn receive(&mut self) -> Option<Batch> {
+        let batch = self.receiver.recv().ok()?;
+        if let Some((drain, time)) = batch.progress {
+            self.progress[drain] = time;
+        }
+        Some(batch)
+    }
+
+    /// Whether another batch is waiting.
+    pub fn has_more(&self) -> bool {
+        !self.receiver.is_empty()
+    }
+
+    /// Every record up to this time has been received.
+    pub fn complete_until(&self) -> u64 {
+        self.progress.iter().copied().min().unwrap_or(u64::MAX)
+    }
+
+    /// Gives an emptied buffer back, so that the drains need not allocate.
+    pub fn recycle(&self, buffer: Vec<u8>) {
+        let _ = self.spare.try_send(buffer);
+    }
+}
+
+/// A recording in progress. Dropping it stops the events.
+pub struct Recorder {
+    target: Target,
+    instances: Arc<Vec<Instance>>,
+    losses: Arc<Mutex<Losses>>,
+    stop: Arc<OwnedFd>,
+    threads: Vec<JoinHandle<()>>,
+    started_at: u64,
+}
+
+impl Recorder {
+    /// Starts the threads and enables the events; those of a command wait for its exec.
+    pub fn start(opened: Opened, hint: Option<DumpHint>) -> io::Result<(Self, Batches)> {
+        let (codec, waits) = (Arc::new(opened.codec().clone()), opened.waits());
+        let Opened {
+            target,
+            mut rings,
+            instances,
+            may_duplicate,
+            ..
+        } = opened;
+        let drains = rings.len().div_ceil(CPUS_PER_DRAIN);
+        let (batches, receiver) = bounded(drains * BATCHES_PER_DRAIN);
+        let (recycle, spare) = bounded(drains * BATCHES_PER_DRAIN / 2);
+        let (news, news_receiver) = bounded(drains * BATCHES_PER_DRAIN);
+        let mut recorder = Self {
+            target,
+            instances: Arc::new(instances),
+            losses: Arc::default(),
+            stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?),
+            threads: Vec::new(),
+            started_at: 0,
+        };
+        let wiring = Wiring {
+            codec,
+            instances: recorder.instances.clone(),
+            batches,
+            spare,
+            news: waits.map(|_| news),
+            hint,
+            losses: recorder.losses.clone(),
+            stop: recorder.stop.clone(),
+            may_duplicate,
+        };
+        for number in 0..drains {
+            let share = rings.drain(..rings.len() / (drains - number)).collect();
+            let drain = Drain::new(number, share, wiring.clone())?;
+            recorder.threads.push(
+                Builder::new()
+                    .name("prec-drain".into())
+                    .spawn(move || drain.run())?,
+            );
+        }
+        if !matches!(recorder.target, Target::Command(_)) {
+            // Mappings first, so that no sample lacks them.
+            let (sideband, others): (Vec<_>, Vec<_>) = recorder
+                .instances
+                .iter()
+                .partition(|it| it.role == Role::Sideband);
+            sideband
+                .into_iter()
+                .chain(others)
+                .try_for_each(|it| it.fds[0].set_enabled(true))?;
+        }
+        recorder.started_at = now();
+        if let Some(waits) = waits {
+            let prober = Prober::new(wiring.codec, waits.blocked, wiring.batches, wiring.losses);
+            let present = running_threads(&recorder.target);
+            let run = move || prober.run(present, &news_receiver);
+            recorder
+                .threads
+                .push(Builder::new().name("prec-blocked".into()).spawn(run)?);
+        }
+        Ok((
+            recorder,
+            Batches {
+                receiver,
+                spare: recycle,
+                progress: vec![0; drains],
+            },
+        ))
+    }
+
+    /// When the events were enabled.
+    pub fn started_at(&self) -> u64 {
+        self.started_at
+    }
+
+    /// Describes the target's processes. Done after the start, it leaves no change unseen.
+    pub fn describe(&self, describer: &mut Describer<'_>) -> io::Result<()> {
+        if matches!(self.target, Target::System) {
+            return describer.all().map(drop);
+        }
+        let mut pids: Vec<u32> = running_threads(&self.target)
+            .into_iter()
+            .map(|(pid, _)| pid)
+            .collect();
+        pids.dedup();
+        for pid in pids {
+            // One that has just exited needs no description.
+            let _ = describer.process(pid);
+        }
+        Ok(())
+    }
+
+    /// False once all the processes and threads that were attached to have exited.
+    pub fn has_targets(&self) -> bool {
+        is_alive(&self.target)
+    }
+
+    /// The losses so far.
+    pub fn losses(&self) -> Losses {
+        self.losses.lock().map(|losses| *losses).unwrap_or_default()
+    }
+
+    /// Disables the events, and returns the time. The drains go on until the rings are empty.
+    pub fn stop(&self) -> u64 {
+        for instance in self.instances.iter().rev() {
+            // An event whose CPU went offline is as good as disabled.
+            let _ = instance.fds[0].set_enabled(false);
+        }
+        let time = now();
+        let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
+        time
+    }
+
+    /// After [`stop`](Self::stop), waits until every batch was received or its receiver dropped.
+    pub fn finish(mut self) -> Losses {
+        for thread in self.threads.drain(..) {
+            if let Err(panic) = thread.join() {
+                std::panic::resume_unwind(panic);
+            }
+        }
+        self.losses()
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if !self.threads.is_empty() {
+            self.stop();
+        }
+    }
+}

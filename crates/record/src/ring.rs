@@ -1,0 +1,75 @@
+//! The memory that the kernel writes records into.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::sys::EventFd;
+
+/// Where the kernel's and our position stand in the header page. Both count up without wrapping.
+const HEAD: usize = 1024;
+const TAIL: usize = 1032;
+
+#[derive(Debug)]
+pub(crate) struct Ring {
+    map: MmapRaw,
+    size: usize,
+    owner: EventFd,
+}
+
+impl Ring {
+    /// `size` is a power of two and at least a page.
+    pub fn map(owner: EventFd, size: usize) -> io::Result<Self> {
+        // Writable, or else the kernel silently overwrites what we have not read.
+        let map = MmapOptions::new()
+            .len(rustix::param::page_size() + size)
+            .map_raw(owner.as_fd().as_raw_fd())?;
+        Ok(Self { map, size, owner })
+    }
+
+    pub fn owner(&self) -> &EventFd {
+        &self.owner
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    fn position(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the offset is aligned and within the header page, which lives as long as `self`,
+        // and the kernel too accesses these words atomically.
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// Shows `read` the unread bytes, in two parts if they wrap around, and then frees them.
+    pub fn consume(&mut self, read: impl FnOnce(&[u8], &[u8])) {
+        let head = self.position(HEAD).load(Ordering::Acquire);
+        let tail = self.position(TAIL).load(Ordering::Relaxed);
+        if head == tail {
+            return;
+        }
+        let len = head.wrapping_sub(tail).min(self.size as u64) as usize;
+        let start = tail as usize & (self.size - 1);
+        let first = len.min(self.size - start);
+        // SAFETY: both parts lie in the data area, which is the last `size` bytes of the mapping,
+        // and the kernel leaves them alone until the tail moves.
+        let (first, second) = unsafe {
+            let data = self.map.as_ptr().add(self.map.len() - self.size);
+            (
+                std::slice::from_raw_parts(data.add(start), first),
+                std::slice::from_raw_parts(data, len - first),
+            )
+        };
+        read(first, second);
+        self.position(TAIL).store(head, Ordering::Release);
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.owner.as_fd()
+    }
+}

@@ -1,0 +1,122 @@
+//! The system calls that have no safe wrapper.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use perf_event_open_sys::{bindings, ioctls};
+use prec_format::{Attr, ByteOrder};
+use rustix::time::{ClockId, clock_gettime};
+
+/// Whose activity an event counts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Subject<'a> {
+    Everything,
+    /// 0 is the calling thread.
+    Thread(u32),
+    Cgroup(BorrowedFd<'a>),
+}
+
+/// An open perf event.
+#[derive(Debug)]
+pub(crate) struct EventFd(OwnedFd);
+
+impl EventFd {
+    /// With `cpu` `None`, it follows its thread to any CPU.
+    pub fn open(
+        attr: &Attr,
+        subject: Subject<'_>,
+        cpu: Option<u32>,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        let (pid, flags) = match subject {
+            Subject::Everything => (-1, 0),
+            Subject::Thread(tid) => (tid as i32, 0),
+            Subject::Cgroup(directory) => (directory.as_raw_fd(), bindings::PERF_FLAG_PID_CGROUP),
+        };
+        let flags = (flags | bindings::PERF_FLAG_FD_CLOEXEC).into();
+        let (cpu, leader) = (
+            cpu.map_or(-1, |it| it as i32),
+            leader.map_or(-1, |it| it.0.as_raw_fd()),
+        );
+        let mut bytes = attr.to_bytes(ByteOrder::NATIVE, attr.size());
+        // SAFETY: `bytes` is as long as its size field says. Only the kernel reads it, at any
+        // alignment, and it writes nothing but that field.
+        let fd = check(unsafe {
+            perf_event_open_sys::perf_event_open(bytes.as_mut_ptr().cast(), pid, cpu, leader, flags)
+        })?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    /// Also switches the copies that children have inherited.
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        let request = if enabled {
+            ioctls::ENABLE
+        } else {
+            ioctls::DISABLE
+        };
+        // SAFETY: the descriptor is a perf event, and the request takes no pointer.
+        check(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    pub fn write_into(&self, ring_owner: &Self) -> io::Result<()> {
+        // SAFETY: both descriptors are perf events, and the request takes no pointer.
+        check(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring_owner.0.as_raw_fd()) }).map(drop)
+    }
+
+    pub fn id(&self) -> io::Result<u64> {
+        let mut id = 0;
+        // SAFETY: the descriptor is a perf event, and the request writes one u64.
+        check(unsafe { ioctls::ID(self.0.as_raw_fd(), &mut id) })?;
+        Ok(id)
+    }
+}
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}
+
+/// The time on the events' clock, in nanoseconds.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Copies memory of the process that thread `tid` belongs to, without stopping it. Returns the
+/// number of bytes before the first one that cannot be read.
+pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+    let iov_len = buffer.len();
+    let local = libc::iovec {
+        iov_base: buffer.as_mut_ptr().cast(),
+        iov_len,
+    };
+    let remote = libc::iovec {
+        iov_base: std::ptr::without_provenance_mut(address as usize),
+        iov_len,
+    };
+    // SAFETY: the kernel writes at most `iov_len` bytes into `buffer`, and checks the remote range.
+    let read = unsafe { libc::process_vm_readv(tid, &local, 1, &remote, 1, 0) };
+    usize::try_from(read).unwrap_or(0)
+}
+
+/// Lets the calling thread run as soon as it wakes, where that is permitted.
+pub(crate) fn hurry_this_thread() {
+    // SAFETY: all zeros are a valid `sched_param`, whose fields differ between C libraries.
+    let mut param: libc::sched_param = unsafe { std::mem::zeroed() };
+    param.sched_priority = 1;
+    // SAFETY: the thread is our own, and `param` outlives the call.
+    if unsafe { libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &param) } != 0 {
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
+    }
+}
