@@ -116,7 +116,7 @@ impl Needs {
             wanted.build_id = self
                 .build_ids
                 .get(if file.is_compat_vdso {
-                    b"[vdso32]"
+                    &b"[vdso32]"[..]
                 } else {
                     &file.path[..]
                 })
