@@ -2,6 +2,8 @@
 
 use std::ops::ControlFlow;
 
+use rustc_hash::FxHashMap;
+
 use super::machine::{Machine, Value};
 use super::paths::{Path, Search};
 use super::{Flow, Text};
@@ -10,6 +12,7 @@ use crate::row::{Cfa, Row, Rule};
 
 /// Unrolled assembly runs for a few thousand instructions without a branch.
 const BUDGET: usize = 8192;
+const MAX_CALLEES: usize = 16;
 /// JIT code is traced anew for each sample, and only to get clear of a prologue or an epilogue.
 const JIT_BUDGET: usize = 48;
 
@@ -29,17 +32,26 @@ pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
     if !exact && !text.light_call_before(start) {
         match text.call_before(start, |_| true) {
             Some(Flow::Call(Some(callee))) if text.ends_at_call_of(callee) => return None,
-            _ => search = search.after_call(),
+            Some(Flow::Call(callee)) => search = search.after_call(callee),
+            _ => search = search.after_call(None),
         }
     }
     let mut possible = None;
+    // Each look into a callee has a budget of its own, so their number is limited too.
+    let mut known = FxHashMap::default();
+    let mut returning = |callee| {
+        let affordable = known.len() < MAX_CALLEES;
+        *known
+            .entry(callee)
+            .or_insert_with(|| affordable && text.surely_returns(callee))
+    };
     let certain = search.run(|path, _, flow| {
         let pushed = match flow {
             Flow::Return | Flow::Indirect => 0,
             Flow::Tail { pushed } => pushed,
             _ => return ControlFlow::Continue(()),
         };
-        let row = leaving(&path.machine, pushed).filter(|_| !ran_past_end(path));
+        let row = leaving(&path.machine, pushed).filter(|_| !ran_past_end(path, &mut returning));
         match row {
             Some(row) if flow != Flow::Indirect || just_restored(&path.machine) => {
                 return ControlFlow::Break(Exit::Certain(row));
@@ -87,16 +99,17 @@ pub(crate) fn to_frame(text: &Text, start: u64) -> Vec<Row> {
 }
 
 /// After a call that never returns, a trace runs into the next function. That one returns with
-/// the stack as it was at the call, which no function does that keeps the stack aligned.
-fn ran_past_end(path: &Path) -> bool {
-    path.calls.contains(&path.machine.sp())
+/// the stack as it was at the call, which only assembly does that calls its own helpers.
+fn ran_past_end(path: &Path, mut returning: impl FnMut(u64) -> bool) -> bool {
+    let mut level = path.calls.iter().filter(|call| call.0 == path.machine.sp());
+    level.any(|call| !call.1.is_some_and(&mut returning))
 }
 
 fn overwrote_return_address(path: &Path) -> bool {
     let (machine, sp) = (&path.machine, path.machine.sp());
     machine.arch.link().is_none()
         && machine.was_stored(sp)
-        && path.calls.iter().all(|&call| sp.above(call) > Some(0))
+        && path.calls.iter().all(|call| sp.above(call.0) > Some(0))
 }
 
 /// Whether a register has just been popped, as by an epilogue.

@@ -5,6 +5,7 @@
 //! function's start ([`prologue`]), it tells how far the stack has grown.
 
 mod aarch64;
+mod callees;
 pub(crate) mod forward;
 pub(crate) mod idioms;
 mod machine;
@@ -91,36 +92,6 @@ impl<'a> Text<'a> {
             Arch::Aarch64 => Some(self.flow(address.wrapping_sub(4))?.1)
                 .filter(|flow| matches!(flow, Flow::Call(_))),
         }
-    }
-
-    /// Whether a trace must not go on after a call of `callee`.
-    ///
-    /// 32-bit code leaves the arguments of a call that never returns on the stack, so the block that
-    /// happens to follow has another depth. Elsewhere it has the same, or is seen to be a function.
-    fn ends_at_call_of(&self, callee: u64) -> bool {
-        const BUDGET: usize = 64;
-        if self.arch != Arch::X86 {
-            return false;
-        }
-        let (mut pending, mut seen) = (vec![callee], Vec::new());
-        while let Some(at) = pending.pop() {
-            if seen.contains(&at) {
-                continue;
-            }
-            seen.push(at);
-            match self.flow(at).filter(|_| seen.len() < BUDGET) {
-                None | Some((_, Flow::Return | Flow::Tail { .. } | Flow::Indirect)) => {
-                    return false;
-                }
-                Some((_, Flow::Halt)) => {}
-                Some((_, Flow::Jump(target))) => pending.push(target),
-                Some((length, Flow::Branch(target))) => {
-                    pending.extend([target, at.wrapping_add(length)])
-                }
-                Some((length, _)) => pending.push(at.wrapping_add(length)),
-            }
-        }
-        true
     }
 
     /// Whether what ends at `address` is a call that leaves the stack unaligned and always returns:

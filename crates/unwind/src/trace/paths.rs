@@ -11,22 +11,25 @@ use super::machine::{Machine, Value};
 use super::{Flow, Text, aarch64, x86};
 use crate::arch::Arch;
 
+/// Paths are copied at each branch, so their lists of calls must stay short.
+const MAX_CALLS: usize = 128;
+
 /// One way through the code.
 #[derive(Clone)]
 pub(super) struct Path {
     /// The state before the instruction at `machine.at`.
     pub(super) machine: Machine,
-    /// The stack pointer at each call so far.
-    pub(super) calls: Vec<Value>,
+    /// The stack pointer at each call so far, and the callee if it is known.
+    pub(super) calls: Vec<(Value, Option<u64>)>,
     /// Only padding has come since the last call, which may be one that never returns.
     after_call: bool,
 }
 
 impl Path {
-    fn return_from_call(&mut self) {
-        let sp = self.machine.sp();
-        if !self.calls.contains(&sp) {
-            self.calls.push(sp);
+    fn return_from_call(&mut self, callee: Option<u64>) {
+        let call = (self.machine.sp(), callee);
+        if !self.calls.contains(&call) {
+            self.calls.push(call);
         }
         self.machine.forget_caller_saved();
         self.after_call = true;
@@ -64,8 +67,10 @@ impl<'a> Search<'a> {
     }
 
     /// Starts as if a call had just returned.
-    pub(super) fn after_call(mut self) -> Self {
-        self.paths.iter_mut().for_each(Path::return_from_call);
+    pub(super) fn after_call(mut self, callee: Option<u64>) -> Self {
+        self.paths
+            .iter_mut()
+            .for_each(|path| path.return_from_call(callee));
         let text = self.text;
         self.paths
             .retain(|path| !text.starts_function_after_call(path.machine.at));
@@ -113,8 +118,9 @@ impl<'a> Search<'a> {
                     }
                     Flow::Call(Some(callee)) if self.text.ends_at_call_of(callee) => break,
                     Flow::Call(_) if self.text.starts_function_after_call(end) => break,
-                    Flow::Call(_) => {
-                        path.return_from_call();
+                    Flow::Call(_) if path.calls.len() == MAX_CALLS => break,
+                    Flow::Call(callee) => {
+                        path.return_from_call(callee);
                         self.paths.push_back(path);
                         break;
                     }

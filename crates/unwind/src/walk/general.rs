@@ -97,11 +97,13 @@ impl Walker<'_> {
                 }
                 self.by_tracing().ok_or(Stop::Unmapped { address })
             }
-            // Nothing that a caller needs lies below sp. The 32-bit loader's `strcmp` says so.
+            // No dump has what lies just below sp. The table of the 32-bit loader's `strcmp` points
+            // there by mistake, and OpenSSL's AVX2 hashes keep their CFA there.
             Err(Stop::OutOfStack { wanted, sp })
                 if (1..=NEAR_SP).contains(&sp.wrapping_sub(wanted)) =>
             {
-                self.by_tracing().ok_or(Stop::BadRule)
+                let caller = self.with_copy_of(wanted, row).or_else(|| self.by_tracing());
+                caller.ok_or(Stop::BadRule)
             }
             result => result,
         }
@@ -129,19 +131,22 @@ impl Walker<'_> {
     /// Applies a row to the last frame's `registers`, and checks that it leads to code.
     pub(super) fn follow(&mut self, row: &Row, registers: &Registers) -> Result<Caller, Stop> {
         self.memory.take_used_live();
-        let mut caller = row
-            .apply(registers, &self.memory)
-            .map_err(|fault| self.stop_at(fault))?;
+        let caller = row.apply(registers, &self.memory);
+        self.land(row, caller.map_err(|fault| self.stop_at(fault))?)
+    }
+
+    /// Checks that the registers that `row` gave lead to code.
+    pub(super) fn land(&mut self, row: &Row, mut caller: Registers) -> Result<Caller, Stop> {
         let before = u64::from(!row.interrupts);
         let raw = caller.pc().unwrap_or(0);
-        let bits: &[u32] = match registers.arch() {
+        let bits: &[u32] = match caller.arch() {
             Arch::Aarch64 => &ARM_ADDRESS_BITS,
             Arch::X86_64 | Arch::X86 => &[64],
         };
         let mut candidates = bits.iter().map(|bits| raw & u64::MAX >> (64 - bits));
         let Some(pc) = candidates.find(|pc| self.regions.find(pc.wrapping_sub(before)).is_some())
         else {
-            let address = registers.arch().strip_signature(raw).wrapping_sub(before);
+            let address = caller.arch().strip_signature(raw).wrapping_sub(before);
             return Err(Stop::Unmapped { address });
         };
         caller.set_pc(pc);

@@ -10,11 +10,14 @@ use crate::module::ElfAddress;
 use crate::plan::{Doubt, Guess};
 use crate::registers::Registers;
 use crate::row::{Cfa, Row, Rule};
+use crate::stack::{Memory, Stack, Window};
 use crate::trace::{Flow, idioms};
 
 /// How far above sp a frame of variable size is searched for its return address.
 const MAX_SCAN: u64 = 1 << 20;
 
+/// The most that realigned assembly takes of the stack.
+const SMALL_FRAME: u64 = 4096;
 /// The size up to which a function that never returns may well have no frame, like `_exit`.
 const SMALL_FUNCTION: u64 = 128;
 
@@ -110,6 +113,33 @@ impl Walker<'_> {
     pub(super) fn by_tracing(&mut self) -> Option<Caller> {
         let repair = self.repair()?;
         self.by_guesses(repair.traced.as_slice()).ok()
+    }
+
+    /// Follows a row that loads a saved stack pointer from `missing`, with a copy of it from
+    /// further up the frame. Little else on a stack points at a return address.
+    pub(super) fn with_copy_of(&mut self, missing: u64, row: &Row) -> Option<Caller> {
+        let (dump, sp) = (self.memory.stack.dump, self.registers.sp()?);
+        let word = self.registers.arch().word();
+        let slots = (sp..sp.saturating_add(SMALL_FRAME)).step_by(word.into());
+        for slot in slots.take_while(|_| matches!(row.cfa, Cfa::Expression(_))) {
+            let value = self.memory.read(slot, word)?;
+            if value.wrapping_sub(slot) >= SMALL_FRAME {
+                continue;
+            }
+            let copy = [Window {
+                start: missing,
+                bytes: &value.to_le_bytes(),
+            }];
+            let stack = Stack::new(dump).with_live(&copy);
+            if let Ok(registers) = row.apply(&self.registers, &Memory::new(&stack))
+                && let Ok(caller) = self.land(row, registers)
+                && self.before(caller.address) != Before::NoCall
+            {
+                let inferred = true;
+                return Some(Caller { inferred, ..caller });
+            }
+        }
+        None
     }
 
     /// Follows a row whose frame pointer, or other base, was not recorded.

@@ -4,14 +4,42 @@ use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::row::Row;
-use crate::trace::{Text, forward};
+use crate::trace::Text;
+use crate::trace::forward::{self, Exit};
 
 /// Enough code to get from any instruction of a prologue or an epilogue to its end.
 const CODE_AHEAD: usize = 192;
+/// How far either way a trace to a return may go.
+const CODE_AROUND: u64 = 8192;
+/// JIT code may change, so such traces cannot be cached, and a walk gets only so many.
+pub(super) const MAX_TRACES: u8 = 3;
 const LONGEST_CALL: usize = 8;
 
 impl Walker<'_> {
     pub(super) fn out_of_jit_code(&mut self) -> Result<Caller, Stop> {
+        match self.by_jit_frame_pointer() {
+            Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister)) => {
+                self.by_tracing_jit_code().ok_or(stop)
+            }
+            result => result,
+        }
+    }
+
+    /// For compilers that keep no frame pointer, such as PCRE2's.
+    fn by_tracing_jit_code(&mut self) -> Option<Caller> {
+        self.jit_traces_left = self.jit_traces_left.checked_sub(1)?;
+        let region = self.regions.find(self.address)?.start;
+        let pc = self.address.wrapping_add((!self.exact).into());
+        let mut code = vec![0; 2 * CODE_AROUND as usize];
+        let text = self.jit_text(pc.saturating_sub(CODE_AROUND).max(region), &mut code)?;
+        let Exit::Certain(row) = forward::to_exit(&text, pc, self.exact)? else {
+            return None;
+        };
+        let caller = self.try_row(&row, &self.registers.clone()).ok()?;
+        self.may_follow_jit_call(caller.address).then_some(caller)
+    }
+
+    fn by_jit_frame_pointer(&mut self) -> Result<Caller, Stop> {
         let mut registers = self.registers.clone();
         let arch = registers.arch();
         if self.exact {

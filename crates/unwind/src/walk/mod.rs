@@ -139,6 +139,7 @@ impl Unwinder {
                 dropped_registers: false,
                 first_fp: registers.fp(),
                 setbacks: Vec::new(),
+                jit_traces_left: jit::MAX_TRACES,
             };
             let Err(stop) = walker.run(fast);
             let inferred = walker.inferred;
@@ -186,6 +187,7 @@ struct Walker<'a> {
     first_fp: Option<u64>,
     /// The pc and sp after each step that did not go up the stack.
     setbacks: Vec<(u64, u64)>,
+    jit_traces_left: u8,
 }
 
 impl Walker<'_> {

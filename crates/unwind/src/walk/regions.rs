@@ -41,7 +41,7 @@ pub(super) enum Content {
 
 #[derive(Clone)]
 pub(super) struct Mapped {
-    start: u64,
+    pub(super) start: u64,
     size: u64,
     pub(super) keys: Keys,
     pub(super) content: Content,

@@ -455,3 +455,44 @@ fn an_index_in_another_encoding_is_rebuilt() {
     image[header + 2..header + 4].fill(0xff);
     whole(World::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]));
 }
+
+#[test]
+fn assembly_without_a_frame_may_call_only_what_is_seen_to_return() {
+    // 0x30: call 0x36; ret.  0x36: the callee.
+    let from = |callee| {
+        let elf = functions(Arch::X86_64, &[], &[])
+            .code(b"\xe8\x01\0\0\0\xc3")
+            .code(&[callee]);
+        World::new(elf.bytes()).at(LEAF, &[TEXT + 0x35, INTO_ROOT])
+    };
+    check(from(0xc3), &[TEXT + 0x35, INTO_ROOT], Stop::Root, true);
+    check(from(0xf4), &[TEXT + 0x35], Stop::NoUnwindInfo, false);
+}
+
+#[test]
+fn a_cfa_saved_in_the_red_zone_is_found_by_its_copy() {
+    // *(sp - 8) + 8
+    let world = || module(&[CFA_EXPRESSION, 5, 0x77, 0x78, 0x06, 0x23, 8], &[]);
+    check(
+        world().at(LEAF, &[INTO_MIDDLE, SP + 16, SP + 24, INTO_ROOT]),
+        &[INTO_ROOT],
+        Stop::Root,
+        true,
+    );
+    check(
+        world().at(LEAF, &[INTO_MIDDLE, SP + 16, 0, INTO_ROOT]),
+        &[],
+        Stop::BadRule,
+        false,
+    );
+}
+
+#[test]
+fn jit_code_without_a_frame_pointer_is_traced_if_it_can_be_read() {
+    // 60 nops; add $8, %rsp; ret
+    let mut world = module(&[], &[])
+        .set(BP, 1)
+        .at(JIT, &[INTO_MIDDLE, INTO_ROOT]);
+    world.jit_code = [&[0x90; 60][..], b"\x48\x83\xc4\x08\xc3"].concat();
+    check(world, &[INTO_ROOT], Stop::Root, true);
+}

@@ -19,7 +19,6 @@ fn ptrace(request: libc::c_uint, tid: i32, data: usize) -> bool {
 
 impl Ptrace {
     /// Starts it, stopped before the first instruction of the dynamic loader.
-
     pub fn start(mut command: Command) -> Self {
         let trace_me = || match ptrace(libc::PTRACE_TRACEME, 0, 0) {
             true => Ok(()),
