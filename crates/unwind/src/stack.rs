@@ -65,7 +65,7 @@ impl<'a> Stack<'a> {
     /// Adds the kernel's frame-pointer walk of the same sample: the pc, then return addresses.
     ///
     /// The kernel can follow Go from a thread's system stack back to the goroutine's, which no
-    /// dump holds. The chain serves only there.
+    /// dump holds. The chain serves only in Go code.
     #[must_use]
     pub fn with_frame_pointer_chain(self, chain: &'a [u64]) -> Self {
         Self { chain, ..self }

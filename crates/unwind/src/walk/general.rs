@@ -105,6 +105,9 @@ impl Walker<'_> {
                 let caller = self.with_copy_of(wanted, row).or_else(|| self.by_tracing());
                 caller.ok_or(Stop::BadRule)
             }
+            Err(stop @ Stop::OutOfStack { .. }) => {
+                Err(self.past_the_dump_in_go(row).unwrap_or(stop))
+            }
             result => result,
         }
     }

@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use super::general::Caller;
 use super::infer::Before;
 use super::{Stop, Walker};
+use crate::arch::Arch;
 use crate::go::{Site, Switch};
 use crate::module::ElfAddress;
 use crate::plan::Plan;
-use crate::row::Fault;
+use crate::row::{Cfa, Fault, Row};
 use crate::trace::forward;
 
 impl<'a> Walker<'a> {
@@ -30,6 +31,25 @@ impl<'a> Walker<'a> {
         Ok(caller)
     }
 
+    /// Finishes a Go stack that goes on outside the dump, as below a signal handler.
+    pub(super) fn past_the_dump_in_go(&mut self, row: &Row) -> Option<Stop> {
+        let (module, _) = self.regions.locate(self.address)?;
+        module
+            .go_table()
+            .filter(|_| module.arch() == Arch::X86_64)?;
+        let Cfa::Register(base, offset) = row.cfa else {
+            return None;
+        };
+        // The frame pointer must be this function's own, just below its return address.
+        let record = self
+            .registers
+            .get(base)?
+            .wrapping_add_signed(i64::from(offset) - 16);
+        let chain = self.chain_from(self.registers.fp().filter(|&fp| fp == record)?)?;
+        let Err(stop) = self.finish_with(chain, record);
+        Some(stop)
+    }
+
     /// The return addresses that the kernel found from the frame record at `fp` onwards.
     ///
     /// Its walk is repeated in the dump, to be sure that it came through this record.
@@ -41,7 +61,7 @@ impl<'a> Walker<'a> {
             (stack.dump.read(record.wrapping_add(8), 8)? == first).then_some(())?;
             (record, chain) = (stack.dump.read(record, 8)?, rest);
         }
-        Some(chain)
+        Some(chain).filter(|chain| !chain.is_empty())
     }
 
     /// Adds the caller of a switch that has no frame. `next` is the frame after that.
@@ -81,7 +101,8 @@ impl<'a> Walker<'a> {
             self.inferred = true;
             match *plan {
                 Plan::Root => return Err(Stop::Root),
-                Plan::Row(_) => {}
+                // Below an injected call lies a function that may have had no frame yet.
+                Plan::Row(ref row) if !row.interrupts => {}
                 _ => return Err(Stop::NoUnwindInfo),
             }
         }

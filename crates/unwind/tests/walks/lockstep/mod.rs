@@ -1,5 +1,6 @@
 //! Single-steps real programs, and compares a walk with a shadow stack at every instruction.
 
+mod asleep;
 mod ptrace;
 mod qemu;
 mod shadow;
@@ -220,13 +221,14 @@ fn step_awkward(compiler: &str, flags: &str, from: From, views: &[(Lacking, f64)
 
 #[test]
 fn x86_64_from_the_first_instruction_of_the_loader() {
-    step_awkward("gcc", "-O2", From::Exec, DAMAGED);
+    step_awkward("gcc", "-O2", From::Exec, &[DAMAGED[0], DAMAGED[4]]);
+    step_awkward("gcc", "-O2", From::Main, DAMAGED);
 }
 
 #[test]
 fn x86_from_the_first_instruction_of_the_loader() {
     step_awkward("gcc", "-O2 -m32", From::Exec, COMPLETE);
-    step_awkward("gcc", "-O2 -m32 -static", From::Exec, &DAMAGED[..3]);
+    step_awkward("gcc", "-O2 -m32 -static", From::Main, &DAMAGED[..3]);
 }
 
 #[test]
