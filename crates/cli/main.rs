@@ -1,6 +1,8 @@
 //! The `prec` command: arguments, messages and the wiring of the libraries.
 
 mod commands;
+mod destination;
+mod words;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

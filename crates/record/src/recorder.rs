@@ -36,11 +36,6 @@ impl Batches {
         Some(batch)
     }
 
-    /// Whether another batch is waiting.
-    pub fn has_more(&self) -> bool {
-        !self.receiver.is_empty()
-    }
-
     /// Every record up to this time has been received.
     pub fn complete_until(&self) -> u64 {
         self.progress.iter().copied().min().unwrap_or(u64::MAX)
@@ -167,15 +162,15 @@ impl Recorder {
         self.losses.lock().map(|losses| *losses).unwrap_or_default()
     }
 
-    /// Disables the events, and returns the time. The drains go on until the rings are empty.
-    pub fn stop(&self) -> u64 {
+    /// Disables the events and tells `stopped` the time, before the batches can end. The drains go
+    /// on until the rings are empty.
+    pub fn stop(&self, stopped: impl FnOnce(u64)) {
         for instance in self.instances.iter().rev() {
             // An event whose CPU went offline is as good as disabled.
             let _ = instance.fds[0].set_enabled(false);
         }
-        let time = now();
+        stopped(now());
         let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
-        time
     }
 
     /// After [`stop`](Self::stop), waits until every batch was received or its receiver dropped.
@@ -192,7 +187,7 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         if !self.threads.is_empty() {
-            self.stop();
+            self.stop(drop);
         }
     }
 }

@@ -1,8 +1,193 @@
 //! `prec unwind`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`prec unwind` is not built yet")
+use anyhow::{Context, ensure};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use prec_format::{Feature, Reader};
+use prec_pipeline::{Options, Replay, Summary};
+use prec_record::describe::Machine;
+use prec_symbols::Finder;
+
+use crate::destination::{Compression, Destination};
+use crate::words::{count, next_step, quoted, say, size, stack_lines, warn};
+
+/// Readers hold two rounds in memory.
+const ROUND_BYTES: usize = 1 << 20;
+
+/// Turn the stack dumps in a recording, prec's or perf's, into call chains
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The recording; - is standard input
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    input: PathBuf,
+
+    /// Where to write; - is standard output. A file of that name is kept as FILE.old
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+
+    /// Look for binaries under DIR, as if it were the root of the machine that recorded
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+
+    /// Also look for binaries and debug files in DIR, laid out like /usr/lib/debug; may be repeated
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+
+    #[command(flatten)]
+    compression: Compression,
+
+    /// Unwind on at most N threads; the output is the same for any number [default: one for each CPU]
+    #[arg(long, value_name = "N")]
+    unwind_threads: Option<NonZeroUsize>,
+
+    /// Print no progress and no summary
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  prec unwind -i dumps.data -o perf.data
+  prec unwind -i server.data -o perf.data --symfs ./server-root
+  perf record --call-graph dwarf,65528 -o - -- ./app | prec unwind -i - -o perf.data";
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let reading = || format!("cannot read {}", args.input.display());
+    let writing = || {
+        format!(
+            "cannot write {}, so nothing was changed",
+            args.output.display()
+        )
+    };
+    let reader = open(&args.input).with_context(reading)?;
+    let mut options = Options::new(finder(&args, &reader)?);
+    options.threads = args.unwind_threads.unwrap_or(options.threads);
+    let destination = Destination::open(&args.output)?;
+    let progress = progress_bar(reader.size(), args.quiet)?;
+
+    let mut replay = Replay::new(reader, options);
+    let mut writer = destination.writer(
+        replay.codec().events(),
+        replay.reader().features(),
+        args.compression.level,
+    )?;
+    let mut in_round = 0;
+    while let Some(records) = replay.next_records().with_context(reading)? {
+        writer.write(records).with_context(writing)?;
+        in_round += records.len();
+        if in_round >= ROUND_BYTES {
+            writer.finish_round().with_context(writing)?;
+            in_round = 0;
+        }
+        progress.set_position(replay.reader().position());
+    }
+    writer.finish_round().with_context(writing)?;
+    let written = writer
+        .finish(replay.reader().features())
+        .with_context(writing)?;
+    // The input may be the file that is about to lose its name.
+    if args.output.exists() {
+        destination.sync().with_context(writing)?;
+    }
+    let is_stream = destination.is_stream();
+    destination.publish()?;
+    progress.finish_and_clear();
+
+    replay.reader().warnings().iter().for_each(warn);
+    for feature in written.omitted {
+        warn(format_args!(
+            "the header feature {feature} is too large for a pipe, and was left out"
+        ));
+    }
+    if let late @ 1.. = replay.late_records() {
+        warn(format_args!(
+            "{} came too late to be put in time order",
+            count(late, "record")
+        ));
+    }
+    let arch = replay.reader().features().text(Feature::ARCH);
+    let summary = replay.finish();
+    if summary.dumps_kept > 0 {
+        let arch = prec_symbols::names::plain(arch.as_deref().unwrap_or("this kind").as_bytes())
+            .to_string();
+        warn(format_args!(
+            "{} kept their dumps: prec unwinds x86, x86-64 and aarch64, not {arch}",
+            count(summary.dumps_kept, "sample")
+        ));
+    }
+    if !args.quiet {
+        summarise(&args, &summary, written.bytes, is_stream);
+    } else if !summary.missing.is_empty() {
+        warn(format_args!(
+            "stacks were cut by {} missing binaries; without -q they are listed",
+            summary.missing.len()
+        ));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(path: &Path) -> anyhow::Result<Reader> {
+    if path != Path::new("-") {
+        return Ok(Reader::open(path)?);
+    }
+    Ok(Reader::from_file(File::from(
+        io::stdin().as_fd().try_clone_to_owned()?,
+    ))?)
+}
+
+fn finder(args: &Args, reader: &Reader) -> anyhow::Result<Finder> {
+    for directory in args.symfs.iter().chain(&args.debug_dir) {
+        ensure!(
+            directory.is_dir(),
+            "{} is not a directory; check --symfs and --debug-dir",
+            directory.display()
+        );
+    }
+    let is_same_kernel =
+        reader.features().text(Feature::OSRELEASE) == Some(Machine::read().release);
+    let finder = args.symfs.iter().fold(
+        Finder::new().with_same_kernel(is_same_kernel),
+        Finder::with_symfs,
+    );
+    Ok(args.debug_dir.iter().fold(finder, Finder::with_debug_dir))
+}
+
+/// It draws itself only on a terminal.
+fn progress_bar(total: Option<u64>, quiet: bool) -> anyhow::Result<ProgressBar> {
+    let target = if quiet {
+        ProgressDrawTarget::hidden()
+    } else {
+        ProgressDrawTarget::stderr()
+    };
+    let template = match total {
+        Some(_) => "Unwinding {wide_bar} {bytes} of {total_bytes}, {eta} left",
+        None => "Unwinding {bytes}",
+    };
+    Ok(ProgressBar::with_draw_target(total, target)
+        .with_style(ProgressStyle::with_template(template)?))
+}
+
+fn summarise(args: &Args, summary: &Summary, bytes: u64, is_stream: bool) {
+    say(format_args!(
+        "Wrote {} to {} ({})",
+        count(summary.samples, "sample"),
+        quoted(&args.output),
+        size(bytes)
+    ));
+    stack_lines(summary, usize::MAX).iter().for_each(say);
+    if !summary.missing.is_empty() {
+        say(
+            "  Bring them with `prec archive` on the machine that recorded, or point --symfs at a copy of its files.",
+        );
+    }
+    if !is_stream {
+        say(next_step(&args.output, summary));
+    }
 }

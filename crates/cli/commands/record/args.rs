@@ -1,0 +1,312 @@
+//! The arguments of `prec record`, and the settings that they come to.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::value_parser;
+use prec_record::events::{Catalog, Rate};
+use prec_record::host::{Cgroup, CpuSet, HostState};
+use prec_record::{CallGraph, Settings, Target};
+
+use crate::destination::Compression;
+
+const LARGEST_RING: u64 = 1 << 30;
+
+/// Record a command, running processes or the whole machine
+///
+/// With no command and no other target, the whole machine is recorded until Ctrl-C.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The command to record. With another target, it only sets how long to record
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+
+    /// Record everything on the machine
+    #[arg(short, long, help_heading = "Target", conflicts_with_all = ["pid", "tid"])]
+    all_cpus: bool,
+
+    /// Record these processes, with the threads and children that they start
+    #[arg(short, long, help_heading = "Target", value_name = "PID,...", value_delimiter = ',', value_parser = task_id)]
+    pid: Vec<u32>,
+
+    /// Record these threads
+    #[arg(short, long, help_heading = "Target", value_name = "TID,...", value_delimiter = ',', value_parser = task_id)]
+    tid: Vec<u32>,
+
+    /// Record what runs in these cgroups
+    #[arg(
+        short = 'G',
+        long,
+        help_heading = "Target",
+        value_name = "NAME,...",
+        value_delimiter = ','
+    )]
+    #[arg(conflicts_with_all = ["pid", "tid"])]
+    cgroup: Vec<String>,
+
+    /// Sample only on these CPUs, such as 0,2-5. Without -p, -t or -G it implies -a
+    #[arg(short = 'C', long, help_heading = "Target", value_name = "LIST")]
+    cpu: Option<String>,
+
+    /// Stop after this long, such as 10, 0.5, 200ms or 5m. A command that still runs is ended
+    #[arg(long, help_heading = "Target", value_name = "SECS", value_parser = duration)]
+    pub duration: Option<Duration>,
+
+    /// The events to sample, in perf's syntax; see `prec list` [default: cycles, or else cpu-clock]
+    #[arg(short, long, help_heading = "Sampling")]
+    event: Vec<String>,
+
+    /// Samples per second, or `max` [default: 999]
+    #[arg(short = 'F', long, help_heading = "Sampling", value_name = "HZ", value_parser = frequency)]
+    freq: Option<Frequency>,
+
+    /// Sample once in this many events
+    #[arg(
+        short,
+        long,
+        help_heading = "Sampling",
+        value_name = "N",
+        conflicts_with = "freq"
+    )]
+    #[arg(value_parser = value_parser!(u64).range(1..=i64::MAX as u64))]
+    count: Option<u64>,
+
+    /// Also record where threads wait, as the event offcpu-time
+    #[arg(long, help_heading = "Sampling", conflicts_with = "no_switch_events")]
+    pub off_cpu: bool,
+
+    /// Leave out the records of context switches
+    #[arg(long, help_heading = "Sampling", overrides_with = "switch_events")]
+    no_switch_events: bool,
+
+    /// What perf needs to record them
+    #[arg(long, hide = true)]
+    switch_events: bool,
+
+    /// Each CPU's ring of samples, in pages or with a unit, such as 2048 or 8M [default: follows the rate]
+    #[arg(short, long, help_heading = "Sampling", value_name = "SIZE", value_parser = ring_size)]
+    mmap_pages: Option<usize>,
+
+    /// Record stacks, which is the default
+    #[arg(short = 'g', help_heading = "Stacks")]
+    stacks: bool,
+
+    /// dwarf[,BYTES] copies the stack and unwinds it; fp leaves the kernel to follow frame pointers; none
+    #[arg(long, help_heading = "Stacks", value_name = "MODE", default_value = "dwarf", value_parser = call_graph)]
+    pub call_graph: CallGraph,
+
+    /// Keep registers and stack dumps in the file, for `prec unwind` or perf to unwind later
+    #[arg(long, help_heading = "Stacks")]
+    pub no_unwind: bool,
+
+    /// Do not continue stacks beyond their dump from the live process
+    #[arg(long, help_heading = "Stacks")]
+    pub no_deep_stacks: bool,
+
+    /// Unwind on at most N threads [default: as the load needs, up to one for each CPU]
+    #[arg(long, help_heading = "Stacks", value_name = "N")]
+    pub unwind_threads: Option<NonZeroUsize>,
+
+    /// Where to write; - is standard output. A file of that name is kept as FILE.old. A name that ends in
+    /// .svg or another of `prec report`'s extensions gives that report
+    #[arg(
+        short,
+        long,
+        help_heading = "Output",
+        value_name = "FILE",
+        default_value = "perf.data"
+    )]
+    pub output: PathBuf,
+
+    #[command(flatten, next_help_heading = "Output")]
+    pub compression: Compression,
+
+    /// Copy nothing to the build-id cache in ~/.debug
+    #[arg(short = 'N', long, help_heading = "Output")]
+    pub no_buildid_cache: bool,
+
+    /// Print only errors and losses
+    #[arg(short, long, help_heading = "Output")]
+    pub quiet: bool,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  prec record -- cargo build             A command and its children
+  prec record -a --duration 10           The whole machine
+  prec record --off-cpu -p 1234          Where a process runs and where it waits, until Ctrl-C
+  prec record -e page-faults -- ./app    Another event
+  prec record -o profile.svg -- ./app    Straight to a flame graph";
+
+#[derive(Clone, Copy)]
+enum Frequency {
+    Hertz(u64),
+    Most,
+}
+
+impl Args {
+    /// The settings, apart from the pid of a command that is yet to be started.
+    pub fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
+        anyhow::ensure!(
+            !self.off_cpu || self.cpu.is_none(),
+            "--off-cpu needs the switches of every CPU, or running on another would look like waiting; leave out -C"
+        );
+        let target = if !self.pid.is_empty() || !self.tid.is_empty() {
+            Target::Running {
+                pids: self.pid.clone(),
+                tids: self.tid.clone(),
+            }
+        } else if !self.cgroup.is_empty() {
+            let mut names = self.cgroup.clone();
+            // perf takes one name for each event, so its users repeat them.
+            names.dedup();
+            Target::Cgroups(
+                names
+                    .iter()
+                    .map(|name| Cgroup::open(name))
+                    .collect::<Result<_, _>>()?,
+            )
+        } else if self.all_cpus || self.cpu.is_some() || self.command.is_empty() {
+            Target::System
+        } else {
+            Target::Command(0)
+        };
+        let mut settings = Settings::new(target);
+        if let Some(list) = &self.cpu {
+            settings.cpus = CpuSet::select(list, &host.online, &CpuSet::present())?;
+        }
+        settings.groups = catalog.parse(&self.event)?;
+        settings.rate =
+            self.count
+                .map(Rate::Period)
+                .or(self.freq.map(|frequency| match frequency {
+                    Frequency::Hertz(hertz) => Rate::Frequency(hertz),
+                    Frequency::Most => Rate::Frequency(host.max_sample_rate),
+                }));
+        settings.call_graph = self.call_graph;
+        settings.unwinds = !self.no_unwind;
+        settings.switch_records = !self.no_switch_events;
+        settings.off_cpu = self.off_cpu;
+        settings.ring_size = self.mmap_pages;
+        Ok(settings)
+    }
+}
+
+fn task_id(text: &str) -> Result<u32, &'static str> {
+    let id = text.trim().parse::<i32>().ok().filter(|&id| id > 0);
+    id.map(i32::unsigned_abs)
+        .ok_or("give ids above 0, separated by commas, as `pgrep -d,` prints them")
+}
+
+/// Splits `200ms` into its number and its unit.
+fn number_and_unit(text: &str) -> (&str, &str) {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    (number.trim_end(), unit)
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    const HELP: &str = "give a time above 0 in seconds, such as 10 or 0.5, or with ms, s, m or h";
+    let (number, unit) = number_and_unit(text);
+    let scale = match unit {
+        "ms" => 0.001,
+        "" | "s" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return Err(HELP),
+    };
+    let seconds = number
+        .parse::<f64>()
+        .ok()
+        .and_then(|it| Duration::try_from_secs_f64(it * scale).ok());
+    seconds.filter(|it| !it.is_zero()).ok_or(HELP)
+}
+
+fn frequency(text: &str) -> Result<Frequency, &'static str> {
+    match text.trim() {
+        "max" => Ok(Frequency::Most),
+        text => text
+            .parse()
+            .ok()
+            .filter(|&it| it > 0)
+            .map(Frequency::Hertz)
+            .ok_or("give a whole number above 0, or `max`"),
+    }
+}
+
+/// Rounded up to a power of two, as in perf.
+fn ring_size(text: &str) -> Result<usize, &'static str> {
+    let (number, unit) = number_and_unit(text);
+    let scale = match unit.to_ascii_uppercase().as_str() {
+        "" => Some(rustix::param::page_size() as u64),
+        "B" => Some(1),
+        "K" => Some(1 << 10),
+        "M" => Some(1 << 20),
+        "G" => Some(1 << 30),
+        _ => None,
+    };
+    let bytes = scale
+        .zip(number.parse().ok())
+        .and_then(|(scale, number)| scale.checked_mul(number));
+    let bytes = bytes.filter(|bytes| (1..=LARGEST_RING).contains(bytes));
+    bytes
+        .map(|it| it.next_power_of_two() as usize)
+        .ok_or("give a number of pages, or a size with B, K, M or G, up to 1G")
+}
+
+fn call_graph(text: &str) -> Result<CallGraph, &'static str> {
+    match text.split_once(',') {
+        None if text == "dwarf" => Ok(CallGraph::Dwarf(CallGraph::LARGEST_DUMP)),
+        None if text == "fp" => Ok(CallGraph::FramePointers),
+        None if text == "none" || text == "no" => Ok(CallGraph::None),
+        Some(("dwarf", size)) => {
+            let size = size
+                .trim()
+                .parse::<u32>()
+                .ok()
+                .filter(|size| (1..=CallGraph::LARGEST_DUMP).contains(size));
+            size.map(|it| CallGraph::Dwarf(it.next_multiple_of(8)))
+                .ok_or("the kernel copies from 8 to 65528 bytes of stack")
+        }
+        _ => Err("give dwarf, dwarf,BYTES, fp or none"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_perf_reads_them() {
+        assert_eq!(duration("0.5"), Ok(Duration::from_millis(500)));
+        assert_eq!(duration("2 m"), Ok(Duration::from_secs(120)));
+        assert_eq!(ring_size("3M"), Ok(4 << 20));
+        assert_eq!(ring_size("8"), Ok(8 * rustix::param::page_size()));
+        assert_eq!(call_graph("dwarf,4093"), Ok(CallGraph::Dwarf(4096)));
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in [
+            "",
+            "0",
+            "-1",
+            "nan",
+            "inf",
+            "1e400",
+            "99999999999999999999999",
+            "1,5",
+            "5x",
+        ] {
+            assert!(
+                duration(text).is_err() && ring_size(text).is_err(),
+                "{text}"
+            );
+            assert!(frequency(text).is_err() && task_id(text).is_err(), "{text}");
+            assert!(call_graph(&format!("dwarf,{text}")).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What a recording says about the machine and about itself.
+
+use prec_format::{
+    BuildId, BuildIdEntry, ClockData, CpuCount, CpuMap, Feature, Features, Record, ThreadEntry,
+    misc,
+};
+use prec_pipeline::Summary;
+use prec_record::Opened;
+use prec_record::describe::{Kernel, Machine};
+use prec_symbols::{kernel_build_id, module_build_id};
+
+/// More would not fit one record.
+const MOST_LISTED_THREADS: usize = 2500;
+
+/// The features that are known at the start, and so survive a kill.
+pub fn features(
+    opened: &Opened,
+    tracing_data: Option<Vec<u8>>,
+    kernel: Option<&Kernel>,
+) -> Features {
+    let (machine, mut features) = (Machine::read(), Features::default());
+    features.set_text(Feature::HOSTNAME, &machine.hostname);
+    features.set_text(Feature::OSRELEASE, &machine.release);
+    features.set_text(
+        Feature::VERSION,
+        concat!("prec ", env!("CARGO_PKG_VERSION")),
+    );
+    features.set_text(Feature::ARCH, &machine.arch);
+    features.set_cpu_count(CpuCount {
+        available: machine.cpus_available,
+        online: machine.cpus_online,
+    });
+    if let Some(description) = &machine.cpu_description {
+        features.set_text(Feature::CPUDESC, description);
+    }
+    if let Some(memory) = machine.memory_kb {
+        features.set_number(Feature::TOTAL_MEM, memory);
+    }
+    let arguments: Vec<_> = std::env::args_os()
+        .map(|it| it.to_string_lossy().into_owned())
+        .collect();
+    features.set_command_line(&arguments);
+    features.set_number(Feature::CLOCKID, machine.clock.resolution);
+    let clockid = libc::CLOCK_MONOTONIC as u32;
+    features.set_clock_data(ClockData {
+        clockid,
+        wall: machine.clock.wall,
+        clock: machine.clock.monotonic,
+    });
+    if !opened.groups().is_empty() {
+        features.set_groups(opened.groups());
+    }
+    if let Some(data) = tracing_data {
+        features.set(Feature::TRACING_DATA, data);
+    }
+    if let Some(kernel) = kernel {
+        let modules = kernel
+            .modules()
+            .iter()
+            .map(|it| (format!("[{}]", it.name), module_build_id(&it.name)));
+        for (path, id) in [("[kernel.kallsyms]".into(), kernel_build_id())]
+            .into_iter()
+            .chain(modules)
+        {
+            if let Some(id) = id.map(|it| BuildId::new(it.as_bytes())) {
+                features.add_build_id(&BuildIdEntry {
+                    misc: misc::KERNEL,
+                    pid: -1,
+                    id,
+                    path: path.into(),
+                });
+            }
+        }
+    }
+    features
+}
+
+/// Adds those that are known only at the end.
+pub fn complete(features: &mut Features, summary: &Summary) {
+    summary
+        .build_ids
+        .iter()
+        .for_each(|entry| features.add_build_id(entry));
+    if let Some((first, last)) = summary.sample_times {
+        features.set_sample_time(first, last);
+    }
+}
+
+/// The CPU and thread maps.
+pub fn maps(cpus: Vec<u32>, threads: &[u32]) -> [Record<'static>; 2] {
+    let entry = |&tid: &u32| {
+        let mut name = std::fs::read(format!("/proc/{tid}/comm")).unwrap_or_default();
+        name.pop();
+        ThreadEntry {
+            tid: tid as i32,
+            name,
+        }
+    };
+    let threads = match threads.len() {
+        1..=MOST_LISTED_THREADS => threads.iter().map(entry).collect(),
+        _ => vec![ThreadEntry {
+            tid: -1,
+            name: Vec::new(),
+        }],
+    };
+    [
+        Record::ThreadMap(threads),
+        Record::CpuMap(CpuMap { any: false, cpus }),
+    ]
+}

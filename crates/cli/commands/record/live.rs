@@ -1,0 +1,22 @@
+//! The running system, as the pipeline asks for it.
+
+use prec_format::Codec;
+use prec_pipeline::Live;
+use prec_record::describe::Describer;
+
+pub struct System(pub Codec);
+
+impl Live for System {
+    fn now(&self) -> u64 {
+        prec_record::now()
+    }
+
+    fn read(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+        prec_record::read_memory(tid, address, buffer)
+    }
+
+    fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>) {
+        // A process that is gone has nothing to tell, and its stacks are counted as cut.
+        let _ = Describer::new(&self.0, time, records).process(pid as u32);
+    }
+}

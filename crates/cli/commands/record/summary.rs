@@ -1,0 +1,174 @@
+//! The closing summary: what was recorded, what is missing and why.
+
+use std::path::Path;
+
+use indicatif::HumanCount;
+use prec_format::{StackEnd, Written};
+use prec_pipeline::{Summary, WaitTotals};
+use prec_record::{CallGraph, Losses};
+
+use super::Args;
+use crate::words::{
+    count, cuts, next_step, percent, quoted, say, seconds, size, stack_lines, warn,
+};
+
+const MOST_BINARIES: usize = 5;
+
+pub struct Closing<'a> {
+    pub args: &'a Args,
+    /// The file to suggest commands for; `None` for a pipe, or when a report follows.
+    pub file: Option<&'a Path>,
+    pub events: Vec<String>,
+    pub elapsed: u64,
+    pub summary: Summary,
+    pub losses: Losses,
+    pub written: Written,
+    pub samples_switches: bool,
+}
+
+impl Closing<'_> {
+    pub fn print(&self) {
+        let (summary, losses) = (&self.summary, loss_lines(self.losses, &self.summary));
+        summary.copy_failures.iter().for_each(|it| {
+            warn(format_args!(
+                "no copy was kept of {}",
+                prec_symbols::names::plain(it.as_bytes())
+            ))
+        });
+        for feature in &self.written.omitted {
+            warn(format_args!(
+                "the header feature {feature} is too large for a pipe, and was left out"
+            ));
+        }
+        if self.args.quiet {
+            return losses.iter().for_each(warn);
+        }
+        let events = match &self.events[..] {
+            few if few.len() <= 3 => few.join(", "),
+            many => count(many.len() as u64, "event"),
+        };
+        let place = self
+            .file
+            .map_or(String::new(), |it| format!(" to {}", quoted(it)));
+        let (samples, elapsed) = (count(summary.samples, "sample"), seconds(self.elapsed));
+        say(format_args!(
+            "Recorded {samples} of {events} in {elapsed}{place} ({})",
+            size(self.written.bytes)
+        ));
+        stack_lines(summary, MOST_BINARIES).iter().for_each(say);
+        if self.args.call_graph == CallGraph::FramePointers {
+            say("Stacks: from frame pointers, so whether they are whole is not known");
+        }
+        if self.args.off_cpu {
+            self.print_waits(&summary.waits);
+        }
+        if summary.copied > 0 {
+            say(format_args!(
+                "Copied to the build-id cache: {} whose path will not serve later",
+                count(summary.copied, "file")
+            ));
+        }
+        if losses.is_empty() {
+            say("Lost: nothing");
+        }
+        losses
+            .iter()
+            .for_each(|line| say(format_args!("Lost: {line}")));
+        match self.file {
+            Some(file)
+                if self.args.no_unwind && matches!(self.args.call_graph, CallGraph::Dwarf(_)) =>
+            {
+                say(format_args!(
+                    "Next: prec unwind -i {0} -o unwound.data   or   perf report -i {0}",
+                    quoted(file)
+                ));
+            }
+            Some(file) => say(next_step(file, summary)),
+            None => {}
+        }
+    }
+
+    fn print_waits(&self, waits: &WaitTotals) {
+        let (blocked, preempted) = (seconds(waits.blocked), seconds(waits.preempted));
+        say(format_args!(
+            "Off CPU: {blocked} blocked and {preempted} preempted, in {}",
+            count(waits.count, "wait")
+        ));
+        let total = waits.blocked + waits.preempted;
+        let line = |amount, what: &str| {
+            if amount > 0 {
+                say(format_args!("  {} {what}", percent(amount, total)));
+            }
+        };
+        line(waits.stacks.ending(StackEnd::Root), "on whole stacks");
+        line(waits.stacks.inferred(), "on stacks with inferred frames");
+        line(
+            waits.estimated,
+            "estimated from a sample of the short waits",
+        );
+        line(
+            waits.stacks.ending(StackEnd::NoUserStack),
+            "in kernel threads",
+        );
+        cuts(&waits.stacks)
+            .into_iter()
+            .for_each(|(end, amount)| line(amount, end.describe()));
+        if !self.samples_switches {
+            say(
+                "  Only waits of about 10 ms or more have stacks. Root, CAP_PERFMON or kernel.perf_event_paranoid=1",
+            );
+            say("  would add kernel frames, and the stacks of short and preempted waits.");
+        }
+    }
+}
+
+/// Each kind of loss, with its remedy.
+fn loss_lines(losses: Losses, summary: &Summary) -> Vec<String> {
+    let recovered = format!(
+        "; processes read again from /proc: {}",
+        HumanCount(summary.recovered)
+    );
+    let kinds = [
+        (
+            losses.samples_lost,
+            "sample",
+            "in full rings; lower -F, or raise -m".into(),
+        ),
+        (
+            losses.samples_dropped,
+            "sample",
+            "while unwinding or writing was behind; lower -F".into(),
+        ),
+        (
+            losses.dumps_shortened,
+            "stack dump",
+            "cut to 8 KiB while unwinding or writing was behind; lower -F".into(),
+        ),
+        (
+            losses.records_lost,
+            "mapping, task or switch record",
+            format!("in full rings{recovered}"),
+        ),
+        (
+            losses.throttles,
+            "run",
+            "of samples that the kernel throttled; lower -F".into(),
+        ),
+        (losses.unreadable, "record", "that made no sense".into()),
+        (
+            summary.waits.dropped,
+            "wait",
+            "whose end was not on record".into(),
+        ),
+        (
+            losses.waits_not_permitted,
+            "stack",
+            "of blocked threads that we may not read; it takes root or CAP_SYS_PTRACE".into(),
+        ),
+    ];
+    let lost = kinds.into_iter().filter(|(number, ..)| *number > 0);
+    lost.map(|(number, noun, cause): (u64, &str, String)| {
+        format!("{} {cause}", count(number, noun))
+    })
+    .collect()
+}

@@ -1,0 +1,166 @@
+//! Where a recording goes. An existing file is left alone until the new one is known to be good.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use prec_format::{Event, Features, WriteOptions, Writer};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use tempfile::{Builder, TempPath};
+
+pub struct Destination {
+    path: PathBuf,
+    file: File,
+    kind: Kind,
+}
+
+enum Kind {
+    /// A pipe or a device, which is written in place and in perf's pipe mode.
+    Stream,
+    /// A file with no name yet, which vanishes even if we are killed.
+    Unnamed,
+    /// For file systems that have no unnamed files.
+    Temporary(TempPath),
+}
+
+impl Destination {
+    /// `-` is standard output. A new file has mode 0600, as stacks may hold secrets.
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let (file, kind) =
+            Self::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        if file.is_terminal() {
+            bail!(
+                "a recording is binary, so it is not written to a terminal; redirect it, or name a file with -o"
+            );
+        }
+        Ok(Self {
+            path: path.into(),
+            file,
+            kind,
+        })
+    }
+
+    fn create(path: &Path) -> io::Result<(File, Kind)> {
+        if path == Path::new("-") {
+            return Ok((
+                io::stdout().as_fd().try_clone_to_owned()?.into(),
+                Kind::Stream,
+            ));
+        }
+        let directory = directory_of(path);
+        // Such as /dev/stdout, which must not be renamed even when it leads to a regular file.
+        let is_descriptor = path.is_symlink()
+            && directory
+                .canonicalize()
+                .is_ok_and(|it| it == Path::new("/dev") || it.starts_with("/proc"));
+        let is_special = match fs::metadata(path) {
+            Ok(found) => !found.is_file(),
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound
+                    && !path.as_os_str().as_encoded_bytes().ends_with(b"/") =>
+            {
+                false
+            }
+            Err(error) => return Err(error),
+        };
+        if is_descriptor || is_special {
+            return Ok((File::options().write(true).open(path)?, Kind::Stream));
+        }
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        if let Ok(fd) = rustix::fs::open(directory, flags, Mode::RUSR | Mode::WUSR) {
+            return Ok((fd.into(), Kind::Unnamed));
+        }
+        // Opening the directory first gives an error that does not name the temporary file.
+        rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
+        let (file, name) = Builder::new()
+            .prefix(".prec")
+            .tempfile_in(directory)?
+            .into_parts();
+        Ok((file, Kind::Temporary(name)))
+    }
+
+    pub fn is_stream(&self) -> bool {
+        matches!(self.kind, Kind::Stream)
+    }
+
+    pub fn writer(
+        &self,
+        events: &[Event],
+        features: &Features,
+        compression: Option<i32>,
+    ) -> anyhow::Result<Writer> {
+        let options = WriteOptions::default().with_compression(compression);
+        let writer = self.file.try_clone().and_then(|file| match self.kind {
+            Kind::Stream => Writer::to_pipe(file, events, features, options),
+            _ => Writer::to_file(file, events, features, options),
+        });
+        writer.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    /// Waits until the file is on disk, which is also when some file systems report being full.
+    pub fn sync(&self) -> io::Result<()> {
+        if self.is_stream() {
+            Ok(())
+        } else {
+            self.file.sync_data()
+        }
+    }
+
+    /// Gives the file its name. What had that name is kept as NAME.old.
+    pub fn publish(self) -> anyhow::Result<()> {
+        let context = || format!("cannot write {}", self.path.display());
+        let temporary = match self.kind {
+            Kind::Stream => return Ok(()),
+            Kind::Temporary(name) => name,
+            Kind::Unnamed => {
+                let source = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+                let link = |name: &Path| {
+                    Ok(rustix::fs::linkat(
+                        CWD,
+                        &source,
+                        CWD,
+                        name,
+                        AtFlags::SYMLINK_FOLLOW,
+                    )?)
+                };
+                let named = Builder::new()
+                    .prefix(".prec")
+                    .make_in(directory_of(&self.path), link);
+                named.with_context(context)?.into_temp_path()
+            }
+        };
+        if fs::metadata(&self.path).is_ok_and(|previous| previous.len() > 0) {
+            let old = with_suffix(&self.path, ".old");
+            fs::rename(&self.path, &old)
+                .with_context(|| format!("cannot keep the previous file as {}", old.display()))?;
+        }
+        temporary
+            .persist(&self.path)
+            .map_err(|it| it.error)
+            .with_context(context)
+    }
+}
+
+fn directory_of(path: &Path) -> &Path {
+    path.parent()
+        .filter(|it| !it.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = OsString::from(path);
+    name.push(suffix);
+    name.into()
+}
+
+/// `-z`, as in perf.
+#[derive(clap::Args)]
+pub struct Compression {
+    /// Compress with zstd, at LEVEL 1 to 22 (Debian's perf 5.10 cannot read that)
+    #[arg(short = 'z', long = "compression-level", value_name = "LEVEL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "1", value_parser = clap::value_parser!(i32).range(1..=22))]
+    pub level: Option<i32>,
+}
