@@ -116,6 +116,26 @@ fn hostile_names_are_plain_in_every_format() {
 }
 
 #[test]
+fn a_flame_graph_with_tiny_shares_and_a_deep_stack_is_well_formed() {
+    require!(Need::Tool("python3"));
+    let dir = Scratch::new();
+    let mut file = MadeUp::new(&dir, None);
+    file.run(PID, 0..2200, &["main"], WHOLE);
+    file.run(PID, 2200..2201, &[HOSTILE; 8000], WHOLE);
+    file.finish("a < b && c");
+    prec(&dir, "report --symfs . -o graph.svg").success();
+    let last_title = "from xml.etree.ElementTree import parse\n\
+        print(*[t.text for t in parse('graph.svg').findall('.//{*}title') if 'script' in t.text][-1:])";
+    let title = dir
+        .command("python3")
+        .args(["-c", last_title])
+        .run()
+        .success()
+        .stdout;
+    assert_eq!(title, format!("{AS_TEXT} (1 sample, <0.1%)\n"));
+}
+
+#[test]
 fn pprof_reads_the_same_totals_and_labels() {
     require!(Need::Tool("go"));
     let dir = Scratch::new();

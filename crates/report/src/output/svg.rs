@@ -93,11 +93,8 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         let y = HEADER + depth * ROW;
         let (amount, share) = (profile.unit.phrase(node.total), percent(node.total, total));
         let fill = colours(label)[usize::from(node.waiting == node.total)].clone();
-        write!(
-            out,
-            "<g><title>{} ({amount}, {share})</title>",
-            Xml(&label.text)
-        )?;
+        let title = format!("{} ({amount}, {share})", label.text);
+        write!(out, "<g><title>{}</title>", Xml(&title))?;
         write!(
             out,
             r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="16" fill="{fill}"/>"#

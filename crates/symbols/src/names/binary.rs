@@ -105,7 +105,7 @@ impl Finder {
         &self,
         binary: &Binary,
         debug: Option<&Binary>,
-        addresses: impl Iterator<Item = Option<u64>>,
+        addresses: impl Iterator<Item = Option<u64>> + Clone,
         detail: Detail,
     ) -> Result<BinaryNames, Missing> {
         let file = parse(binary)?;
@@ -127,9 +127,13 @@ impl Finder {
             .as_ref()
             .and_then(|binary| Sections::load(&parse(binary).ok()?));
         let sections = used.and_then(|(_, file)| Sections::load(file));
-        let lookup = sections
-            .as_ref()
-            .and_then(|main| Lookup::new(main, supplement.as_ref()));
+        let lookup = sections.as_ref().and_then(|main| {
+            Lookup::new(
+                main,
+                supplement.as_ref(),
+                addresses.clone().flatten().collect(),
+            )
+        });
 
         let mut namer = Namer {
             bad_dwarf: used.is_some() && lookup.is_none(),

@@ -1,6 +1,7 @@
 //! Inlined functions and source lines, and the function bounds in the unwind tables.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use gimli::{RunTimeEndian, SectionId, UnwindSection};
 use object::{Object, ObjectSection};
@@ -54,28 +55,47 @@ fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> 
         .then(|| data.decompress().ok())?
 }
 
-/// Looks addresses up in DWARF. Functions and line tables are parsed only in units that are hit.
+/// Looks addresses up in DWARF, parsing only the units that hold them.
 pub(super) struct Lookup<'a> {
     context: addr2line::Context<Shallow<'a>>,
+    /// All of the DWARF, for as long as `context` has only some of its units.
+    whole: Option<gimli::Dwarf<Shallow<'a>>>,
     /// By the address of the mangled name: a hot function is met at many places.
     demangled: FxHashMap<*const u8, String>,
 }
 
 impl<'a> Lookup<'a> {
+    /// Only the `addresses` given here may be looked up.
     pub(super) fn new(
         main: &'a Sections<'_>,
         supplement: Option<&'a Sections<'_>>,
+        addresses: Vec<u64>,
     ) -> Option<Self> {
         let supplement = supplement.map(|file| &file.sections);
-        let dwarf = (main.sections).borrow_with_sup(supplement, |s| Shallow::new(s, main.endian));
+        let borrow = || {
+            main.sections
+                .borrow_with_sup(supplement, |s| Shallow::new(s, main.endian))
+        };
+        let mut pruned = borrow();
+        // Without a usable index, every unit stays.
+        let _ = hide_other_units(&mut pruned, addresses);
         Some(Self {
-            context: addr2line::Context::from_dwarf(dwarf).ok()?,
+            context: addr2line::Context::from_dwarf(pruned).ok()?,
+            whole: Some(borrow()),
             demangled: FxHashMap::default(),
         })
     }
 
     /// The functions at `address`, the outermost first. A name that DWARF lacks is empty.
     pub(super) fn frames(&mut self, address: u64, lines: bool) -> gimli::Result<Vec<Frame>> {
+        self.find(address, lines).or_else(|error| {
+            // After link-time optimisation, a function's name may be in any other unit.
+            self.context = addr2line::Context::from_dwarf(self.whole.take().ok_or(error)?)?;
+            self.find(address, lines)
+        })
+    }
+
+    fn find(&mut self, address: u64, lines: bool) -> gimli::Result<Vec<Frame>> {
         const MAX_DEPTH: usize = 512;
         let mut frames = Vec::new();
         // addr2line adds one to the address.
@@ -105,6 +125,44 @@ impl<'a> Lookup<'a> {
         frames.reverse();
         Ok(frames)
     }
+}
+
+/// addr2line reads the tables of every unit at the start, which for libc's thousands takes longer
+/// than all lookups. It passes over a unit that has no abbreviations, so those that
+/// `.debug_aranges` puts away from `addresses` are given none.
+fn hide_other_units(
+    dwarf: &mut gimli::Dwarf<Shallow<'_>>,
+    mut addresses: Vec<u64>,
+) -> gimli::Result<()> {
+    addresses.sort_unstable();
+    let mut is_hit = FxHashMap::<_, bool>::default();
+    let mut headers = dwarf.debug_aranges.headers();
+    while let Some(header) = headers.next()? {
+        let mut entries = header.entries();
+        while let Some(entry) = entries.next()? {
+            let next =
+                addresses.get(addresses.partition_point(|&address| address < entry.range().begin));
+            *is_hit.entry(header.debug_info_offset()).or_default() |=
+                next.is_some_and(|&at| at < entry.range().end);
+        }
+    }
+    // Units may share their abbreviations.
+    let mut is_needed = FxHashMap::<_, bool>::default();
+    let mut units = dwarf.units();
+    while let Some(unit) = units.next()? {
+        let is_missed = unit
+            .debug_info_offset()
+            .and_then(|offset| is_hit.get(&offset))
+            == Some(&false);
+        *is_needed.entry(unit.debug_abbrev_offset().0).or_default() |= !is_missed;
+    }
+    let none = Arc::new(gimli::Abbreviations::default());
+    for (offset, _) in is_needed.into_iter().filter(|&(_, is_needed)| !is_needed) {
+        dwarf
+            .abbreviations_cache
+            .set::<Shallow<'_>>(gimli::DebugAbbrevOffset(offset), none.clone());
+    }
+    Ok(())
 }
 
 /// The start of the function around `address`. Even stripped binaries keep this, for exceptions.
