@@ -1,8 +1,144 @@
 //! `prec list`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`prec list` is not built yet")
+use anyhow::ensure;
+use prec_record::events::{Catalog, Offer, Source, glob_matches};
+use prec_record::host::HostState;
+
+/// List the events that can be recorded here
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  prec list sched\n  prec list 'syscalls:sys_enter_*'\n  prec list --all cache"
+)]
+pub struct Args {
+    /// Show only events that match: a part of a name, a glob, or one of hw, cache, sw, pmu, tracepoint
+    #[arg(value_name = "PATTERN")]
+    patterns: Vec<String>,
+
+    /// Also show the events that the kernel refuses to sample, with the reason
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let (catalog, host) = (Catalog::system(), HostState::read());
+    let wanted = |offer: &Offer| {
+        args.patterns.is_empty() || args.patterns.iter().any(|it| matches(it, offer))
+    };
+    let mut out = BufWriter::new(io::stdout().lock());
+    let (mut shown, mut refusals) = (0, Vec::new());
+
+    let counters = catalog.counters_on_offer();
+    let tracepoints = catalog.tracepoints_on_offer();
+    for offer in counters
+        .iter()
+        .chain(tracepoints.iter().flatten())
+        .filter(|offer| wanted(offer))
+    {
+        let mut remark = kind_names(offer.source)[0].to_owned();
+        if !offer.aliases.is_empty() {
+            remark += &format!(", also {}", offer.aliases.join(", "));
+        }
+        match attempt(&catalog, &host, offer) {
+            Ok(None) => {}
+            Ok(Some(condition)) => remark += &format!(", {condition}"),
+            Err(cause) if args.all => remark += &format!(", unavailable: {cause}"),
+            Err(cause) => {
+                refusals.push(cause);
+                continue;
+            }
+        }
+        writeln!(out, "{:<47} {remark}", offer.name)?;
+        shown += 1;
+    }
+    out.flush()?;
+
+    if let Some(cause) = refusals.first() {
+        let count = refusals.len();
+        writeln!(
+            io::stderr(),
+            "Not listed: {count} that cannot be sampled here (see --all). The first: {cause}"
+        )?;
+    }
+    if let Err(error) = tracepoints {
+        writeln!(io::stderr(), "Not listed: tracepoints, as {error}")?;
+    }
+    ensure!(
+        shown > 0 || !args.patterns.is_empty(),
+        "nothing can be recorded here; `prec check` says why"
+    );
+    ensure!(
+        shown > 0,
+        "no event that can be recorded matches `{}`",
+        args.patterns.join("` or `")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Opens the event, and returns what recording it takes, if anything.
+fn attempt(
+    catalog: &Catalog,
+    host: &HostState,
+    offer: &Offer,
+) -> Result<Option<&'static str>, String> {
+    // Closing a tracepoint waits for every CPU, some 50 ms, and there are thousands.
+    if offer.source == Source::Tracepoint {
+        return Ok(None);
+    }
+    let groups = catalog
+        .parse(&[&offer.name])
+        .map_err(|error| error.to_string())?;
+    let group = &groups[0];
+    let attr = &group.events[0].attr;
+    host.try_open(attr, None).map(|()| None).or_else(|refusal| {
+        let cpu = group
+            .cpus
+            .as_ref()
+            .unwrap_or(&host.online)
+            .as_slice()
+            .first();
+        match cpu.map(|&cpu| host.try_open(attr, Some(cpu))) {
+            Some(Ok(())) => Ok(Some("needs -a")),
+            _ => Err(refusal.cause),
+        }
+    })
+}
+
+/// A source's label, then perf's other words for it.
+fn kind_names(source: Source) -> &'static [&'static str] {
+    match source {
+        Source::Hardware => &["hardware", "hw"],
+        Source::Cache => &["cache", "hwcache"],
+        Source::Software => &["software", "sw"],
+        Source::Tracepoint => &["tracepoint"],
+        _ => &["pmu"],
+    }
+}
+
+fn matches(pattern: &str, offer: &Offer) -> bool {
+    let pattern = pattern.to_lowercase();
+    let sources = [
+        Source::Hardware,
+        Source::Cache,
+        Source::Software,
+        Source::Pmu,
+        Source::Tracepoint,
+    ];
+    if let Some(source) = sources
+        .into_iter()
+        .find(|&source| kind_names(source).contains(&&*pattern))
+    {
+        return offer.source == source;
+    }
+    let is_glob = pattern.contains(['*', '?', '[']);
+    let names = offer.aliases.iter().copied().chain([&*offer.name]);
+    names.map(str::to_lowercase).any(|name| {
+        if is_glob {
+            glob_matches(&pattern, &name)
+        } else {
+            name.contains(&pattern)
+        }
+    })
 }

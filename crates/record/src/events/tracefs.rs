@@ -10,25 +10,41 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 
 use super::pattern::glob_matches;
 use super::pmu::names_in;
-use crate::host::Mount;
+use crate::host::{Mount, Refusal};
 
 /// Why tracepoints cannot be looked up.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.refusal())]
 #[non_exhaustive]
 pub enum TracefsError {
     /// It is mounted nowhere, and we may not mount it.
-    #[error(
-        "tracefs is not mounted; run as root, or mount it with `sudo mount -t tracefs nodev /sys/kernel/tracing`"
-    )]
     NotMounted,
     /// It is mounted here, but closed to us.
-    #[error(
-        "not permitted to read tracefs at {0}; run as root, or open it to your group with `sudo mount -o remount,mode=750,gid=$(id -g) {0}`"
-    )]
     NotPermitted(String),
     /// The kernel has no tracefs.
-    #[error("this kernel was built without tracepoints (CONFIG_FTRACE)")]
     Unsupported,
+}
+
+impl TracefsError {
+    /// The cause and the fix, apart.
+    pub fn refusal(&self) -> Refusal {
+        match self {
+            Self::NotMounted => Refusal::new(
+                "tracefs is not mounted, and only root can mount it",
+                "`sudo mount -t tracefs -o mode=750,gid=$(id -g) nodev /sys/kernel/tracing`, or run as root",
+            ),
+            Self::NotPermitted(at) => Refusal::new(
+                format!("not permitted to read tracefs at {at}"),
+                format!(
+                    "`sudo mount -o remount,mode=750,gid=$(id -g) {at}` opens it to your group; or run as root"
+                ),
+            ),
+            Self::Unsupported => Refusal::new(
+                "this kernel has no tracepoints",
+                "use one built with CONFIG_FTRACE",
+            ),
+        }
+    }
 }
 
 /// A tracepoint's full name.

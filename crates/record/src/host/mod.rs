@@ -3,6 +3,7 @@
 mod cgroup;
 mod cpus;
 mod mounts;
+mod probe;
 mod refusal;
 mod state;
 

@@ -28,6 +28,16 @@ pub struct Refusal {
     pub fix: String,
 }
 
+impl Refusal {
+    /// From its two parts.
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            cause: cause.into(),
+            fix: fix.into(),
+        }
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}\n  fix: {}", self.cause, self.fix)
@@ -35,13 +45,6 @@ impl fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
-
-fn refusal(cause: impl Into<String>, fix: impl Into<String>) -> Refusal {
-    Refusal {
-        cause: cause.into(),
-        fix: fix.into(),
-    }
-}
 
 const USE_SOFTWARE: &str = "use `-e cpu-clock`, or another event that `prec list` shows";
 
@@ -52,20 +55,22 @@ impl HostState {
         let is_too_fast =
             attr.flags.contains(AttrFlags::FREQ) && attr.sample_period > self.max_sample_rate;
         match (error.raw_os_error().unwrap_or(0), scope) {
-            (libc::ENOSYS | libc::EPERM | libc::EACCES, _) if self.paranoid.is_none() => refusal(
-                "this kernel has no perf events",
-                "use a kernel built with CONFIG_PERF_EVENTS; sandboxes such as gVisor and WSL 1 have none",
-            ),
+            (libc::ENOSYS | libc::EPERM | libc::EACCES, _) if self.paranoid.is_none() => {
+                Refusal::new(
+                    "this kernel has no perf events",
+                    "use a kernel built with CONFIG_PERF_EVENTS; sandboxes such as gVisor and WSL 1 have none",
+                )
+            }
             // The kernel's own checks answer EACCES, but for a few on tracepoints and breakpoints.
             (libc::ENOSYS | libc::EPERM, _) if self.seccomp && !self.is_privileged() => {
                 self.filtered()
             }
             (libc::EPERM | libc::EACCES, _) => self.denied(attr, scope),
-            (libc::ESRCH, Scope::Thread(tid)) => refusal(
+            (libc::ESRCH, Scope::Thread(tid)) => Refusal::new(
                 format!("there is no process or thread {tid}"),
                 "check the id with `ps -eL`; a container has ids of its own",
             ),
-            (libc::EMFILE, _) => refusal(
+            (libc::EMFILE, _) => Refusal::new(
                 format!(
                     "the limit of {} open descriptors is reached: each event takes one per thread and CPU",
                     self.descriptor_limit
@@ -73,12 +78,12 @@ impl HostState {
                 "raise the hard limit (`ulimit -Hn`), or record fewer events, or use -a or -G",
             ),
             (libc::ENODEV, Scope::Cpu(cpu) | Scope::Cgroup(cpu)) if !self.online.contains(cpu) => {
-                refusal(
+                Refusal::new(
                     format!("CPU {cpu} is offline"),
                     format!("choose among CPUs {}", self.online),
                 )
             }
-            (libc::EINVAL, _) if is_too_fast => refusal(
+            (libc::EINVAL, _) if is_too_fast => Refusal::new(
                 format!(
                     "{} Hz is above this kernel's limit of {} Hz",
                     attr.sample_period, self.max_sample_rate
@@ -89,9 +94,9 @@ impl HostState {
                 ),
             ),
             (libc::EINVAL, _) if attr.sample_period >> 63 == 1 => {
-                refusal("the period is 2^63 or more", "use a smaller one")
+                Refusal::new("the period is 2^63 or more", "use a smaller one")
             }
-            (libc::EOVERFLOW, _) => refusal(
+            (libc::EOVERFLOW, _) => Refusal::new(
                 format!(
                     "{} frames is above this kernel's limit of {}",
                     attr.sample_max_stack, self.max_stack
@@ -101,42 +106,42 @@ impl HostState {
                     attr.sample_max_stack
                 ),
             ),
-            (libc::EOPNOTSUPP | libc::EINVAL, _) if attr.flags.precise_ip() > 0 => refusal(
+            (libc::EOPNOTSUPP | libc::EINVAL, _) if attr.flags.precise_ip() > 0 => Refusal::new(
                 "the CPU cannot sample this event that precisely",
                 "use fewer `p` modifiers, or `:P` for the most that it can",
             ),
-            (libc::ENOENT | libc::ENODEV, _) if is_cpu_counter => refusal(
+            (libc::ENOENT | libc::ENODEV, _) if is_cpu_counter => Refusal::new(
                 "this machine has no such hardware counter; most virtual machines have none",
                 USE_SOFTWARE,
             ),
-            (libc::ENOENT | libc::EBADF, Scope::Cgroup(_)) => refusal(
+            (libc::ENOENT | libc::EBADF, Scope::Cgroup(_)) => Refusal::new(
                 "the cgroup is gone, or lacks the perf_event controller",
                 "check its name in /proc/PID/cgroup",
             ),
-            (libc::ENOENT, _) => refusal("this kernel does not have the event", USE_SOFTWARE),
-            (libc::ENOSPC, _) if attr.kind == Attr::BREAKPOINT => refusal(
+            (libc::ENOENT, _) => Refusal::new("this kernel does not have the event", USE_SOFTWARE),
+            (libc::ENOSPC, _) if attr.kind == Attr::BREAKPOINT => Refusal::new(
                 "all of the CPU's breakpoint registers are taken",
                 "use fewer breakpoints",
             ),
-            (libc::EINVAL, _) if attr.kind == Attr::BREAKPOINT => refusal(
+            (libc::EINVAL, _) if attr.kind == Attr::BREAKPOINT => Refusal::new(
                 "the CPU has no such breakpoint",
                 "align the address to the length; x86 has `w`, `rw` and `x` but no `r`",
             ),
-            (libc::EBUSY, _) => refusal(
+            (libc::EBUSY, _) => Refusal::new(
                 "another program has the counters to itself",
                 "stop it, or use `-e cpu-clock`",
             ),
             (libc::EOPNOTSUPP | libc::EINVAL, _)
                 if attr.kind > Attr::BREAKPOINT || is_cpu_counter =>
             {
-                refusal(
+                Refusal::new(
                     format!(
                         "the event cannot be sampled as asked: it may only count, need -a, or not fit its group ({error})"
                     ),
                     USE_SOFTWARE,
                 )
             }
-            _ => refusal(
+            _ => Refusal::new(
                 format!("the kernel refused it: {error}"),
                 "`prec check` shows what works here",
             ),
@@ -147,17 +152,17 @@ impl HostState {
     pub fn explain_mmap(&self, error: &io::Error, bytes: u64) -> Refusal {
         let kb = bytes.div_ceil(1024);
         match (error.raw_os_error(), self.locked_memory_allowance()) {
-            (Some(libc::EPERM), Some(allowance)) => refusal(
+            (Some(libc::EPERM), Some(allowance)) => Refusal::new(
                 format!(
                     "{kb} KiB more cannot be locked: the allowance is {} KiB, shared with this user's other recorders",
                     allowance / 1024
                 ),
                 format!(
                     "raise `ulimit -l`, stop other recorders, or {}",
-                    self.grant("cap_ipc_lock")
+                    self.grant(Capability::IpcLock)
                 ),
             ),
-            _ => refusal(
+            _ => Refusal::new(
                 format!("a ring of {kb} KiB cannot be mapped: {error}"),
                 "ask for smaller rings with -m",
             ),
@@ -167,18 +172,18 @@ impl HostState {
     /// Explains why kernel addresses read as zeros.
     pub fn explain_hidden_kernel(&self) -> Refusal {
         match self.kptr_restrict {
-            0 => refusal(
+            0 => Refusal::new(
                 "kernel addresses are hidden while kernel.perf_event_paranoid is above 1",
                 format!(
                     "{}, or `sudo sysctl kernel.perf_event_paranoid=1`",
-                    self.grant("cap_syslog")
+                    self.grant(Capability::Syslog)
                 ),
             ),
-            1 => refusal(
+            1 => Refusal::new(
                 "kernel addresses are hidden, as kernel.kptr_restrict is 1",
-                format!("{}, or run as root", self.grant("cap_syslog")),
+                format!("{}, or run as root", self.grant(Capability::Syslog)),
             ),
-            level => refusal(
+            level => Refusal::new(
                 format!(
                     "kernel addresses are hidden even from root, as kernel.kptr_restrict is {level}"
                 ),
@@ -188,7 +193,7 @@ impl HostState {
     }
 
     fn filtered(&self) -> Refusal {
-        refusal(
+        Refusal::new(
             "a seccomp filter forbids perf_event_open, as containers do by default",
             "start the container with `--cap-add PERFMON` (before Docker 23, SYS_ADMIN), or record it from the host with -p or -G",
         )
@@ -209,7 +214,7 @@ impl HostState {
             let cause = format!(
                 "kernel.perf_event_paranoid is {level}, with which Debian and Ubuntu forbid {what} to all but root"
             );
-            return refusal(cause, format!("{}, or run as root", lower(needed)));
+            return Refusal::new(cause, format!("{}, or run as root", lower(needed)));
         }
         let by_paranoia = |needed, what| {
             let fix = match self.in_user_namespace {
@@ -219,56 +224,53 @@ impl HostState {
                 ),
                 false => format!(
                     "{} for this program alone, or {} for all users, or run as root",
-                    self.grant(self.perfmon()),
+                    self.grant(Capability::Perfmon),
                     lower(needed)
                 ),
             };
-            refusal(
+            Refusal::new(
                 format!("kernel.perf_event_paranoid is {level}, and {what} needs {needed} or less"),
                 fix,
             )
         };
         match scope {
             _ if level > needed && !self.is_privileged() => by_paranoia(needed, what),
-            Scope::Thread(tid) if !self.has(Capability::SysPtrace) => refusal(
+            Scope::Thread(tid) if !self.has(Capability::SysPtrace) => Refusal::new(
                 format!("process {tid} is another user's, or has changed its privileges"),
                 format!(
                     "run as its user or as root, or {}",
-                    self.grant(&format!("{},cap_sys_ptrace", self.perfmon()))
+                    self.grant(Capability::SysPtrace)
                 ),
             ),
             _ if attr.kind == Attr::TRACEPOINT && level >= 0 && !self.is_privileged() => {
                 by_paranoia(-1, "reading this tracepoint's fields")
             }
             _ if self.seccomp && !self.has(Capability::SysAdmin) => self.filtered(),
-            _ => refusal(
+            _ => Refusal::new(
                 "not permitted, although kernel.perf_event_paranoid allows it",
                 "look in `dmesg` and the audit log for SELinux, AppArmor or lockdown; some events are for root alone",
             ),
         }
     }
 
-    fn perfmon(&self) -> &'static str {
-        if self.kernel >= (5, 8) {
+    /// setcap replaces the whole set, so the command repeats what we were granted before. It always
+    /// has `perfmon`, without which a program with any capability may not watch even its own child.
+    fn grant(&self, wanted: Capability) -> String {
+        let others = [
+            (Capability::SysPtrace, ",cap_sys_ptrace"),
+            (Capability::Syslog, ",cap_syslog"),
+            (Capability::IpcLock, ",cap_ipc_lock"),
+        ];
+        let others = others
+            .into_iter()
+            .filter(|&(capability, _)| capability == wanted || self.has(capability));
+        let others: String = others.map(|(_, name)| name).collect();
+        let perfmon = if self.kernel >= (5, 8) {
             "cap_perfmon"
         } else {
             "cap_sys_admin"
-        }
-    }
-
-    /// setcap replaces the whole set, so the command repeats what we were granted before.
-    fn grant(&self, wanted: &str) -> String {
-        let held = [
-            (Capability::Perfmon, "cap_perfmon"),
-            (Capability::SysPtrace, "cap_sys_ptrace"),
-            (Capability::Syslog, "cap_syslog"),
-            (Capability::IpcLock, "cap_ipc_lock"),
-        ];
-        let held = held
-            .iter()
-            .filter(|(capability, name)| self.has(*capability) && !wanted.contains(name));
-        let names: Vec<_> = held.map(|(_, name)| *name).chain([wanted]).collect();
-        format!("`sudo setcap {}+ep {}`", names.join(","), self.program)
+        };
+        format!("`sudo setcap {perfmon}{others}+ep {}`", self.program)
     }
 }
 

@@ -1,0 +1,258 @@
+//! Each capability, tried by recording something.
+
+use std::time::{Duration, Instant};
+use std::{hint, io, thread};
+
+use prec_format::{
+    Attr, AttrFlags as Flag, ByteOrder, Codec, Event, RawRecords, Record, SampleType, context,
+};
+use prec_record::describe::{Kernel, Whereabouts};
+use prec_record::events::{Catalog, EventError};
+use prec_record::host::{HostState, Refusal};
+
+use prec_record::launch::{Gated, Stdout};
+
+use super::Verdict;
+
+type Outcome = Result<Verdict, Refusal>;
+
+/// Small enough to map under any limit on locked memory.
+const SMALL_RING: u64 = 32 << 10;
+const USER_ONLY: Flag = Flag::EXCLUDE_KERNEL
+    .union(Flag::EXCLUDE_HV)
+    .union(Flag::EXCLUDE_CALLCHAIN_KERNEL);
+
+const CPU_CLOCK: u64 = 0;
+const CONTEXT_SWITCHES: u64 = 3;
+
+/// A software event that samples every half millisecond, or every hit.
+fn software(config: u64, flags: Flag, fields: SampleType) -> Attr {
+    let sample_period = if config == CPU_CLOCK { 500_000 } else { 1 };
+    Attr {
+        kind: Attr::SOFTWARE,
+        config,
+        sample_period,
+        flags,
+        sample_type: fields | SampleType::IP,
+        ..Attr::default()
+    }
+}
+
+/// Records around `work` until a record is `wanted`, which a busy machine may take some tries to give.
+fn expect(
+    host: &HostState,
+    attr: &Attr,
+    cpu: Option<u32>,
+    work: impl Fn(),
+    wanted: impl Fn(&Record<'_>) -> bool,
+) -> Result<(), Refusal> {
+    let codec = Codec::new(
+        ByteOrder::NATIVE,
+        &[Event {
+            attr: attr.clone(),
+            ..Event::default()
+        }],
+    );
+    for _ in 0..20 {
+        let bytes = host.try_recording(attr, cpu, SMALL_RING, &work)?;
+        if RawRecords::new(ByteOrder::NATIVE, &bytes)
+            .any(|raw| codec.decode(raw).is_ok_and(|it| wanted(&it)))
+        {
+            return Ok(());
+        }
+    }
+    Err(Refusal::new(
+        "the event opens, but yields nothing",
+        "look in `dmesg`; a hypervisor or a security module may be withholding it",
+    ))
+}
+
+fn is_sample(record: &Record<'_>) -> bool {
+    matches!(record, Record::Sample(_))
+}
+
+fn for_a_moment(step: impl Fn()) {
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_millis(5) {
+        step();
+    }
+}
+
+fn compute() {
+    for_a_moment(|| (0..10_000).for_each(|number| _ = hint::black_box(number)));
+}
+
+fn nap() {
+    thread::sleep(Duration::from_millis(1));
+}
+
+pub fn own_processes(host: &HostState) -> Outcome {
+    let attr = Attr {
+        sample_stack_user: 512,
+        ..software(CPU_CLOCK, USER_ONLY, SampleType::STACK_USER)
+    };
+    expect(
+        host,
+        &attr,
+        None,
+        compute,
+        |it| matches!(it, Record::Sample(sample) if !sample.stack_user.is_empty()),
+    )?;
+    Ok(Verdict::Works("samples come with the user stack".into()))
+}
+
+pub fn kernel_stacks(host: &HostState) -> Outcome {
+    let attr = software(
+        CPU_CLOCK,
+        Flag::EXCLUDE_CALLCHAIN_USER,
+        SampleType::CALLCHAIN,
+    );
+    let call_kernel = || for_a_moment(|| _ = rustix::fs::stat("/"));
+    expect(
+        host,
+        &attr,
+        None,
+        call_kernel,
+        |it| matches!(it, Record::Sample(sample) if sample.callchain.get(0) == Some(context::KERNEL) && sample.callchain.len() > 2),
+    )?;
+    Ok(Verdict::Works(
+        "samples in the kernel come with its call chain".into(),
+    ))
+}
+
+pub fn whole_machine(host: &HostState) -> Outcome {
+    // Under a CPU affinity or a quota, the CPU that we are on is the only one sure to be busy.
+    let cpu = rustix::thread::sched_getcpu() as u32;
+    expect(
+        host,
+        &software(CPU_CLOCK, Flag::empty(), SampleType::TID),
+        Some(cpu),
+        compute,
+        is_sample,
+    )?;
+    Ok(Verdict::Works(format!(
+        "-a, -C and -G, on CPUs {}",
+        host.online
+    )))
+}
+
+pub fn hardware_counters(host: &HostState) -> Outcome {
+    let groups = Catalog::system()
+        .parse(&["cycles:u"])
+        .map_err(|error| Refusal::new(error.to_string(), "use `-e cpu-clock`"))?;
+    // On a hybrid machine, only the event of the core that we happen to run on gives samples.
+    let mut outcome = Ok(());
+    for event in groups.iter().flat_map(|group| &group.events) {
+        let attr = Attr {
+            sample_period: 200_000,
+            sample_type: SampleType::IP,
+            ..event.attr.clone()
+        };
+        outcome = expect(host, &attr, None, compute, is_sample);
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome.map(|()| Verdict::Works("`cycles` can be sampled".into()))
+}
+
+pub fn tracepoints(host: &HostState) -> Outcome {
+    const NAME: &str = "sched:sched_switch";
+    let groups = Catalog::system()
+        .parse(&[NAME])
+        .map_err(|error| match error {
+            EventError::Tracefs(_, why) => why.refusal(),
+            other => Refusal::new(other.to_string(), "`prec list tracepoint` shows the others"),
+        })?;
+    let attr = Attr {
+        sample_period: 1,
+        sample_type: SampleType::RAW,
+        ..groups[0].events[0].attr.clone()
+    };
+    expect(host, &attr, None, nap, is_sample)?;
+    Ok(Verdict::Works(format!("{NAME} can be recorded")))
+}
+
+pub fn off_cpu(host: &HostState) -> Outcome {
+    let switches = software(
+        CPU_CLOCK,
+        USER_ONLY | Flag::CONTEXT_SWITCH,
+        SampleType::empty(),
+    );
+    expect(host, &switches, None, nap, |it| {
+        matches!(it, Record::Switch(_))
+    })?;
+    let at_switch = software(CONTEXT_SWITCHES, Flag::empty(), SampleType::CALLCHAIN);
+    Ok(
+        match (
+            expect(host, &at_switch, None, nap, is_sample),
+            read_a_sleeper(),
+        ) {
+            (Ok(()), Ok(())) => {
+                Verdict::Works("every wait is timed, with user and kernel stacks".into())
+            }
+            (Err(why), Ok(())) => Verdict::Partly(
+                "every wait is timed, but only long ones get a stack, and none a kernel stack"
+                    .into(),
+                why,
+            ),
+            (Err(why), Err(_)) => {
+                Verdict::Partly("every wait is timed, but none gets a stack".into(), why)
+            }
+            (Ok(()), Err(error)) => Verdict::Partly(
+                "waits that began before the recording get no stack".into(),
+                Refusal::new(
+                    format!("/proc/PID/task/TID/syscall cannot be read: {error}"),
+                    "run as root, or lower kernel.yama.ptrace_scope",
+                ),
+            ),
+        },
+    )
+}
+
+/// Finds where a blocked child stands, as is done for waits that no sample caught.
+fn read_a_sleeper() -> io::Result<()> {
+    // A container may have no programs but this one, and then nothing is learnt.
+    let sleep = ["sleep".into(), "60".into()];
+    let Ok(child) = Gated::fork(&sleep, Stdout::Inherit).and_then(Gated::start) else {
+        return Ok(());
+    };
+    while Whereabouts::of(child.pid(), child.pid())? == Whereabouts::Running {
+        nap();
+    }
+    Ok(())
+}
+
+pub fn locked_memory(host: &HostState) -> Outcome {
+    // With the largest stack dumps, a ring of this size rides out a pause of 60 ms at the default rate.
+    const AMPLE: u64 = 4 << 20;
+    let attr = software(CPU_CLOCK, USER_ONLY, SampleType::empty());
+    let cpus = (host.online.as_slice().len() as u64)
+        .next_power_of_two()
+        .min(64);
+    let map = |per_cpu: u64| host.try_recording(&attr, None, per_cpu * cpus, || {});
+    let Err(why) = map(AMPLE) else {
+        return Ok(Verdict::Works(format!(
+            "rings of {} MiB for each CPU can be mapped",
+            AMPLE >> 20
+        )));
+    };
+    let mut smaller = (1..=10).map(|halvings| AMPLE >> halvings);
+    Ok(match smaller.find(|&size| map(size).is_ok()) {
+        Some(size) => Verdict::Partly(
+            format!(
+                "rings must fit into {} KiB for each CPU, so samples may be lost or their stacks cut",
+                size >> 10
+            ),
+            why,
+        ),
+        None => Verdict::Fails(why),
+    })
+}
+
+pub fn kernel_symbols(host: &HostState) -> Outcome {
+    match Kernel::read().is_hidden() {
+        true => Err(host.explain_hidden_kernel()),
+        false => Ok(Verdict::Works("/proc/kallsyms shows addresses".into())),
+    }
+}
