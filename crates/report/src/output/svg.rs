@@ -164,8 +164,11 @@ fn write_header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     }
     writeln!(out, r#"<text x="{x:.0}" y="62">(paler: inlined)</text>"#)?;
     if let Some(first) = profile.notes.first() {
-        let count = profile.notes.len();
-        let line = cut(&format!("Note 1 of {count}: {first}"), columns);
+        let heading = match profile.notes.len() {
+            1 => "Note".to_owned(),
+            count => format!("Note 1 of {count}"),
+        };
+        let line = cut(&format!("{heading}: {first}"), columns);
         let all = profile.notes.join("\n");
         writeln!(
             out,

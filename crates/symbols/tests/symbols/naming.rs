@@ -136,26 +136,11 @@ fn inlined_frames_and_lines_agree_with_llvm_on_rust() {
 
 #[test]
 fn a_name_in_a_unit_with_no_sampled_code_is_found() {
-    require!(Need::Tool("clang"), Need::Tool("ld.lld"));
+    require!(Need::Tool("gcc"));
     let dir = Scratch::new();
-    dir.write(
-        "a.c",
-        "int twice(int x) { return x * x + 1; } __attribute__((used)) int kept(void) { return 1; }",
-    );
-    dir.write(
-        "b.c",
-        "int twice(int); int main(int count, char **words) { return twice(count); }",
-    );
-    shell(
-        &dir,
-        "clang -O2 -g -gdwarf-aranges -flto -fuse-ld=lld -Wl,-mllvm,-generate-arange-section a.c b.c -o app",
-    );
-    let app = dir.join("app");
-    assert!(
-        places(&Finder::new(), &app, &addresses_in(&app, "main"))
-            .iter()
-            .any(|p| stack(p) == "main;twice")
-    );
+    let library = dir.compile("gcc", "report/borrowed.s", &["-shared", "-nostdlib"]);
+    let found = places(&Finder::new(), &library, &addresses_in(&library, "caller"));
+    assert_eq!(stack(&found[0]), "caller;helper");
 }
 
 #[test]
