@@ -10,6 +10,7 @@ use prec_format::{Sample, StackEnd};
 use prec_unwind::Window;
 
 pub use watcher::StackWatcher;
+use watcher::page_of_frame;
 
 use crate::workers::{Context, Job, Outcome, Worker};
 
@@ -18,6 +19,10 @@ use crate::workers::{Context, Job, Outcome, Worker};
 const LEAST_READINGS: usize = 8;
 /// One change among the neighbours is a program moving on; more is flicker.
 const MOST_CHANGES: usize = 1;
+const SURVEY_STEP: usize = 8 << 10;
+const MOST_SURVEY_STEPS: usize = 256;
+/// The usual limit of a stack.
+const MOST_BYTES: usize = 8 << 20;
 
 pub(crate) struct Joiner {
     pub watcher: StackWatcher,
@@ -41,13 +46,31 @@ impl Joiner {
         wanted: u64,
     ) -> Option<(Outcome, &[u64])> {
         self.watcher.want(sample.tid, wanted);
+        self.worker.frames.clear();
+        let agreed = self.agreed(context, sample, job, wanted);
+        // Bytes that lead nowhere are more likely stale than the thread's own.
+        let sound = agreed.filter(|it| matches!(it.note.end, StackEnd::Root | StackEnd::TooDeep));
+        if sound.is_none() && self.watcher.claim_survey(sample.tid) {
+            self.survey(context, sample, job, wanted);
+        }
+        let outcome = sound?;
+        Some((outcome.clone(), &self.worker.frames[outcome.frames]))
+    }
+
+    /// The walk that the readings around the sample agree on.
+    fn agreed(
+        &mut self,
+        context: Context<'_>,
+        sample: &Sample<'_>,
+        job: &Job,
+        wanted: u64,
+    ) -> Option<Outcome> {
         let (readings, first_after) =
             self.watcher
                 .readings_around(sample.tid, sample.time, wanted)?;
         if readings.len() < LEAST_READINGS {
             return None;
         }
-        self.worker.frames.clear();
         let mut outcomes: Vec<Outcome> = Vec::with_capacity(readings.len());
         for (index, reading) in readings.iter().enumerate() {
             let outcome = match outcomes.last() {
@@ -63,16 +86,55 @@ impl Joiner {
         let differ = |pair: &[Outcome]| {
             pair[0].note.end != pair[1].note.end || frames(&pair[0]) != frames(&pair[1])
         };
-        let nearest = &outcomes[first_after - 1..=first_after];
-        if let Some(further) = nearest[1].wanted {
-            self.watcher.want(sample.tid, further);
+        let changes = outcomes.windows(2).filter(|pair| differ(pair)).count();
+        let is_steady =
+            changes <= MOST_CHANGES && !differ(&outcomes[first_after - 1..=first_after]);
+        is_steady.then(|| outcomes.swap_remove(first_after))
+    }
+
+    /// Follows the stack as it is now, reading only where the walk leads, and has those parts
+    /// watched. rustc's stack is 600 KiB of a few huge frames, too costly to read whole.
+    fn survey(&mut self, context: Context<'_>, sample: &Sample<'_>, job: &Job, mut wanted: u64) {
+        let Some(live) = context.live else { return };
+        let mut parts: Vec<(u64, Vec<u8>)> = Vec::new();
+        for _ in 0..MOST_SURVEY_STEPS {
+            let end_of = |(start, bytes): &(u64, Vec<u8>)| start + bytes.len() as u64;
+            if !parts
+                .last()
+                .is_some_and(|last| wanted.wrapping_sub(end_of(last)) < SURVEY_STEP as u64)
+            {
+                parts.push((page_of_frame(wanted), Vec::new()));
+            }
+            let total: usize = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+            let Some((start, bytes)) = parts.last_mut() else {
+                return;
+            };
+            let known = bytes.len();
+            bytes.resize(known + (known / 2).max(SURVEY_STEP), 0);
+            let read = live.read(sample.tid, *start + known as u64, &mut bytes[known..]);
+            bytes.truncate(known + read);
+            if read == 0 || total > MOST_BYTES {
+                return;
+            }
+            let windows: Vec<_> = parts
+                .iter()
+                .map(|(start, bytes)| Window {
+                    start: *start,
+                    bytes,
+                })
+                .collect();
+            self.worker.frames.clear();
+            let outcome = self.worker.walk(context, sample, job, &windows);
+            match (outcome.wanted, outcome.note.end) {
+                (Some(further), _) => wanted = further,
+                (None, StackEnd::Root | StackEnd::TooDeep) => {
+                    return self.watcher.focus(
+                        sample.tid,
+                        parts.iter().map(|part| part.0..end_of(part)).collect(),
+                    );
+                }
+                (None, _) => return,
+            }
         }
-        if differ(nearest) || outcomes.windows(2).filter(|pair| differ(pair)).count() > MOST_CHANGES
-        {
-            return None;
-        }
-        // Bytes that lead nowhere are more likely stale than the thread's own.
-        let is_sound = matches!(nearest[0].note.end, StackEnd::Root | StackEnd::TooDeep);
-        is_sound.then(|| (nearest[0].clone(), frames(&nearest[0])))
     }
 }

@@ -25,10 +25,15 @@ const PATIENCE: u64 = 300 * MILLISECOND;
 const HISTORY: u64 = 1000 * MILLISECOND;
 const MOST_HISTORY_BYTES: usize = 16 << 20;
 const MOST_WATCHES: usize = 64;
-/// Reading stops by itself at the end of most stacks, so it can start generously.
-const STEP: u64 = 512 << 10;
-const MOST_BYTES_PER_THREAD: u64 = 9 << 20;
-const PAGE: u64 = 4096;
+/// Reading stops by itself at the end of most stacks, so a first guess can be generous.
+const GUESS: u64 = 256 << 10;
+/// How often the joiner may look for the parts of one stack that its walk needs.
+const SURVEY_INTERVAL: u64 = 30 * MILLISECOND;
+
+/// Where to start reading for a frame that ends near `address`.
+pub(super) fn page_of_frame(address: u64) -> u64 {
+    address.saturating_sub(256) & !4095
+}
 
 /// A thread's outer stack at one moment.
 #[derive(Clone)]
@@ -64,41 +69,26 @@ impl Reading {
 struct Watch {
     ranges: Vec<Range<u64>>,
     until: u64,
+    next_survey: u64,
     readings: VecDeque<Reading>,
     /// The bytes of the readings, of which equal neighbours share theirs.
     held: usize,
 }
 
 impl Watch {
+    /// A guess that serves until the joiner has found out what the walk needs.
     fn cover(&mut self, address: u64) {
-        if self.ranges.iter().any(|range| range.contains(&address)) {
-            return;
-        }
-        let covered: u64 = self
-            .ranges
-            .iter()
-            .map(|range| range.end - range.start)
-            .sum();
-        if covered >= MOST_BYTES_PER_THREAD {
-            self.ranges.clear();
-        }
-        // The page before holds the rest of the frame, and is resident if the frame is in use.
-        let start = address.saturating_sub(256) & !(PAGE - 1);
-        let is_growth = self
-            .ranges
-            .iter()
-            .any(|range| address.wrapping_sub(range.end) < STEP);
-        let mut new = start..start.saturating_add(if is_growth { 4 * STEP } else { STEP });
-        // A stack is readable from any of its addresses upwards, but the gap below another is not.
-        for old in self
-            .ranges
-            .extract_if(.., |old| old.start <= start && start <= old.end)
+        let start = page_of_frame(address);
+        if self.ranges.is_empty() {
+            self.ranges.push(start..start.saturating_add(GUESS));
+        } else if !self.ranges.iter().any(|range| range.contains(&address))
+            && let Some(above) = self
+                .ranges
+                .iter_mut()
+                .find(|it| it.start.wrapping_sub(start) < GUESS)
         {
-            new = old.start..new.end.max(old.end);
+            above.start = start;
         }
-        self.ranges
-            .retain(|old| !(new.contains(&old.start) && old.start - new.start < STEP / 4));
-        self.ranges.push(new);
     }
 
     fn push(&mut self, mut reading: Reading) {
@@ -181,6 +171,26 @@ impl StackWatcher {
         let mut state = self.state();
         state.shallow.remove(&tid);
         self.watch(&mut state, tid, address);
+    }
+
+    /// Whether it is time to look again for the parts of this stack that the walk needs.
+    pub(super) fn claim_survey(&self, tid: i32) -> bool {
+        let now = self.0.live.now();
+        let mut state = self.state();
+        let watch = state
+            .watches
+            .get_mut(&tid)
+            .filter(|it| now >= it.next_survey);
+        watch
+            .map(|it| it.next_survey = now + SURVEY_INTERVAL)
+            .is_some()
+    }
+
+    /// From now on, only these ranges are read.
+    pub(super) fn focus(&self, tid: i32, ranges: Vec<Range<u64>>) {
+        if let Some(watch) = self.state().watches.get_mut(&tid) {
+            watch.ranges = ranges;
+        }
     }
 
     /// A full dump of this thread held its whole stack.
