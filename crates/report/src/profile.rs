@@ -165,7 +165,7 @@ impl AddAssign for Totals {
         self.count = self.count.saturating_add(other.count);
         self.period = self.period.saturating_add(other.period);
         self.longest = self.longest.max(other.longest);
-        self.estimated |= other.estimated;
+        self.estimated = self.estimated || other.estimated;
     }
 }
 

@@ -196,16 +196,6 @@ const IN_RUNTIME: &[(WaitKind, &[&str])] = &[
             "sem_wait",
         ],
     ),
-    (
-        Lock,
-        &[
-            "cond_wait",
-            "cond_timedwait",
-            "cond_clockwait",
-            "pthread_join",
-            "barrier_wait",
-        ],
-    ),
     (Poll, &["runtime.netpoll", "runtime.epollwait"]),
     (Sleep, &["runtime.usleep"]),
 ];
@@ -221,6 +211,7 @@ const CONDITIONS: &[&str] = &[
     "barrier_wait",
     "thread::park",
     "Parker",
+    "mpmc::",
     "runtime.notesleep",
     "runtime.notetsleep",
 ];
@@ -301,8 +292,9 @@ impl WaitKind {
         let is_condition = |f: &Frame| CONDITIONS.iter().any(|part| name(f).contains(part));
         // On waking, a condition variable takes its mutex again, and that is a true lock.
         let relocks = runtime.iter().any(|f| name(f).contains("mutex_cond_lock"));
+        let is_idle = !relocks && runtime.iter().any(is_condition);
         match by_kernel.or_else(by_user) {
-            Some(Lock) if !relocks && runtime.iter().any(is_condition) => Condition,
+            Some(Lock) | None if is_idle => Condition,
             Some(kind) => kind,
             None if frames.is_empty() => Self::Unknown,
             None => Self::Other,
@@ -420,6 +412,11 @@ mod tests {
                 "app::run",
             ),
             ("__clock_nanosleep nanosleep nap", "sleep", "nap"),
+            (
+                "c:syscall std::sync::mpmc::Receiver<T>::recv take",
+                "lock (condition)",
+                "take",
+            ),
             ("c:epoll_wait serve", "poll", "serve"),
             (
                 "c:ioctl my_futex_poll_reader",

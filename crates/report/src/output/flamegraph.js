@@ -74,9 +74,12 @@ function draw() {
     const box = add(frames, "g", { class: (outside ? "outside " : "") + (matches[node.label] ? "match" : "") });
     box.node = node;
     add(box, "title", {}, describe(node));
-    add(box, "rect", { x, y, width: size, height: 16, fill: node.waiting === node.total ? waiting : running });
-    if (node.waiting && node.waiting < node.total) {
-      add(box, "rect", { x, y: y + 13, width: size * node.waiting / node.total, height: 3, fill: layout.offCpu });
+    const mostlyWaits = 2 * node.waiting > node.total;
+    const lesser = Math.min(node.waiting, node.total - node.waiting);
+    add(box, "rect", { x, y, width: size, height: 16, fill: mostlyWaits ? waiting : running });
+    if (lesser) {
+      const fill = mostlyWaits ? layout.onCpu : layout.offCpu;
+      add(box, "rect", { x, y: y + 13, width: size * lesser / node.total, height: 3, fill });
     }
     const room = Math.floor((size - 5) / layout.character);
     if (room >= 3) add(box, "text", { x: x + 3, y: y + 12 }, shorten(forms, room));

@@ -92,19 +92,23 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         let (x, width) = (MARGIN + start as f64 * scale, node.total as f64 * scale);
         let y = HEADER + depth * ROW;
         let (amount, share) = (profile.unit.phrase(node.total), percent(node.total, total));
-        let fill = colours(label)[usize::from(node.waiting == node.total)].clone();
+        // The larger part colours the frame, and a bar shows the smaller one.
+        let (running, [on_cpu, off_cpu]) = (node.total - node.waiting, colours(label));
+        let (fill, bar, lesser) = match node.waiting > running {
+            true => (off_cpu, USER, running),
+            false => (on_cpu, OFF_CPU, node.waiting),
+        };
         let title = format!("{} ({amount}, {share})", label.text);
         write!(out, "<g><title>{}</title>", Xml(&title))?;
         write!(
             out,
             r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="16" fill="{fill}"/>"#
         )?;
-        if node.waiting > 0 && node.waiting < node.total {
-            let waiting = node.waiting as f64 * scale;
+        if lesser > 0 {
+            let (y, width) = (y + 13, lesser as f64 * scale);
             write!(
                 out,
-                r#"<rect x="{x:.1}" y="{}" width="{waiting:.1}" height="3" fill="{OFF_CPU}"/>"#,
-                y + 13
+                r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="3" fill="{bar}"/>"#
             )?;
         }
         if let room @ 3.. = ((width - 5.0) / CHARACTER) as usize {
@@ -195,7 +199,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
         Unit::Events => "event",
         Unit::Nanoseconds => "ns",
     };
-    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "offCpu": OFF_CPU });
+    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "onCpu": USER, "offCpu": OFF_CPU });
     let head = format!(
         r#"{{"layout":{layout},"unit":"{unit}","labels":{},"nodes":["#,
         json!(labels)
@@ -213,7 +217,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
     writeln!(out, "]}}</metadata>")
 }
 
-/// A frame's colour, and its colour when all of its time is waiting. The shade follows the name, so
+/// A frame's colour, and its colour when most of its time is waiting. The shade follows the name, so
 /// that neighbours differ and a function looks the same everywhere.
 fn colours(label: &Label) -> [String; 2] {
     let (running, waiting, paleness) = match label.role {

@@ -160,11 +160,12 @@ fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize
     let user_end = run
         .iter()
         .rposition(|&path| !is_kernel(path) && role(path) != Some(Role::Wait));
+    let waits = role(run[run.len() - 1]) == Some(Role::Wait);
     let near = |end: usize, index: usize| (index..index + RUN_TAIL).contains(&end);
     let is_kept = |index: usize| {
         let path = run[index];
         index < RUN_HEAD
-            || near(run.len() - 1, index)
+            || !waits && near(run.len() - 1, index)
             || user_end.is_some_and(|end| near(end, index))
             || tree.node(path).own >= least.max(1)
             || !matches!(role(path), Some(Role::Code { .. }))

@@ -72,8 +72,13 @@ fn blame(profile: &Profile, entry: &Entry, kind: WaitKind) -> (String, String) {
                 (None, false) => format!("[thread {thread}]"),
             }
         });
+    let call = if program.is_empty() {
+        runtime.first()
+    } else {
+        runtime.last()
+    };
     // A preempted thread asked for nothing.
-    let call = runtime.last().filter(|_| kind != WaitKind::Preempted);
+    let call = call.filter(|_| kind != WaitKind::Preempted);
     (
         caller,
         call.map_or("", |frame| bare(&code.functions[frame.function].name))
