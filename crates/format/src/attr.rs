@@ -184,11 +184,14 @@ impl Attr {
         }
     }
 
-    /// The attr without the flags that older perf warns about. None of them changes a layout.
+    /// The attr without the flags that older perf warns about and no reader needs.
     pub fn portable(&self) -> Self {
-        const SINCE_5_12: u64 = u64::MAX << AttrFlags::BUILD_ID.bits().trailing_zeros();
+        let recording_only = AttrFlags::BUILD_ID
+            | AttrFlags::INHERIT_THREAD
+            | AttrFlags::REMOVE_ON_EXEC
+            | AttrFlags::SIGTRAP;
         Self {
-            flags: AttrFlags::from_bits_retain(self.flags.bits() & !SINCE_5_12),
+            flags: self.flags - recording_only,
             ..self.clone()
         }
     }

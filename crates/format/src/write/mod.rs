@@ -52,6 +52,10 @@ enum Output {
 /// Writes a recording, in the byte order of its [`Features`].
 ///
 /// A file is valid after every call, even one that fails: it holds whole records up to some point.
+///
+/// For the sake of older perf, attrs are made [portable](crate::Attr::portable), and FINISHED_INIT,
+/// which no reader needs and at which perf 5.10 gives up, is left out.
+///
 /// Once a write has failed, all later ones do. Dropping the writer loses what is still buffered.
 pub struct Writer {
     output: Output,
@@ -74,7 +78,7 @@ impl Writer {
         features: &Features,
         options: WriteOptions,
     ) -> io::Result<Self> {
-        Self::new(events, features, options, |features| {
+        Self::new(events, features, options, |events, features| {
             FileOutput::create(file, events, features).map(Output::File)
         })
     }
@@ -86,7 +90,7 @@ impl Writer {
         features: &Features,
         options: WriteOptions,
     ) -> io::Result<Self> {
-        Self::new(events, features, options, |features| {
+        Self::new(events, features, options, |events, features| {
             PipeOutput::create(Box::new(stream), events, features).map(Output::Pipe)
         })
     }
@@ -95,16 +99,20 @@ impl Writer {
         events: &[Event],
         features: &Features,
         options: WriteOptions,
-        create: impl FnOnce(&Features) -> io::Result<Output>,
+        create: impl FnOnce(&[Event], &Features) -> io::Result<Output>,
     ) -> io::Result<Self> {
         let order = features.byte_order();
         let deflater = options.compression.map(|level| Deflater::new(order, level));
         let deflater = deflater.transpose()?;
+        let events = &mut events.to_vec()[..];
+        events
+            .iter_mut()
+            .for_each(|event| event.attr = event.attr.portable());
         let codec = Codec::new(order, events);
         let mut buffer = Vec::new();
         // An unfinished file has no EVENT_DESC. These also keep the data from being empty, which
         // perf takes for a crash.
-        for event in events {
+        for event in &*events {
             if let Some(id) = event
                 .ids
                 .first()
@@ -116,7 +124,7 @@ impl Writer {
             }
         }
         let mut writer = Self {
-            output: create(&describe_file(features, events, deflater.as_ref()))?,
+            output: create(events, &describe_file(features, events, deflater.as_ref()))?,
             codec,
             deflater,
             buffer,
@@ -143,6 +151,7 @@ impl Writer {
                 return Err(Malformed::Invalid("records must be inflated before writing").into());
             }
             match &mut self.deflater {
+                _ if raw.kind == RecordKind::FINISHED_INIT => {}
                 Some(deflater) if !raw.kind.stands_alone() => {
                     deflater.push(raw.bytes, &mut self.buffer)?
                 }

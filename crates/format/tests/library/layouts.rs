@@ -189,7 +189,8 @@ fn attrs_are_written_as_small_as_they_can_be() {
         }),
         144
     );
-    let flags = AttrFlags::MMAP2 | AttrFlags::BUILD_ID | AttrFlags::DEFER_OUTPUT;
+    let needed = AttrFlags::MMAP2 | AttrFlags::DEFER_CALLCHAIN;
+    let flags = needed | AttrFlags::BUILD_ID;
     assert_eq!(
         Attr {
             flags,
@@ -197,7 +198,7 @@ fn attrs_are_written_as_small_as_they_can_be() {
         }
         .portable()
         .flags,
-        AttrFlags::MMAP2
+        needed
     );
 }
 
