@@ -24,14 +24,14 @@ pub(super) fn read(directory: &Path) -> io::Result<Vec<u8>> {
         .map_or(of_main_thread, Ok)
 }
 
-/// An executable mapping with its name, as the kernel's own record would give them.
-pub(super) fn executable(line: &[u8]) -> Option<(Mmap<'static>, Vec<u8>)> {
+/// A mapping with its name, as the kernel's own record would give them.
+pub(super) fn parse(line: &[u8]) -> Option<(Mmap<'static>, Vec<u8>)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
 
     let (start, end) = field()?.split_once('-')?;
-    let &[read, write, b'x', sharing] = field()?.as_bytes() else {
+    let &[read, write, execute, sharing] = field()?.as_bytes() else {
         return None;
     };
     let (start, end, offset) = (hex(start)?, hex(end)?, hex(field()?)?);
@@ -41,7 +41,11 @@ pub(super) fn executable(line: &[u8]) -> Option<(Mmap<'static>, Vec<u8>)> {
 
     let bit = |is_set: bool, bit: i32| if is_set { bit as u32 } else { 0 };
     let mmap = Mmap {
-        misc: misc::USER,
+        misc: if execute == b'x' {
+            misc::USER
+        } else {
+            misc::USER | misc::MMAP_DATA
+        },
         start,
         len: end.checked_sub(start)?,
         offset: if name.is_empty() { start } else { offset },
@@ -53,7 +57,7 @@ pub(super) fn executable(line: &[u8]) -> Option<(Mmap<'static>, Vec<u8>)> {
         },
         prot: bit(read == b'r', libc::PROT_READ)
             | bit(write == b'w', libc::PROT_WRITE)
-            | libc::PROT_EXEC as u32,
+            | bit(execute == b'x', libc::PROT_EXEC),
         flags: if sharing == b's' {
             libc::MAP_SHARED
         } else {

@@ -8,7 +8,7 @@ mod proc;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use prec_format::{Codec, Comm, Mmap, Record, Task, Trailer, misc};
+use prec_format::{AttrFlags, Codec, Comm, Mmap, Record, Task, Trailer, misc};
 
 pub use kernel::{Kernel, KernelModule};
 pub use machine::{ClockReading, Machine};
@@ -27,6 +27,7 @@ pub struct Describer<'a> {
     out: &'a mut Vec<u8>,
     proc: PathBuf,
     not_permitted: usize,
+    with_data: bool,
 }
 
 impl<'a> Describer<'a> {
@@ -38,6 +39,10 @@ impl<'a> Describer<'a> {
             out,
             proc: "/proc".into(),
             not_permitted: 0,
+            with_data: codec
+                .events()
+                .iter()
+                .any(|event| event.attr.flags.contains(AttrFlags::MMAP_DATA)),
         }
     }
 
@@ -80,12 +85,17 @@ impl<'a> Describer<'a> {
         Ok(())
     }
 
-    /// MMAP2 for each executable mapping and nothing else, as needed after records were lost.
+    /// MMAP2 records alone, as needed after some were lost: for code, and for all mapped files if
+    /// an event asks for data mappings, through which older perf reads unwind tables.
     pub fn mappings(&mut self, pid: u32) -> io::Result<()> {
         let text = maps::read(&self.proc.join(pid.to_string()))?;
-        for (mmap, path) in text
-            .split(|&byte| byte == b'\n')
-            .filter_map(maps::executable)
+        let (all, with_data) = (
+            text.split(|&byte| byte == b'\n').filter_map(maps::parse),
+            self.with_data,
+        );
+        let is_file = |path: &[u8]| path.starts_with(b"/") && !path.starts_with(b"//");
+        for (mmap, path) in
+            all.filter(|(mmap, path)| mmap.is_executable() || with_data && is_file(path))
         {
             let (id, trailer) = (pid as i32, self.trailer(pid, pid));
             self.push(Record::Mmap(Mmap {

@@ -78,6 +78,13 @@ fn describes_a_process_whose_main_thread_has_exited() {
         "mmap 9000+1000@0 //toolong",
     ];
     assert_eq!(lines, expected);
+
+    let with_data = described(proc.path().into(), |it| {
+        it.with_data = true;
+        it.mappings(900).unwrap();
+    });
+    assert_eq!(with_data[0], "mmap 1000+1000@0 /bin/data");
+    assert_eq!(with_data[1..], expected[6..]);
 }
 
 #[test]
