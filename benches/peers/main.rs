@@ -1,0 +1,51 @@
+//! Measures prec beside its peers: `cargo bench --bench peers [-- NAME...]`, as root.
+//!
+//! Contestants take turns, so that each meets the same noise, and a result is a ratio of medians.
+//! `SAMPLY` names a samply that is not in `PATH`.
+
+mod frames;
+mod measure;
+mod offline;
+mod recording;
+mod scale;
+
+use measure::Bench;
+
+type Measure = fn(&Bench);
+
+const MEASURES: [(&str, Measure); 12] = [
+    ("recorder-cpu", recording::recorder_cpu),
+    ("slowdown", recording::slowdown),
+    ("start-up", recording::start_up),
+    ("file-size", recording::file_size),
+    ("rate", recording::loss_free_rate),
+    ("memory", recording::memory),
+    ("off-cpu", recording::off_cpu),
+    ("deep", recording::deep),
+    ("unwind", offline::unwind),
+    ("frames", frames::race),
+    ("many-cpus", scale::many_cpus),
+    ("growth", scale::growth),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|it| !it.starts_with('-'))
+        .collect();
+    let names = MEASURES.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|it| !names.contains(&it.as_str())) {
+        eprintln!(
+            "there is no measure `{unknown}`; there are {}",
+            names.join(", ")
+        );
+        std::process::exit(2);
+    }
+    let bench = Bench::new();
+    for (name, measure) in MEASURES {
+        if wanted.is_empty() || wanted.iter().any(|it| it == name) {
+            println!("\n== {name}");
+            measure(&bench);
+        }
+    }
+}

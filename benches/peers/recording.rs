@@ -1,0 +1,174 @@
+//! What recording costs, the recorder and the recorded.
+
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::measure::{Bench, anonymous_megabytes, compare, quartiles};
+
+const PYWORK: &str = "/usr/bin/python3 pywork.py";
+const PERF_DWARF: &str = "perf record -F 999 --call-graph dwarf";
+const BOTH: &str = "sh -c g++ -O2 -c heavy.cpp & /usr/bin/python3 pywork.py 40; wait";
+
+fn remark(bench: &Bench, recorder: &str) -> String {
+    match recorder.split(' ').next() {
+        Some("prec") => format!(
+            "({:.1} MB, {})",
+            bench.megabytes("perf.data"),
+            bench.whole("perf.data")
+        ),
+        Some("perf") => format!("({:.1} MB)", bench.megabytes("perf.data")),
+        _ => String::new(),
+    }
+}
+
+/// The recorder's own CPU time while attached to Python for five seconds.
+pub fn recorder_cpu(bench: &Bench) {
+    let mut python = bench.command(&format!("{PYWORK} 1000000")).spawn().unwrap();
+    sleep(Duration::from_millis(300));
+    compare("s CPU", 5, &["prec record", PERF_DWARF], |recorder| {
+        let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.id()));
+        (cost.cpu, remark(bench, recorder))
+    });
+    python.kill().and_then(|()| python.wait()).unwrap();
+}
+
+/// Python's own measure of its time, in many short paired runs.
+pub fn slowdown(bench: &Bench) {
+    let names = ["env", "perf record -N -B -F 999 -g --", "prec record --"];
+    let times = compare("s", 41, &names, |recorder| {
+        (
+            bench.run(&format!("{recorder} {PYWORK} 4")).printed(),
+            remark(bench, recorder),
+        )
+    });
+    let points: Vec<f64> = (0..times[0].len())
+        .map(|it| (times[2][it] - times[1][it]) / times[0][it] * 100.0)
+        .collect();
+    let [low, median, high] = quartiles(&points);
+    let doubt = 1.57 * (high - low) / (points.len() as f64).sqrt();
+    println!("prec beyond perf, paired: {median:+.2} points, give or take {doubt:.2} at 95%");
+}
+
+pub fn start_up(bench: &Bench) {
+    compare(
+        "s",
+        9,
+        &[
+            "prec record -- true",
+            "perf record --call-graph dwarf -- true",
+        ],
+        |line| (bench.run(line).wall, String::new()),
+    );
+}
+
+pub fn file_size(bench: &Bench) {
+    let perf = format!("{PERF_DWARF} -a --switch-events");
+    compare(
+        "MB",
+        1,
+        &["prec record -a", &perf, "prec record -a -z"],
+        |recorder| {
+            bench.run(&format!("{recorder} -- {BOTH}"));
+            (bench.megabytes("perf.data"), remark(bench, recorder))
+        },
+    );
+}
+
+/// The whole machine with two CPUs kept busy, at rising rates.
+pub fn loss_free_rate(bench: &Bench) {
+    for rate in [5000, 10_000, 20_000, 30_000] {
+        let cost = bench.run(&format!("prec record -a -F {rate} -- {BOTH}"));
+        println!(
+            "prec {rate:6} Hz: {}, {}",
+            cost.summary("Lost"),
+            bench.whole("perf.data")
+        );
+    }
+    let cost = bench.run(&format!("{PERF_DWARF},65528 -a -- {BOTH}"));
+    let loss = cost.summary("Processed");
+    println!(
+        "perf    999 Hz with 64 KiB dumps: {}",
+        if loss.is_empty() {
+            "lost nothing"
+        } else {
+            &loss
+        }
+    );
+}
+
+/// The recorder's memory during a parallel build of half a minute.
+pub fn memory(bench: &Bench) {
+    let build = "sh -c for job in 1 2 3 4; do (while :; do g++ -O1 -c heavy.cpp -o $job.o; done) & done; sleep 30; kill $(pgrep -P $$); wait";
+    let mut recorder = bench
+        .command(&format!("prec record -q -a -- {build}"))
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let mut readings = Vec::new();
+    while recorder.try_wait().unwrap().is_none() {
+        readings.extend(anonymous_megabytes(recorder.id()));
+        sleep(Duration::from_millis(100));
+    }
+    let peaks = readings
+        .chunks(readings.len().div_ceil(6))
+        .map(|part| format!("{:.1}", part.iter().copied().fold(0.0, f64::max)));
+    println!(
+        "peak MB in each sixth: {}  ({})",
+        peaks.collect::<Vec<_>>().join(" "),
+        bench.whole("perf.data")
+    );
+    // The last compilers finish on their own.
+    sleep(Duration::from_secs(10));
+}
+
+/// pingpong on one CPU, by its own clock.
+pub fn off_cpu(bench: &Bench) {
+    let perf = "perf record -N -B -e context-switches -c 1 --call-graph dwarf --";
+    compare(
+        "s",
+        7,
+        &["env", "prec record --", "prec record --off-cpu --", perf],
+        |recorder| {
+            let time = bench
+                .run(&format!("{recorder} taskset -c 0 ./pingpong 50000"))
+                .printed();
+            if !recorder.contains("--off-cpu") {
+                return (time, remark(bench, recorder));
+            }
+            let folded = bench
+                .command("prec report --view off-cpu --format folded")
+                .output()
+                .unwrap()
+                .stdout;
+            let folded = String::from_utf8_lossy(&folded);
+            let total = |part: &str| {
+                folded
+                    .lines()
+                    .filter(|it| it.contains(part))
+                    .filter_map(|it| it.rsplit(' ').next()?.parse::<usize>().ok())
+                    .sum()
+            };
+            let share = crate::measure::percent(total("main;relay"), total(""));
+            (
+                time,
+                format!(
+                    "({:.1} MB, {share} of the waiting under main;relay)",
+                    bench.megabytes("perf.data")
+                ),
+            )
+        },
+    );
+}
+
+/// The share of whole stacks beyond the kernel's 64 KiB.
+pub fn deep(bench: &Bench) {
+    compare("% whole", 5, &["./deep 40", "./deep 200"], |program| {
+        bench.run(&format!("prec record -- {program}"));
+        let whole = bench.whole("perf.data");
+        (
+            whole.split('%').next().unwrap().parse().unwrap(),
+            String::new(),
+        )
+    });
+}
