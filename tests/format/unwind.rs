@@ -81,6 +81,17 @@ fn a_binary_that_is_gone_is_found_under_symfs() {
 }
 
 #[test]
+fn a_binary_that_is_gone_is_found_in_a_debug_directory() {
+    require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
+    let dir = recorded("--no-buildid-cache");
+    let script = "id=$(perf buildid-list -i threads); kept=debug/.build-id/${id:0:2}/${id:2}.debug; \
+                  install -D threads $kept; rm threads; \
+                  prec unwind -i in -o out --debug-dir debug; cp $kept threads";
+    shell(&dir, script).run().success();
+    assert_whole(&dir);
+}
+
+#[test]
 fn another_build_is_never_used_and_its_cost_is_listed() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = recorded("--no-buildid-cache");

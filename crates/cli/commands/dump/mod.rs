@@ -69,7 +69,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn open(path: &Path) -> Result<Reader> {
+/// Opens a recording; `-` is standard input.
+pub fn open(path: &Path) -> Result<Reader> {
     if path != Path::new("-") {
         return Ok(Reader::open(path)?);
     }
