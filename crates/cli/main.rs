@@ -30,7 +30,7 @@ Examples:
 #[derive(Subcommand)]
 enum Command {
     Record(Box<record::Args>),
-    Report(report::Args),
+    Report(Box<report::Args>),
     Unwind(unwind::Args),
     Dump(dump::Args),
     List(list::Args),
@@ -43,7 +43,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Record(args) => record::run(*args),
-        Command::Report(args) => report::run(args),
+        Command::Report(args) => report::run(*args),
         Command::Unwind(args) => unwind::run(args),
         Command::Dump(args) => dump::run(args),
         Command::List(args) => list::run(args),

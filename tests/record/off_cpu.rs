@@ -176,9 +176,9 @@ fn lives(dir: &Scratch) -> HashMap<i32, (f64, f64)> {
         HashMap::new(),
     );
     for_each_record(&dir.join("perf.data"), |_, record| match record {
-        Record::Fork(task) => drop(born.insert(task.tid, task.time)),
+        Record::Fork(task) => _ = born.insert(task.tid, task.time),
         Record::Switch(switch) if !switch.is_out() => {
-            drop(since.insert(switch.trailer.tid, switch.trailer.time))
+            since.insert(switch.trailer.tid, switch.trailer.time);
         }
         Record::Switch(switch) => {
             let at = switch.trailer;

@@ -107,7 +107,7 @@ fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
     let hint = recording
         .watcher
         .clone()
-        .map(|it| Arc::new(move |tid, address| it.hint(tid, address)) as DumpHint);
+        .map(|it| Arc::new(move |tid, time, address| it.hint(tid, time, address)) as DumpHint);
     let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
     let kallsyms = recording
         .cache

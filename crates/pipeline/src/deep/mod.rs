@@ -16,9 +16,9 @@ use crate::workers::{Context, Job, Outcome, Worker};
 
 /// Two readings also agree when the stack changed and changed back between them. A stack that
 /// flickers so gives itself away in the neighbouring readings, of which this many are needed.
-const LEAST_READINGS: usize = 8;
-/// One change among the neighbours is a program moving on; more is flicker.
-const MOST_CHANGES: usize = 1;
+const LEAST_READINGS: usize = 12;
+/// Among this many, one change is a program moving on rather than flicker.
+const READINGS_TO_EXCUSE_A_CHANGE: usize = 20;
 const SURVEY_STEP: usize = 8 << 10;
 const MOST_SURVEY_STEPS: usize = 256;
 /// The usual limit of a stack.
@@ -45,7 +45,7 @@ impl Joiner {
         job: &Job,
         wanted: u64,
     ) -> Option<(Outcome, &[u64])> {
-        self.watcher.want(sample.tid, wanted);
+        self.watcher.want(sample.tid, sample.time, wanted);
         self.worker.frames.clear();
         let agreed = self.agreed(context, sample, job, wanted);
         // Bytes that lead nowhere are more likely stale than the thread's own.
@@ -68,9 +68,6 @@ impl Joiner {
         let (readings, first_after) =
             self.watcher
                 .readings_around(sample.tid, sample.time, wanted)?;
-        if readings.len() < LEAST_READINGS {
-            return None;
-        }
         let mut outcomes: Vec<Outcome> = Vec::with_capacity(readings.len());
         for (index, reading) in readings.iter().enumerate() {
             let outcome = match outcomes.last() {
@@ -87,8 +84,19 @@ impl Joiner {
             pair[0].note.end != pair[1].note.end || frames(&pair[0]) != frames(&pair[1])
         };
         let changes = outcomes.windows(2).filter(|pair| differ(pair)).count();
-        let is_steady =
-            changes <= MOST_CHANGES && !differ(&outcomes[first_after - 1..=first_after]);
+        let steps = || outcomes.windows(2).filter(|pair| differ(pair));
+        let returns = |left: &[Outcome]| {
+            steps().any(|later| {
+                later[0].frames.start > left[0].frames.start
+                    && frames(&later[1]) == frames(&left[0])
+            })
+        };
+        if changes > 1 && steps().any(returns) {
+            self.watcher.distrust(sample.tid, sample.time, wanted);
+        }
+        let is_steady = readings.len() >= LEAST_READINGS
+            && changes <= usize::from(readings.len() >= READINGS_TO_EXCUSE_A_CHANGE)
+            && !differ(&outcomes[first_after - 1..=first_after]);
         is_steady.then(|| outcomes.swap_remove(first_after))
     }
 

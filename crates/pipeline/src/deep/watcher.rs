@@ -1,6 +1,6 @@
 //! The thread that keeps reading the outer parts of deep stacks.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -16,9 +16,9 @@ const MILLISECOND: u64 = 1_000_000;
 const INTERVAL: u64 = 2 * MILLISECOND;
 /// The thread sleeps this many times as long as it read, which bounds its share of a CPU.
 const REST: u64 = 25;
-/// A reading further than this from a sample says nothing about it.
+/// The readings just before and after a sample must be this near to it.
 const REACH: u64 = 100 * MILLISECOND;
-const READINGS_EACH_SIDE: usize = 8;
+const READINGS_EACH_SIDE: usize = 12;
 /// A watch ends this long after the last sample that needed it.
 const PATIENCE: u64 = 300 * MILLISECOND;
 /// Readings are kept until the pipeline, which runs behind, has seen their samples.
@@ -70,6 +70,10 @@ struct Watch {
     ranges: Vec<Range<u64>>,
     until: u64,
     next_survey: u64,
+    /// The times of the thread's samples, which show that it ran.
+    ran: BTreeSet<u64>,
+    /// The highest seam at which the outer frames were seen to flicker, and until when that counts.
+    flicker: (u64, u64),
     readings: VecDeque<Reading>,
     /// The bytes of the readings, of which equal neighbours share theirs.
     held: usize,
@@ -99,7 +103,33 @@ impl Watch {
         self.readings.push_back(reading);
     }
 
+    /// Of `readings`, which lead away from a sample, those between which the thread ran. The
+    /// stack of one that has no CPU stands still, and that proves nothing.
+    fn telling<'a>(
+        &self,
+        readings: impl Iterator<Item = &'a Reading>,
+        address: u64,
+    ) -> Vec<Reading> {
+        let mut telling: Vec<Reading> = Vec::new();
+        for reading in readings.take_while(|it| it.holds(address)) {
+            let ran_since = |last: &Reading| {
+                let gap = last.begun.min(reading.begun)..last.begun.max(reading.begun);
+                self.ran.range(gap).next().is_some()
+            };
+            if telling.last().is_none_or(ran_since) {
+                telling.push(reading.clone());
+            }
+            if telling.len() == READINGS_EACH_SIDE {
+                break;
+            }
+        }
+        telling
+    }
+
     fn forget(&mut self, before: u64, most_bytes: usize) {
+        while self.ran.first().is_some_and(|&it| it < before) {
+            self.ran.pop_first();
+        }
         while let Some(oldest) = self.readings.front()
             && (oldest.ended < before || self.held > most_bytes)
         {
@@ -155,22 +185,22 @@ impl StackWatcher {
         )
     }
 
-    /// Says that a dump of thread `tid` was full and ended at `address`. It never blocks.
+    /// Says that a dump of thread `tid` at `time` was full and ended at `address`. It never blocks.
     ///
     /// A sample needs a reading from before it, so calling this as soon as samples leave the ring
     /// saves the stacks of those that are still on their way to the unwinder.
-    pub fn hint(&self, tid: i32, address: u64) {
+    pub fn hint(&self, tid: i32, time: u64, address: u64) {
         if let Ok(mut state) = self.0.state.try_lock()
             && !state.shallow.contains(&tid)
         {
-            self.watch(&mut state, tid, address);
+            self.watch(&mut state, tid, time, address);
         }
     }
 
-    pub(super) fn want(&self, tid: i32, address: u64) {
+    pub(super) fn want(&self, tid: i32, time: u64, address: u64) {
         let mut state = self.state();
         state.shallow.remove(&tid);
-        self.watch(&mut state, tid, address);
+        self.watch(&mut state, tid, time, address);
     }
 
     /// Whether it is time to look again for the parts of this stack that the walk needs.
@@ -203,7 +233,7 @@ impl StackWatcher {
         self.state().shallow.remove(&tid);
     }
 
-    fn watch(&self, state: &mut State, tid: i32, address: u64) {
+    fn watch(&self, state: &mut State, tid: i32, time: u64, address: u64) {
         if state.watches.len() < MOST_WATCHES || state.watches.contains_key(&tid) {
             let (watch, now) = (state.watches.entry(tid).or_default(), self.0.live.now());
             if watch.until <= now {
@@ -211,12 +241,13 @@ impl StackWatcher {
                 let _ = self.0.wake.try_send(());
             }
             watch.until = now + PATIENCE;
+            watch.ran.insert(time);
             watch.cover(address);
         }
     }
 
     /// The readings of `address` near `time`, and the index of the first one after it. `None`
-    /// unless there is one on each side.
+    /// unless there is one on each side, or if the stack is distrusted.
     pub(super) fn readings_around(
         &self,
         tid: i32,
@@ -224,22 +255,29 @@ impl StackWatcher {
         address: u64,
     ) -> Option<(Vec<Reading>, usize)> {
         let state = self.state();
-        let all = &state.watches.get(&tid)?.readings;
-        let usable =
-            |reading: &&Reading| reading.holds(address) && reading.begun.abs_diff(time) <= REACH;
+        let watch = state.watches.get(&tid)?;
+        let (all, (seam, until)) = (&watch.readings, watch.flicker);
         let before = all
             .range(..all.partition_point(|it| it.ended <= time))
             .rev();
         let after = all.range(all.partition_point(|it| it.begun < time)..);
-        let mut readings: Vec<_> = before
-            .take_while(usable)
-            .take(READINGS_EACH_SIDE)
-            .cloned()
-            .collect();
-        readings.reverse();
+        let (mut readings, after) = (
+            watch.telling(before, address),
+            watch.telling(after, address),
+        );
+        let is_near =
+            time - readings.first()?.begun <= REACH && after.first()?.ended - time <= REACH;
         let first_after = readings.len();
-        readings.extend(after.take_while(usable).take(READINGS_EACH_SIDE).cloned());
-        (0 < first_after && first_after < readings.len()).then_some((readings, first_after))
+        readings.reverse();
+        readings.extend(after);
+        (is_near && (address > seam || time > until)).then_some((readings, first_after))
+    }
+
+    /// The frames above `seam` changed and changed back. For a while, agreement there may be chance.
+    pub(super) fn distrust(&self, tid: i32, time: u64, seam: u64) {
+        if let Some(watch) = self.state().watches.get_mut(&tid) {
+            watch.flicker = (seam, time + HISTORY);
+        }
     }
 
     /// Reads every watched stack once. Returns false when there is nothing left to look after.

@@ -216,7 +216,8 @@ impl Output {
         let note = StackNote::from_misc(sample.misc).filter(|_| unchanged.is_none());
         if let Some(off_cpu) = self.off_cpu.as_mut().filter(|it| it.takes(sample.event)) {
             // A thread that may not be read is known to be blocked, but not where.
-            return off_cpu.stack(sample, || (sample.ip != 0).then(|| WaitStack::of(sample)));
+            let has_stack = sample.ip != 0 || sample.misc & misc::MODE_MASK == misc::KERNEL;
+            return off_cpu.stack(sample, || has_stack.then(|| WaitStack::of(sample)));
         }
         let event = &input.events()[sample.event];
         self.summary.samples += 1;

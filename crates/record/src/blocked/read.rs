@@ -95,8 +95,8 @@ impl Reader {
                 Some(_) if result.is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) => {
                     reading = Reading::NotPermitted
                 }
-                // A kernel thread.
-                Some(_) => {}
+                // A kernel thread, whose own frames /proc gives only as text.
+                Some(_) => sample.misc = misc::KERNEL,
             },
         }
         sample.time = now();

@@ -158,7 +158,7 @@ impl Copier {
         if let (Some(hint), Some(sp)) = (&self.hint, dump.regs.get(STACK_POINTER))
             && keep + FULL_WITHIN > dump.room().len()
         {
-            hint(dump.tid, sp.saturating_add(keep as u64));
+            hint(dump.tid, time, sp.saturating_add(keep as u64));
         }
         if pressure == Pressure::ShortenDumps && keep > SHORT_DUMP {
             keep = SHORT_DUMP;

@@ -39,8 +39,8 @@ const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
 const NEARLY_FULL: usize = 4352;
 const STOP: u64 = u64::MAX;
 
-/// Called with a thread and the address where its dump ended, for each dump that was full.
-pub type DumpHint = Arc<dyn Fn(i32, u64) + Send + Sync>;
+/// Called for each dump that was full, with its thread, its time and the address where it ended.
+pub type DumpHint = Arc<dyn Fn(i32, u64, u64) + Send + Sync>;
 
 /// What a recording lacks, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,1 +1,217 @@
-//! Rings made of plain memory.
+//! The copier on rings made of plain memory, so that wrap-around and overload need no privileges.
+
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, bounded, never};
+use prec_format::{
+    Attr, AttrFlags, ByteOrder, Codec, Event, Lost, RawRecords, Record, Sample, SampleType, Switch,
+    Trailer,
+};
+
+use super::copy::{Copier, Kind, Lane};
+use super::outbox::{Batch, Outbox};
+
+const ROOM: usize = 32 << 10;
+const STALE: u8 = 0xee;
+
+fn codec() -> Arc<Codec> {
+    let attr = Attr {
+        sample_type: SampleType::IDENTIFIER
+            | SampleType::TID
+            | SampleType::TIME
+            | SampleType::STACK_USER,
+        flags: AttrFlags::SAMPLE_ID_ALL,
+        ..Attr::default()
+    };
+    Arc::new(Codec::new(
+        ByteOrder::NATIVE,
+        &[Event {
+            attr,
+            ids: vec![1, 2],
+            name: "test".into(),
+        }],
+    ))
+}
+
+fn copier(channel: usize) -> (Copier, Receiver<Batch>) {
+    let (sender, receiver) = bounded(channel);
+    (
+        Copier::new(codec(), Outbox::new(sender, never(), 1 << 20)),
+        receiver,
+    )
+}
+
+/// A sample as the kernel leaves it: `used` real bytes, and then whatever the ring held before.
+fn sample(id: u64, time: u64, used: usize) -> Vec<u8> {
+    let (mut room, mut bytes) = (vec![STALE; ROOM], Vec::new());
+    room[..used].fill(1);
+    let sample = Sample {
+        id,
+        pid: 7,
+        tid: 7,
+        time,
+        stack_user: &room,
+        ..Sample::default()
+    };
+    codec().encode_sample(&sample, &mut bytes).unwrap();
+    bytes.splice(bytes.len() - 8.., (used as u64).to_ne_bytes());
+    bytes
+}
+
+fn encoded(record: Record<'_>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    codec().encode(&record, &mut bytes).unwrap();
+    bytes
+}
+
+fn at(time: u64) -> Trailer {
+    Trailer {
+        time,
+        ..Trailer::default()
+    }
+}
+
+fn switch(time: u64) -> Vec<u8> {
+    encoded(Record::Switch(Switch {
+        trailer: at(time),
+        ..Switch::default()
+    }))
+}
+
+fn everything(copier: Copier, receiver: Receiver<Batch>) -> Vec<u8> {
+    let reader = std::thread::spawn(move || receiver.iter().flat_map(|it| it.bytes).collect());
+    copier.outbox.close((0, u64::MAX));
+    reader.join().unwrap()
+}
+
+fn decoded(bytes: &[u8]) -> Vec<Record<'_>> {
+    let codec = codec();
+    RawRecords::new(ByteOrder::NATIVE, bytes)
+        .map(|raw| codec.decode(raw).unwrap())
+        .collect()
+}
+
+#[test]
+fn only_real_bytes_are_copied_wherever_the_ring_wraps() {
+    let ring = [
+        sample(1, 10, 100),
+        switch(11),
+        sample(1, 12, 0),
+        sample(1, 13, ROOM),
+    ]
+    .concat();
+    for wrap in (0..=ring.len())
+        .step_by(8)
+        .filter(|it| it % ROOM < 256 || it % ROOM > ROOM - 64)
+    {
+        let (mut copier, receiver) = copier(4);
+        copier.copy(
+            &mut Lane::new(Kind::Samples, 0),
+            &ring[..wrap],
+            &ring[wrap..],
+        );
+        assert_eq!(copier.losses, Default::default());
+        let bytes = everything(copier, receiver);
+        assert!(!bytes.contains(&STALE));
+        let dump_len = |record: &Record<'_>| {
+            if let Record::Sample(it) = record {
+                Some(it.stack_user.len())
+            } else {
+                None
+            }
+        };
+        assert_eq!(
+            decoded(&bytes).iter().map(dump_len).collect::<Vec<_>>(),
+            [Some(100), None, Some(0), Some(ROOM)]
+        );
+    }
+}
+
+#[test]
+fn a_stalled_pipeline_costs_dump_length_then_samples_and_never_switches() {
+    let (mut copier, receiver) = copier(1);
+    let (mut samples, mut sideband) = (Lane::new(Kind::Samples, 0), Lane::new(Kind::Sideband, 0));
+    for time in 1..=1000 {
+        copier.copy(&mut samples, &sample(1, time, ROOM), &[]);
+        copier.copy(&mut sideband, &switch(time), &[]);
+        copier.outbox.end_pass((0, 0));
+    }
+    let losses = copier.losses;
+    let bytes = everything(copier, receiver);
+    assert!(bytes.len() < 3 << 20, "the backlog is bounded");
+    let (mut lengths, mut switches, mut told) = (Vec::new(), 0, 0);
+    for record in decoded(&bytes) {
+        match record {
+            Record::Sample(sample) => lengths.push(sample.stack_user.len()),
+            Record::LostSamples(lost) => told += lost.count,
+            _ => switches += 1,
+        }
+    }
+    assert_eq!(
+        (switches, told, lengths.len() as u64 + told),
+        (1000, losses.samples_dropped, 1000)
+    );
+    assert_eq!(
+        lengths.iter().filter(|&&it| it == 8192).count() as u64,
+        losses.dumps_shortened
+    );
+    lengths.dedup();
+    assert!(lengths == [ROOM, 8192] && told > 0);
+}
+
+#[test]
+fn a_loss_is_counted_by_its_ring_and_a_gap_is_marked_at_both_ends() {
+    let ring = [
+        switch(10),
+        encoded(Record::Lost(Lost {
+            id: 1,
+            count: 5,
+            trailer: at(50),
+            misc: 0,
+        })),
+    ]
+    .concat();
+    let (mut copier, receiver) = copier(4);
+    for kind in [Kind::Sideband, Kind::Samples, Kind::Switches] {
+        copier.copy(&mut Lane::new(kind, 0), &ring, &[]);
+    }
+    assert_eq!(
+        (copier.losses.records_lost, copier.losses.samples_lost),
+        (5, 5)
+    );
+    let bytes = everything(copier, receiver);
+    let losses = decoded(&bytes)
+        .into_iter()
+        .filter_map(|record| match record {
+            Record::Lost(it) => Some(("records", it.trailer.time, it.count)),
+            Record::LostSamples(it) => Some(("samples", it.trailer.time, it.count)),
+            _ => None,
+        });
+    assert_eq!(
+        losses.collect::<Vec<_>>(),
+        [("records", 10, 0), ("records", 50, 5), ("samples", 50, 5)]
+    );
+}
+
+#[test]
+fn a_thread_watched_twice_is_heard_once() {
+    let (mut copier, receiver) = copier(4);
+    copier.duplicates = Some(Default::default());
+    let ring = [
+        sample(2, 10, 8),
+        sample(1, 11, 8),
+        sample(1, 20, 8),
+        sample(2, 21, 8),
+    ]
+    .concat();
+    copier.copy(&mut Lane::new(Kind::Samples, 0), &ring, &[]);
+    let bytes = everything(copier, receiver);
+    let times = decoded(&bytes).into_iter().map(|it| {
+        if let Record::Sample(it) = it {
+            it.time
+        } else {
+            0
+        }
+    });
+    assert_eq!(times.collect::<Vec<_>>(), [10, 21]);
+}

@@ -92,6 +92,8 @@ impl<'a> Attrs<'a> {
         attr.flags |= SIDEBAND | USER_ONLY;
         attr.flags.set(Flag::BUILD_ID, self.has_build_ids);
         attr.flags.set(Flag::CONTEXT_SWITCH, with_switches);
+        // perf's unwinder reads .eh_frame through the mappings that are not executable.
+        attr.flags.set(Flag::MMAP_DATA, !self.settings.unwinds);
         attr
     }
 

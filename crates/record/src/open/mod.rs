@@ -259,6 +259,10 @@ fn complete(events: &mut [Event], settings: &Settings) {
         first
             .attr
             .flags
+            .set(AttrFlags::MMAP_DATA, !settings.unwinds);
+        first
+            .attr
+            .flags
             .set(AttrFlags::CONTEXT_SWITCH, settings.switch_records);
     }
 }

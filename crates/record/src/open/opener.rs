@@ -149,7 +149,7 @@ impl<'a> Opener<'a> {
                     return Err(self.refused(
                         &group.events[member].name,
                         &error,
-                        &asked[member],
+                        &attrs[member],
                         subject,
                         cpu,
                     ));
