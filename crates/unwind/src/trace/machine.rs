@@ -150,12 +150,12 @@ impl Machine {
         holding.map(|store| store.0)
     }
 
-    /// What a call does, once it has returned.
-    pub(super) fn forget_caller_saved(&mut self) {
-        for register in 0..self.arch.registers() {
-            if register != self.arch.sp() && !self.arch.callee_saved().contains(&register) {
-                self.set(register, None);
-            }
+    /// What a call does, once it has returned. Code reads no other register after a call unless it
+    /// knows it to be kept, as x264's assembly does with a saved stack pointer.
+    pub(super) fn forget_results(&mut self) {
+        self.set(0, None);
+        if let Some(link) = self.arch.link() {
+            self.set(link, None);
         }
     }
 }

@@ -31,7 +31,7 @@ impl Path {
         if !self.calls.contains(&call) {
             self.calls.push(call);
         }
-        self.machine.forget_caller_saved();
+        self.machine.forget_results();
         self.after_call = true;
     }
 }

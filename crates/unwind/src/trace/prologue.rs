@@ -53,7 +53,7 @@ pub(crate) fn arrive(
     // The cases of a `switch` cannot be reached, but share its frame.
     let mut machine = found.or(at_switch)?;
     if !exact {
-        machine.forget_caller_saved();
+        machine.forget_results();
     }
     Some(Arrival {
         machine,
@@ -68,10 +68,11 @@ impl Arrival {
         entry_sp.above(self.machine.sp()).filter(|_| self.fixed_sp)
     }
 
-    /// Whether sp still derives from what it was on entry, by the first path that leads here.
+    /// Whether sp still derives from what it was on entry. Where paths disagree, a function that has
+    /// set up its frame pointer is taken to have moved, since that leads out either way.
     pub(crate) fn is_on_first_stack(&self) -> bool {
         let entry_sp = Value::of(self.machine.arch.sp());
-        entry_sp.above(self.machine.sp()).is_some()
+        entry_sp.above(self.machine.sp()).is_some() && (self.fixed_sp || !self.has_set_fp())
     }
 
     pub(crate) fn has_set_fp(&self) -> bool {

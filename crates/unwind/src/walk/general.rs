@@ -114,10 +114,12 @@ impl Walker<'_> {
 
     /// The ABI's mark of the outermost frame, which coroutine libraries use. A wrong rule can also
     /// find zeros, so it counts only at a call, where exceptions depend on the table being right.
-    fn reached_null_frame(&self, row: &Row) -> bool {
+    fn reached_null_frame(&mut self, row: &Row) -> bool {
         let caller = row.apply(&self.registers, &self.memory);
         let null = caller.is_ok_and(|caller| caller.pc() == Some(0) && caller.fp() == Some(0));
-        null && !self.exact && !self.memory.take_used_live()
+        let reached = null && !self.exact;
+        self.inferred |= reached && self.memory.take_used_live();
+        reached
     }
 
     /// No call precedes a trampoline, so its own address says more than the one before.

@@ -68,7 +68,9 @@ impl Walker<'_> {
         })?;
         let word = u64::from(registers.arch().word());
         let new_sp = caller.registers.sp().unwrap_or(0);
-        if new_sp < sp || new_sp % word != 0 || self.before(caller.address) == Before::NoCall {
+        // The JVM's interpreter takes its return address off the stack and pushes it again lower down.
+        let lowest = sp.saturating_sub(if self.exact { SMALL_FRAME } else { 0 });
+        if new_sp < lowest || new_sp % word != 0 || self.before(caller.address) == Before::NoCall {
             return Err(Stop::NoUnwindInfo);
         }
         let inferred = true;

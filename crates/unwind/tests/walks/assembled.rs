@@ -496,3 +496,17 @@ fn jit_code_without_a_frame_pointer_is_traced_if_it_can_be_read() {
     world.jit_code = [&[0x90; 60][..], b"\x48\x83\xc4\x08\xc3"].concat();
     check(world, &[INTO_ROOT], Stop::Root, true);
 }
+
+#[test]
+fn assembly_may_keep_its_stack_pointer_in_a_scratch_register_over_a_call() {
+    // call *%rax; mov %rcx, %rsp; ret
+    let elf = functions(Arch::X86_64, &[], &[]).code(b"\xff\xd0\x48\x89\xcc\xc3");
+    let world = World::new(elf.bytes()).set(2, SP + 16);
+    let callers = [TEXT + 0x32, INTO_ROOT];
+    check(
+        world.at(LEAF, &[callers[0], 7, callers[1]]),
+        &callers,
+        Stop::Root,
+        true,
+    );
+}
