@@ -33,7 +33,10 @@ impl CounterTotals {
     pub fn new(events: &mut [Event]) -> Self {
         let mut totals = Self::default();
         for Event { attr, .. } in events {
-            attr.read_format.remove(ReadFormat::LOST);
+            // INHERIT_STAT makes READ records, which have this layout too and are not rewritten.
+            if !attr.flags.contains(AttrFlags::INHERIT_STAT) {
+                attr.read_format.remove(ReadFormat::LOST);
+            }
             let format = counts_per_thread(attr).then_some(attr.read_format);
             attr.flags.set(
                 AttrFlags::INHERIT,
