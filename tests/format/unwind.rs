@@ -1,10 +1,14 @@
 //! `prec unwind` on perf's own dumps: finding the binaries, and keeping the input safe.
 
 use std::fs;
+use std::sync::Arc;
 
-use prec_testkit::{Need, Perf, Run, Scratch, require};
+use prec_format::{Codec, Features, RawRecord, RawRecords, Reader, Record, Sorter};
+use prec_pipeline::{Live, Options, Pipeline, Recording};
+use prec_symbols::Finder;
+use prec_testkit::{Need, Perf, Run, Scratch, fixture, require};
 
-use crate::{build_threads, count_with_perf, count_with_prec, prec, shell};
+use crate::{build_threads, count_with_perf, count_with_prec, each_record, prec, shell};
 
 const RECORD: &str = "perf record -q --no-bpf-event -e cpu-clock:u -F 999 --call-graph dwarf";
 
@@ -84,7 +88,7 @@ fn a_binary_that_is_gone_is_found_under_symfs() {
 fn a_binary_that_is_gone_is_found_in_a_debug_directory() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = recorded("--no-buildid-cache");
-    let script = "id=$(perf buildid-list -i threads); kept=debug/.build-id/${id:0:2}/${id:2}.debug; \
+    let script = "id=$(perf buildid-list -i threads); kept=debug/.build-id/${id:0:2}/${id:2}; \
                   install -D threads $kept; rm threads; \
                   prec unwind -i in -o out --debug-dir debug; cp $kept threads";
     shell(&dir, script).run().success();
@@ -200,5 +204,87 @@ fn dumps_from_any_perf_come_out_readable_by_every_perf() {
             count_with_perf(&dir, &recorder, "in"),
             "{recorder}"
         );
+    }
+}
+
+/// A system on which every process has already gone.
+struct Gone;
+
+impl Live for Gone {
+    fn now(&self) -> u64 {
+        0
+    }
+
+    fn read(&self, _: i32, _: u64, _: &mut [u8]) -> usize {
+        0
+    }
+
+    fn describe(&self, _: i32, _: u64, _: &mut Vec<u8>) {}
+}
+
+#[test]
+fn one_stream_gives_the_same_chains_live_and_offline() {
+    require!(Need::Recording, Need::File("/usr/bin/python3"));
+    let dir = Scratch::new();
+    let mut record = prec(&dir, "record --no-unwind -o in /usr/bin/python3");
+    record
+        .arg(fixture("programs/pywork.py"))
+        .arg("5")
+        .run()
+        .success();
+    let chain = |codec: &Codec, raw: RawRecord<'_>| match codec.decode(raw).unwrap() {
+        Record::Sample(it) => Some((it.time, it.misc, it.callchain.iter().collect::<Vec<_>>())),
+        _ => None,
+    };
+
+    // As the recorder does it: small batches, into a pipeline that is set up for recording.
+    let mut reader = Reader::open(dir.join("in")).unwrap();
+    let mut options = Options::new(Finder::new());
+    options.recording = Some(Recording::new(Arc::new(Gone)));
+    let mut pipeline = Pipeline::new(reader.codec(), &Features::default(), options);
+    let mut sorter = Sorter::new(reader.byte_order(), usize::MAX);
+    let mut records = Vec::new();
+    while let Some(due) = sorter.next_from(&mut reader).unwrap() {
+        due.chunks(7)
+            .for_each(|batch| records.extend(pipeline.process(batch)));
+    }
+    let records = RawRecords::new(reader.byte_order(), &records);
+    let live: Vec<_> = records
+        .filter_map(|raw| chain(pipeline.codec(), raw))
+        .collect();
+    assert!(live.iter().filter(|(_, _, chain)| chain.len() > 10).count() > 20);
+
+    prec(&dir, "unwind -i in -o out").run().success();
+    let mut bytes = Vec::new();
+    let output = each_record(dir.join("out"), |_, raw| bytes.extend(raw.bytes));
+    let records = RawRecords::new(output.byte_order(), &bytes);
+    assert!(
+        records
+            .filter_map(|raw| chain(output.codec(), raw))
+            .eq(live)
+    );
+}
+
+#[test]
+fn perfs_own_group_reads_come_out_with_the_same_periods_in_every_perf() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let Some(newest) = Perf::newest() else { return };
+    let dir = Scratch::new();
+    build_threads(&dir, 500);
+    let arguments =
+        "record -q --no-bpf-event -e {cpu-clock,page-faults}:Su --call-graph dwarf -o in ./threads";
+    dir.command(newest.program())
+        .args(arguments.split(' '))
+        .run()
+        .success();
+    prec(&dir, "unwind -i in -o out").run().success();
+    let periods = |perf: &Perf, file| {
+        let text = dir.perf(perf, ["script", "-G", "-Ftid,period", "-i", file]);
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let expected = periods(&newest, "in");
+    assert!(!expected.is_empty());
+    for perf in Perf::all() {
+        assert!(periods(&perf, "out") == expected, "{perf}");
     }
 }
