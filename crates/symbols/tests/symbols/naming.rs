@@ -2,8 +2,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
-use prec_symbols::names::{Detail, Place, demangle};
-use prec_symbols::{Finder, Wanted};
+use prec_symbols::names::{Detail, KernelMissing, KernelNames, Place, RecordedKernel, demangle};
+use prec_symbols::{BuildId, Finder, Wanted};
 use prec_testkit::{Need, Run, Scratch, require};
 
 use crate::{id_of, with_id};
@@ -322,4 +322,42 @@ fn endless_inlining_does_not_exhaust_the_stack() {
         (stack(&names.places[0]).as_str(), names.bad_dwarf),
         ("nested", true)
     );
+}
+
+#[test]
+fn a_vmlinux_names_a_kernel_that_kaslr_has_moved() {
+    require!(Need::Tool("g++"));
+    const SLIDE: u64 = 0xffff_ffff_9a00_0000;
+    let dir = Scratch::new();
+    // Any ELF file will stand in for the image, with any of its symbols as the anchor.
+    let (image, addresses) = cpp_program(&dir);
+    dir.write("root/boot/vmlinux-1.2.3", fs::read(&image).unwrap());
+    let mut kernel = RecordedKernel::default();
+    kernel.release = Some("1.2.3".into());
+    kernel.anchor = Some(("_fini".into(), SLIDE + symbol_address(&image, "_fini")));
+    let finder = Finder::new().with_symfs(dir.join("root"));
+    let moved: Vec<_> = addresses.iter().map(|address| address + SLIDE).collect();
+    let mut name_as = |id| {
+        kernel.build_id = id;
+        KernelNames::new(&finder, &kernel)
+            .unwrap()
+            .name_kernel(&moved, everything())
+    };
+    assert_eq!(
+        name_as(Some(id_of(&image))),
+        Ok(places(&Finder::new(), &image, &addresses))
+    );
+    assert_eq!(
+        name_as(BuildId::new(&[1; 20])),
+        Err(KernelMissing::OtherKernel)
+    );
+}
+
+fn symbol_address(path: &Path, name: &str) -> u64 {
+    let bytes = fs::read(path).unwrap();
+    object::File::parse(&*bytes)
+        .unwrap()
+        .symbol_by_name(name)
+        .unwrap()
+        .address()
 }
