@@ -273,6 +273,9 @@ fn attaching_to_a_deadlock_shows_each_thread_with_the_whole_time() {
             waits(&all).all(|it| it.pid > 0 && it.pid != own_pid),
             "idle tasks and prec are left out"
         );
+        assert!(waits(&all).any(|it| it.has("take_ab")
+            && it.frames[0].is_kernel()
+            && it.frames[0].symbol.contains("futex")));
         for function in ["take_ab", "take_ba", "on_join"] {
             assert_near(function, under(&all, function), 1.0, 0.05);
         }

@@ -9,6 +9,13 @@ pub trait Live: Send + Sync {
     /// be read. Returns the number of bytes.
     fn read(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize;
 
+    /// Like [`read`](Self::read), but it also stops where the memory cannot be a stack. Without
+    /// it, no stack is continued beyond its dump.
+    fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+        let _ = (tid, address, buffer);
+        0
+    }
+
     /// Appends FORK, COMM and MMAP2 records, stamped `time`, for process `pid` as it is now.
     fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>);
 }

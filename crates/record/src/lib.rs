@@ -13,10 +13,12 @@ mod open;
 mod recorder;
 mod ring;
 mod settings;
+mod stacks;
 mod sys;
 
 pub use drain::{Batch, DumpHint, Losses};
 pub use open::{OpenError, Opened, WaitSources};
 pub use recorder::{Batches, Recorder};
 pub use settings::{CallGraph, Settings, Target};
+pub use stacks::StackReader;
 pub use sys::{now, read_memory};

@@ -8,7 +8,7 @@ use std::thread::{Builder, JoinHandle};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::blocked::Prober;
+use crate::blocked::{KernelFrames, Prober};
 use crate::describe::Describer;
 use crate::drain::{Drain, Wiring};
 use crate::open::{Instance, Role, is_alive, running_threads};
@@ -68,6 +68,7 @@ impl Recorder {
             may_duplicate,
             ..
         } = opened;
+        let waits = waits.map(|waits| (waits.blocked, KernelFrames::load()));
         let drains = rings.len().div_ceil(CPUS_PER_DRAIN);
         let (batches, receiver) = bounded(drains * BATCHES_PER_DRAIN);
         let (recycle, spare) = bounded(drains * BATCHES_PER_DRAIN / 2);
@@ -85,7 +86,7 @@ impl Recorder {
             instances: recorder.instances.clone(),
             batches,
             spare,
-            news: waits.map(|_| news),
+            news: waits.as_ref().map(|_| news),
             hint,
             losses: recorder.losses.clone(),
             stop: recorder.stop.clone(),
@@ -112,8 +113,8 @@ impl Recorder {
                 .try_for_each(|it| it.fds[0].set_enabled(true))?;
         }
         recorder.started_at = now();
-        if let Some(waits) = waits {
-            let prober = Prober::new(wiring.codec, waits.blocked, wiring.batches, wiring.losses);
+        if let Some((event, kernel)) = waits {
+            let prober = Prober::new(wiring.codec, event, kernel, wiring.batches, wiring.losses);
             let present = running_threads(&recorder.target);
             let run = move || prober.run(present, &news_receiver);
             recorder

@@ -74,6 +74,7 @@ fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
         .tracing_data(&settings.groups)
         .context("cannot read the tracepoints' formats")?;
     let gated = fork_command(args, &mut settings.target, &host)?;
+    take_precedence();
     let destination = Destination::open(output)?;
     let (mut control, writer_token) = Control::new(args.quiet)?;
 
@@ -92,7 +93,7 @@ fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
     let maps = header::maps(cpus, &opened.threads());
     tell_of_limits(&opened, kernel.as_ref(), &host);
 
-    let live = Arc::new(live::System(input.clone()));
+    let live = Arc::new(live::System::new(input.clone()));
     let mut recording = Recording::new(live.clone());
     recording.cache = Cache::of_user().filter(|_| !args.no_buildid_cache);
     recording.watcher = (!args.no_deep_stacks && !args.no_unwind)
@@ -223,6 +224,14 @@ fn fork_command(
         }
     }
     Ok(Some(gated))
+}
+
+/// A busy machine is what people record, and a starved pipeline would cost samples. The threads
+/// that are started from here on inherit this; the command, which is already forked, does not.
+fn take_precedence() {
+    if rustix::process::getpriority_process(None) == Ok(0) {
+        let _ = rustix::process::setpriority_process(None, -10);
+    }
 }
 
 fn tell_of_limits(opened: &Opened, kernel: Option<&Kernel>, host: &HostState) {

@@ -1,10 +1,7 @@
 //! `prec unwind`.
 
-use std::fs::File;
-use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -14,6 +11,7 @@ use prec_pipeline::{Options, Replay, Summary};
 use prec_record::describe::Machine;
 use prec_symbols::Finder;
 
+use super::dump::open;
 use crate::destination::{Compression, Destination};
 use crate::words::{count, next_step, quoted, say, size, stack_lines, warn};
 
@@ -131,15 +129,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         ));
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn open(path: &Path) -> anyhow::Result<Reader> {
-    if path != Path::new("-") {
-        return Ok(Reader::open(path)?);
-    }
-    Ok(Reader::from_file(File::from(
-        io::stdin().as_fd().try_clone_to_owned()?,
-    ))?)
 }
 
 fn finder(args: &Args, reader: &Reader) -> anyhow::Result<Finder> {

@@ -44,14 +44,20 @@ impl Joiner {
         sample: &Sample<'_>,
         job: &Job,
         wanted: u64,
+        is_full: bool,
     ) -> Option<(Outcome, &[u64])> {
         self.watcher.want(sample.tid, sample.time, wanted);
         self.worker.frames.clear();
         let agreed = self.agreed(context, sample, job, wanted);
         // Bytes that lead nowhere are more likely stale than the thread's own.
         let sound = agreed.filter(|it| matches!(it.note.end, StackEnd::Root | StackEnd::TooDeep));
-        if sound.is_none() && self.watcher.claim_survey(sample.tid) {
-            self.survey(context, sample, job, wanted);
+        if (sound.is_none() || !is_full) && self.watcher.claim_survey(sample.tid) {
+            if !is_full {
+                fill_hole(context, sample);
+            }
+            if sound.is_none() {
+                self.survey(context, sample, job, wanted);
+            }
         }
         let outcome = sound?;
         Some((outcome.clone(), &self.worker.frames[outcome.frames]))
@@ -107,10 +113,8 @@ impl Joiner {
         let mut parts: Vec<(u64, Vec<u8>)> = Vec::new();
         for _ in 0..MOST_SURVEY_STEPS {
             let end_of = |(start, bytes): &(u64, Vec<u8>)| start + bytes.len() as u64;
-            if !parts
-                .last()
-                .is_some_and(|last| wanted.wrapping_sub(end_of(last)) < SURVEY_STEP as u64)
-            {
+            let continues = |last| wanted.wrapping_sub(end_of(last)) < SURVEY_STEP as u64;
+            if !parts.last().is_some_and(continues) {
                 parts.push((page_of_frame(wanted), Vec::new()));
             }
             let total: usize = parts.iter().map(|(_, bytes)| bytes.len()).sum();
@@ -119,7 +123,7 @@ impl Joiner {
             };
             let known = bytes.len();
             bytes.resize(known + (known / 2).max(SURVEY_STEP), 0);
-            let read = live.read(sample.tid, *start + known as u64, &mut bytes[known..]);
+            let read = live.read_stack(sample.tid, *start + known as u64, &mut bytes[known..]);
             bytes.truncate(known + read);
             if read == 0 || total > MOST_BYTES {
                 return;
@@ -144,5 +148,15 @@ impl Joiner {
                 (None, _) => return,
             }
         }
+    }
+}
+
+/// The kernel's copy stops at a page that was never touched, as in the middle of x264's large
+/// frames. Reading that page from outside maps it, and the thread's later dumps are complete.
+fn fill_hole(context: Context<'_>, sample: &Sample<'_>) {
+    if let (Some(live), Some(position)) = (context.live, context.machine.position(sample.regs_user))
+    {
+        let end = position.sp.saturating_add(sample.stack_user.len() as u64);
+        live.read_stack(sample.tid, end, &mut vec![0; prec_format::MAX_RECORD_SIZE]);
     }
 }

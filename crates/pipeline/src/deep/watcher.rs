@@ -304,7 +304,7 @@ impl StackWatcher {
             let parts = ranges.into_iter().map(|range| {
                 let len = (range.end - range.start) as usize;
                 buffer.resize(len.max(buffer.len()), 0);
-                let read = live.read(tid, range.start, &mut buffer[..len]);
+                let read = live.read_stack(tid, range.start, &mut buffer[..len]);
                 (range.start, buffer[..read].to_vec())
             });
             let parts = parts.collect();

@@ -112,12 +112,11 @@ impl Pipeline {
                 .filter(|event| has_dump(event))
                 .for_each(|event| drop_dump(&mut event.attr));
         }
-        let totals = recording.is_some().then(|| {
-            events
-                .iter_mut()
-                .for_each(|event| event.attr = event.attr.portable());
-            CounterTotals::new(&mut events)
-        });
+        let reads_counters = events
+            .iter()
+            .any(|event| event.attr.sample_type.contains(SampleType::READ));
+        let totals =
+            (recording.is_some() || reads_counters).then(|| CounterTotals::new(&mut events));
 
         let mut binaries = Binaries::new(options.finder, recording.is_some(), cache.clone());
         features
@@ -188,7 +187,7 @@ fn has_dump(event: &Event) -> bool {
 
 /// perf appends its own unwinding to the chain of any sample that still has a dump.
 fn drop_dump(attr: &mut Attr) {
-    attr.sample_type = attr.sample_type - DUMP | SampleType::CALLCHAIN;
+    attr.sample_type = (attr.sample_type - DUMP) | SampleType::CALLCHAIN;
     attr.flags -= AttrFlags::EXCLUDE_CALLCHAIN_USER;
     (attr.sample_regs_user, attr.sample_stack_user) = (0, 0);
 }

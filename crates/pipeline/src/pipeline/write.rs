@@ -119,8 +119,8 @@ impl Output {
 
     /// Acts on a record other than a sample, and returns whether it belongs in the output.
     fn observe(&mut self, input: &Codec, raw: RawRecord<'_>, time: u64, is_alive: bool) -> bool {
-        let is_recording = self.totals.is_some();
-        if !is_recording || is_switch(raw.kind) && self.off_cpu.is_none() {
+        let is_needed = self.totals.is_some() || self.off_cpu.is_some();
+        if !is_needed || is_switch(raw.kind) && self.off_cpu.is_none() {
             return true;
         }
         match input.decode(raw) {
@@ -177,7 +177,8 @@ impl Output {
         let (mut note, mut frames) = (job.outcome.note, frames);
         match (&mut self.joiner, job.outcome.wanted) {
             (Some(joiner), Some(wanted)) => {
-                if let Some((outcome, longer)) = joiner.join(context, sample, job, wanted) {
+                if let Some((outcome, longer)) = joiner.join(context, sample, job, wanted, is_full)
+                {
                     (note, frames) = (outcome.note, longer);
                 }
             }

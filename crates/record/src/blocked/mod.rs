@@ -3,6 +3,7 @@
 //! That covers threads that were asleep before the recording, long waits in a storm, and users who
 //! may not sample in the kernel.
 
+mod kernel;
 mod read;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use prec_format::{Codec, Switch};
 use rustc_hash::FxHashMap;
 
 use crate::{Batch, Losses};
+pub(crate) use kernel::KernelFrames;
 use read::{Reader, Reading};
 
 /// A wait that has lasted this long is likely to last until it has been read.
@@ -45,22 +47,27 @@ impl History {
 /// What a drain saw in one pass.
 #[derive(Default)]
 pub(crate) struct News {
-    pub as_of: u64,
+    as_of: u64,
     /// Switch records were lost until then, so any thread may be in a wait that nobody knows of.
     pub gap_ended: Option<u64>,
-    pub threads: Histories,
+    threads: FxHashMap<i32, History>,
 }
 
-#[derive(Default)]
-pub(crate) struct Histories(FxHashMap<i32, History>);
-
 impl News {
+    /// Hands over what has gathered until `time`.
+    pub fn take(&mut self, time: u64) -> Self {
+        Self {
+            as_of: time,
+            ..std::mem::take(self)
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.threads.0.is_empty() && self.gap_ended.is_none()
+        self.threads.is_empty() && self.gap_ended.is_none()
     }
 
     fn of(&mut self, pid: i32, tid: i32) -> &mut History {
-        self.threads.0.entry(tid).or_insert(History {
+        self.threads.entry(tid).or_insert(History {
             pid,
             ..History::default()
         })
@@ -99,11 +106,12 @@ impl Prober {
     pub fn new(
         codec: Arc<Codec>,
         event: usize,
+        kernel: KernelFrames,
         batches: Sender<Batch>,
         losses: Arc<Mutex<Losses>>,
     ) -> Self {
         Self {
-            reader: Reader::new(codec, event),
+            reader: Reader::new(codec, event, kernel),
             batches,
             losses,
             threads: FxHashMap::default(),
@@ -124,7 +132,7 @@ impl Prober {
     }
 
     fn follow(&mut self, news: News) {
-        for (tid, latest) in news.threads.0 {
+        for (tid, latest) in news.threads {
             let history = self.threads.entry(tid).or_default();
             history.merge(latest);
             if history.exited != 0 {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use prec_format::{Codec, Regs, Sample, misc};
 
+use super::KernelFrames;
 use crate::describe::Whereabouts;
 use crate::open::state_of;
-use crate::sys::{now, read_memory};
+use crate::{StackReader, now};
 
 /// Leaves room in the record for its other fields.
 const MOST_STACK: usize = 63 << 10;
@@ -33,14 +34,18 @@ pub(super) struct Reader {
     codec: Arc<Codec>,
     event: usize,
     stack: Vec<u8>,
+    memory: StackReader,
+    kernel: KernelFrames,
 }
 
 impl Reader {
-    pub fn new(codec: Arc<Codec>, event: usize) -> Self {
+    pub fn new(codec: Arc<Codec>, event: usize, kernel: KernelFrames) -> Self {
         let room = codec.events()[event].attr.sample_stack_user as usize;
         Self {
             codec,
             event,
+            memory: StackReader::default(),
+            kernel,
             stack: vec![0; room.min(MOST_STACK)],
         }
     }
@@ -76,7 +81,7 @@ impl Reader {
                 for (number, value) in arguments.chain([(sp_number, sp), (pc_number, pc)]) {
                     values[(mask & ((1 << number) - 1)).count_ones() as usize] = value;
                 }
-                let len = read_memory(tid, sp, &mut self.stack);
+                let len = self.memory.read(pid, tid, sp, &mut self.stack);
                 let abi = if is_32_bit {
                     Regs::ABI_32
                 } else {
@@ -95,9 +100,13 @@ impl Reader {
                 Some(_) if result.is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) => {
                     reading = Reading::NotPermitted
                 }
-                // A kernel thread, whose own frames /proc gives only as text.
+                // A kernel thread.
                 Some(_) => sample.misc = misc::KERNEL,
             },
+        }
+        let chain = self.kernel.of(tid);
+        if let Some(&ip) = chain.get(1) {
+            (sample.misc, sample.ip, sample.callchain) = (misc::KERNEL, ip, chain[..].into());
         }
         sample.time = now();
         sample.period = sample.time - begun;

@@ -252,10 +252,7 @@ impl Drain {
             // Silence after news is news too: it says that those threads are still waiting.
             let has_news = !news.is_empty();
             if (has_news || *had_news) && !sender.is_full() {
-                let _ = sender.try_send(News {
-                    as_of: time,
-                    ..std::mem::take(news)
-                });
+                let _ = sender.try_send(news.take(time));
                 *had_news = has_news;
             }
         }

@@ -244,16 +244,11 @@ fn choose_default_event(settings: &mut Settings, catalog: &Catalog, notices: &mu
 
 /// Makes the list read like perf's own, where the first event brings the other records.
 fn complete(events: &mut [Event], settings: &Settings) {
-    let mut next_id = events
-        .iter()
-        .flat_map(|event| &event.ids)
-        .max()
-        .map_or(1, |id| id + 1);
-    for event in events.iter_mut().filter(|event| event.ids.is_empty()) {
-        // Far from the kernel's ids, which count up from 1.
-        event.ids.push(1 << 48 | next_id);
-        next_id += 1;
-    }
+    // Far from the kernel's ids, which count up from 1.
+    let unopened = events.iter_mut().filter(|event| event.ids.is_empty());
+    unopened
+        .zip(1 << 48..)
+        .for_each(|(event, id)| event.ids.push(id));
     if let Some(first) = events.first_mut() {
         first.attr.flags |= SIDEBAND;
         first
