@@ -140,11 +140,9 @@ fn claimed_sizes_and_inflation_fit_a_small_address_space() {
     // Whichever word makes the claim, the outcome is a count or a message, never an abort.
     for at in (8..file.len() - 8).step_by(8) {
         let mut file = file.clone();
-        file[at..at + 8].copy_from_slice(
-            &0x3fff_fff8_3fff_fff8_u64
-                .wrapping_shr(at as u32 * 2 & 32)
-                .to_ne_bytes(),
-        );
+        // Just under 1 GiB, in one or both halves of the word.
+        let claim: u64 = [0x3fff_fff8, 0x3fff_fff8_3fff_fff8][at / 16 % 2];
+        file[at..at + 8].copy_from_slice(&claim.to_ne_bytes());
         dir.write("claim", file);
         let outcome = limited("claim");
         assert!(

@@ -77,7 +77,7 @@ pub fn assert_loads(dir: &Scratch, file: &str, perfs: &[Perf]) -> Vec<Sample> {
 fn every_reader_agrees_on_chains_dumps_and_unwound_dumps() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     prec(&dir, "record -o default ./threads").run().success();
     prec(&dir, "record --no-unwind -o dumps ./threads")
         .run()
@@ -122,7 +122,7 @@ fn group_members_have_the_right_period_in_each_thread() {
 fn a_pipe_opens_in_every_perf_and_converts_to_a_file() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     let script = "prec record --no-unwind -o - ./threads | prec unwind -i - -o - | tee pipe \
                   | prec unwind -i - -o file";
     shell(&dir, script).run().success();
@@ -140,7 +140,7 @@ fn a_pipe_opens_in_every_perf_and_converts_to_a_file() {
 fn a_compressed_recording_opens_wherever_there_is_zstd() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     prec(&dir, "record -z ./threads").run().success();
     assert_loads(&dir, "perf.data", &perfs_with_zstd());
 }

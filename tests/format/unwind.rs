@@ -15,7 +15,7 @@ const RECORD: &str = "perf record -q --no-bpf-event -e cpu-clock:u -F 999 --call
 /// A directory with `threads`, and perf's dumps of it in `in`.
 fn recorded(flags: &str) -> Scratch {
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     shell(&dir, &format!("{RECORD} {flags} -o in ./threads"))
         .run()
         .success();
@@ -42,7 +42,7 @@ fn assert_whole(dir: &Scratch) {
 fn dumps_are_taken_plain_compressed_piped_or_from_a_directory() {
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     let scripts = [
         "-o in ./threads; prec unwind -i in -o out",
         "-z -o in ./threads; prec unwind -i in -o out",
@@ -102,7 +102,7 @@ fn another_build_is_never_used_and_its_cost_is_listed() {
     // Written in place, so that only the build id tells the two apart.
     let original = fs::read(dir.join("threads")).unwrap();
     let elsewhere = Scratch::new();
-    build_threads(&elsewhere, 501);
+    build_threads(&elsewhere, 1501);
     dir.write("threads", fs::read(elsewhere.join("threads")).unwrap());
     let told = prec(&dir, "unwind -i in -o out").run().success().stderr;
 
@@ -189,7 +189,7 @@ fn a_truncated_input_keeps_its_whole_records_and_a_corrupt_one_fails() {
 fn dumps_from_any_perf_come_out_readable_by_every_perf() {
     require!(Need::Recording, Need::Tool("gcc"));
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     for recorder in Perf::all() {
         let mut record = dir.command(recorder.program());
         record
@@ -270,7 +270,7 @@ fn perfs_own_group_reads_come_out_with_the_same_periods_in_every_perf() {
     require!(Need::Recording, Need::Tool("gcc"));
     let Some(newest) = Perf::newest() else { return };
     let dir = Scratch::new();
-    build_threads(&dir, 500);
+    build_threads(&dir, 1500);
     let arguments =
         "record -q --no-bpf-event -e {cpu-clock,page-faults}:Su --call-graph dwarf -o in ./threads";
     dir.command(newest.program())
