@@ -135,9 +135,7 @@ impl HostState {
                 if attr.kind > Attr::BREAKPOINT || is_cpu_counter =>
             {
                 Refusal::new(
-                    format!(
-                        "the event cannot be sampled as asked: it may only count, need -a, or not fit its group ({error})"
-                    ),
+                    "the event cannot be sampled as asked: it may only count, need -a, or not fit its group",
                     USE_SOFTWARE,
                 )
             }
