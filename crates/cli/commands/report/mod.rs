@@ -4,7 +4,6 @@ mod args;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -84,22 +83,13 @@ fn say(line: &str) {
 }
 
 fn open(input: &Path) -> anyhow::Result<Reader> {
-    let reader = if input == Path::new("-") {
-        ensure!(
-            !io::stdin().is_terminal(),
-            "-i - expects a recording on standard input, not a terminal"
-        );
-        Reader::from_file(io::stdin().as_fd().try_clone_to_owned()?.into())
-    } else {
-        let is_absent = input.try_exists().is_ok_and(|exists| !exists);
-        ensure!(
-            !is_absent,
-            "there is no {}; make a recording with `prec record`, or name one with -i",
-            input.display()
-        );
-        Reader::open(input)
-    };
-    reader.with_context(|| format!("cannot read {}", input.display()))
+    let name = input.display();
+    let is_absent = input != Path::new("-") && input.try_exists().is_ok_and(|exists| !exists);
+    ensure!(
+        !is_absent,
+        "there is no {name}; make a recording with `prec record`, or name one with -i"
+    );
+    super::dump::open(input).with_context(|| format!("cannot read {name}"))
 }
 
 fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
