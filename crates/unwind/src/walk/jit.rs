@@ -3,6 +3,7 @@
 use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
+use crate::arch::Arch;
 use crate::row::Row;
 use crate::trace::Text;
 use crate::trace::forward::{self, Exit};
@@ -40,26 +41,31 @@ impl Walker<'_> {
     }
 
     fn by_jit_frame_pointer(&mut self) -> Result<Caller, Stop> {
-        let mut registers = self.registers.clone();
-        let arch = registers.arch();
         if self.exact {
             let mut code = [0; CODE_AHEAD];
             if let Some(text) = self.jit_text(self.address, &mut code) {
                 return self.by_jit_rows(&forward::to_frame(&text, self.address));
             }
-            // Without the code, only a frame pointer that has just been pushed shows.
-            let top = registers
-                .sp()
-                .and_then(|sp| self.memory.read(sp, arch.word()));
-            if top.is_some() && top == registers.fp() {
-                registers.assign(arch.fp(), registers.sp());
-                if let Ok(caller) = self.try_row(&forward::frame_pointer_row(arch), &registers) {
-                    return Ok(caller);
-                }
+            if let Some(caller) = self.by_top_of_stack() {
+                return Ok(caller);
             }
         }
         let registers = self.registers.clone();
-        self.try_row(&forward::frame_pointer_row(arch), &registers)
+        self.try_row(&forward::frame_pointer_row(registers.arch()), &registers)
+    }
+
+    /// Without the code, the top word is the only sign of a function that has no frame just now.
+    fn by_top_of_stack(&mut self) -> Option<Caller> {
+        let mut registers = self.registers.clone();
+        let (arch, sp) = (registers.arch(), registers.sp()?);
+        let row = if Some(self.memory.read(sp, arch.word())?) == registers.fp() {
+            registers.set(arch.fp(), sp);
+            forward::frame_pointer_row(arch)
+        } else {
+            // The JVM's frames often have an old return address on top, but they keep sp aligned.
+            (arch == Arch::X86_64 && sp % 16 == 8).then(|| Row::without_frame(arch))?
+        };
+        self.try_row(&row, &registers).ok()
     }
 
     /// Takes the first row that leads to a call. The last is the surest.

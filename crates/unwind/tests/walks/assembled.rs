@@ -510,3 +510,16 @@ fn assembly_may_keep_its_stack_pointer_in_a_scratch_register_over_a_call() {
         true,
     );
 }
+
+#[test]
+fn jit_code_that_cannot_be_read_is_judged_by_the_top_of_the_stack() {
+    let bp = SP + 24;
+    let from = |sp, top: [u64; 3]| {
+        let stack = [&top[..], &[0, INTO_ROOT]].concat();
+        module(&[], &[]).set(BP, bp).set(7, sp).at(JIT, &stack)
+    };
+    let callers = [JIT + 7, INTO_ROOT];
+    check(from(SP + 8, [0, JIT + 7, 0]), &callers, Stop::Root, true);
+    check(from(SP, [bp, JIT + 7, 0]), &callers, Stop::Root, true);
+    check(from(SP, [JIT + 7, 0, 0]), &callers[1..], Stop::Root, true);
+}
