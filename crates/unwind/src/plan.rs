@@ -113,10 +113,16 @@ fn is_arm_resolver(module: &Module, description: &Description) -> bool {
 }
 
 fn from_table(module: &Module, description: Description) -> Plan {
-    let layout = &module.layout;
+    let (layout, function) = (&module.layout, &description.function);
+    let ends_as_root = || {
+        let last = module.eh_frame(ElfAddress(function.end.0.wrapping_sub(1)), Detail::Brief);
+        last.and_then(|last| last.row)
+            .is_some_and(|row| row.return_address == Rule::Undefined)
+    };
     match description.row {
-        // A `_start` that is written in C has the entry of an ordinary function.
-        _ if layout.is_program && description.function.start == layout.entry => Plan::Root,
+        // A `_start` that is written in C has the table of an ordinary function. That of the loader
+        // for aarch64 marks it as a root only from its second instruction on.
+        _ if function.start == layout.entry && (layout.is_program || ends_as_root()) => Plan::Root,
         Some(row) if row.return_address == Rule::Undefined => Plan::Root,
         Some(row) => Plan::Row(row),
         None => Plan::Malformed,

@@ -291,6 +291,18 @@ fn a_programs_entry_point_is_a_root_whatever_its_table_says() {
 }
 
 #[test]
+fn a_librarys_entry_point_is_a_root_if_its_table_ever_says_so() {
+    let from_entry = |program| {
+        let mut image = functions(Arch::X86_64, program, &[]).entry(0).bytes();
+        // e_type = ET_DYN
+        image[16] = 3;
+        World::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT])
+    };
+    check(from_entry(&[ADVANCE | 4, 0x07, 16]), &[], Stop::Root, false);
+    whole(from_entry(&[]));
+}
+
+#[test]
 fn only_a_walk_that_needs_live_memory_is_inferred() {
     let later = words(Arch::X86_64, &[0xbad, INTO_MIDDLE, INTO_ROOT]);
     let live = [Window {
