@@ -19,7 +19,7 @@ fn assert_named_afterwards(dir: &Scratch) {
 
 /// A script that runs `spin` as /bin/ls, which on the host is another program, in a root that
 /// exists only in the script's own namespaces.
-pub fn container(dir: &Scratch) {
+fn container(dir: &Scratch) {
     spin(dir);
     shell(dir, "ldd spin | grep -o '/[^ ]*' > libraries").success();
     let inside = "mount -t tmpfs none root; mkdir root/bin root/old; mv spin root/bin/ls
@@ -34,12 +34,7 @@ pub fn container(dir: &Scratch) {
 
 #[test]
 fn a_container_is_named_after_it_has_gone() {
-    require!(
-        Need::Root,
-        Need::Tool("gcc"),
-        Need::Tool("unshare"),
-        Need::Tool("pivot_root")
-    );
+    require!(Need::Root, Need::Tool("gcc"), Need::Tool("unshare"));
     let dir = Scratch::new();
     container(&dir);
     record(&dir, "-- sh container 300").success();
@@ -48,12 +43,7 @@ fn a_container_is_named_after_it_has_gone() {
 
 #[test]
 fn a_running_container_can_be_attached_to() {
-    require!(
-        Need::Root,
-        Need::Tool("gcc"),
-        Need::Tool("unshare"),
-        Need::Tool("pivot_root")
-    );
+    require!(Need::Root, Need::Tool("gcc"), Need::Tool("unshare"));
     let dir = Scratch::new();
     container(&dir);
     let outer = ready(dir.command("sh").args(["container", "0"]));

@@ -1,5 +1,6 @@
 //! Recording anywhere and losing nothing: events, targets, containers, faults and archives.
 
+mod aarch64;
 mod archive;
 mod check;
 mod containers;
