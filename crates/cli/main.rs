@@ -2,6 +2,7 @@
 
 mod commands;
 mod destination;
+mod input;
 mod words;
 
 use std::io::{self, Write};

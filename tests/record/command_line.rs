@@ -108,6 +108,30 @@ fn ctrl_c_and_sigterm_finish_the_file() {
 }
 
 #[test]
+fn under_nohup_a_hang_up_ends_nothing() {
+    require!(Need::Recording);
+    let dir = Scratch::new();
+    let script = "kill -HUP $PPID; sleep 0.5; exit 3";
+    let outcome = dir
+        .command("nohup")
+        .args([PREC, "record", "sh", "-c", script])
+        .run();
+    assert_eq!(outcome.status.code(), Some(3));
+}
+
+#[test]
+fn an_event_that_only_the_kernel_fires_is_refused_rather_than_left_silent() {
+    require!(Need::Nobody);
+    let dir = Scratch::new();
+    let mut command = dir.command_as_nobody(PREC);
+    command
+        .args(["record", "-e", "cs", "true"])
+        .run()
+        .failure()
+        .says("perf_event_paranoid");
+}
+
+#[test]
 fn a_duration_ends_the_recording_and_the_command() {
     require!(Need::Root, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();

@@ -4,14 +4,12 @@ mod header;
 mod record;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-use prec_format::{RawRecord, Reader};
+use anyhow::{Context, Result};
+use prec_format::RawRecord;
 
 /// Print a recording's header and records as text
 #[derive(clap::Args)]
@@ -31,7 +29,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let cannot_read = || format!("cannot read {}", args.input.display());
-    let mut reader = open(&args.input).with_context(cannot_read)?.verbatim();
+    let mut reader = crate::input::open(&args.input)
+        .with_context(cannot_read)?
+        .verbatim();
     let mut out = BufWriter::new(io::stdout().lock());
     if !args.stats {
         header::print(&reader, &mut out)?;
@@ -67,18 +67,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     outcome.with_context(cannot_read)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Opens a recording; `-` is standard input.
-pub fn open(path: &Path) -> Result<Reader> {
-    if path != Path::new("-") {
-        return Ok(Reader::open(path)?);
-    }
-    if io::stdin().is_terminal() {
-        bail!("standard input is a terminal; pipe a recording in, or name one with -i");
-    }
-    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    Ok(Reader::from_file(stdin)?)
 }
 
 /// Quotes text from a file, so that no control code in it reaches the terminal.

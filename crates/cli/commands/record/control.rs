@@ -42,7 +42,8 @@ impl Control {
     pub fn new(quiet: bool) -> io::Result<(Self, UnixStream)> {
         let (signals, sender) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
+        let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up) {
             signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
         }
         // A limit on file size is then an error from write, like a full disk.
@@ -130,6 +131,15 @@ impl Control {
             self.online = online;
         }
     }
+}
+
+/// As nohup leaves SIGHUP.
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 != 0)
 }
 
 fn show_status(elapsed: Duration, recorder: &Recorder, shared: &Shared) {

@@ -67,6 +67,10 @@ fn record_and_report(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
+    ensure!(
+        Path::new("/proc/self").exists(),
+        "/proc is not mounted; mount it with `mount -t proc proc /proc`"
+    );
     raise_descriptor_limit();
     let (host, catalog) = (HostState::read(), Catalog::system());
     let mut settings = args.settings(&catalog, &host)?;
@@ -277,8 +281,9 @@ fn describe(
         .describe(&mut describer)
         .context("cannot list the processes in /proc")?;
     if let hidden @ 1.. = describer.not_permitted() {
+        let noun = if hidden == 1 { "process" } else { "processes" };
         warn(format_args!(
-            "the mappings of {hidden} running processes may not be read, so their stacks will be cut; that takes root or CAP_SYS_PTRACE"
+            "the mappings of {hidden} running {noun} may not be read, so stacks will be cut; that takes root or CAP_SYS_PTRACE"
         ));
     }
     Ok(records)

@@ -41,7 +41,9 @@ impl Closing<'_> {
             ));
         }
         if self.args.quiet {
-            return losses.iter().for_each(warn);
+            return losses
+                .iter()
+                .for_each(|line| warn(format_args!("lost: {line}")));
         }
         let events = match &self.events[..] {
             few if few.len() <= 3 => few.join(", "),

@@ -9,10 +9,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use clap::Parser;
-use prec_format::{Feature, Reader};
+use prec_format::Reader;
 use prec_report::{Format, Profile};
 use prec_symbols::names::plain;
 use prec_symbols::{Debuginfod, Finder};
+
+use crate::input;
 
 pub use args::Args;
 
@@ -39,7 +41,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let name = args.input.display();
     let reader = open(&args.input)?;
-    let finder = finder(&args, servers.clone())?.with_same_kernel(is_from_this_kernel(&reader));
+    let finder = input::finder(&reader, args.symfs.as_ref(), &args.debug_dir)?;
+    let finder = servers
+        .iter()
+        .cloned()
+        .fold(finder, Finder::with_debuginfod);
     let profile = Profile::read(reader, finder, &options)
         .with_context(|| format!("cannot report on {name}"))?;
 
@@ -89,7 +95,7 @@ fn open(input: &Path) -> anyhow::Result<Reader> {
         !is_absent,
         "there is no {name}; make a recording with `prec record`, or name one with -i"
     );
-    super::dump::open(input).with_context(|| format!("cannot read {name}"))
+    input::open(input).with_context(|| format!("cannot read {name}"))
 }
 
 fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
@@ -115,23 +121,6 @@ fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
         );
     }
     Ok(())
-}
-
-fn finder(args: &Args, servers: Option<Debuginfod>) -> anyhow::Result<Finder> {
-    for dir in args.symfs.iter().chain(&args.debug_dir) {
-        ensure!(dir.is_dir(), "{} is not a directory", dir.display());
-    }
-    let finder = args.symfs.iter().fold(Finder::new(), Finder::with_symfs);
-    let finder = args.debug_dir.iter().fold(finder, Finder::with_debug_dir);
-    Ok(servers.into_iter().fold(finder, Finder::with_debuginfod))
-}
-
-fn is_from_this_kernel(reader: &Reader) -> bool {
-    let uname = rustix::system::uname();
-    let same = |feature, ours: &std::ffi::CStr| {
-        reader.features().text(feature).as_deref() == ours.to_str().ok()
-    };
-    same(Feature::OSRELEASE, uname.release()) && same(Feature::HOSTNAME, uname.nodename())
 }
 
 /// The width of the terminal on standard output. `COLUMNS` overrides it, and holds for pipes too.

@@ -4,15 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use prec_format::{Feature, Reader};
+use prec_format::Feature;
 use prec_pipeline::{Options, Replay, Summary};
-use prec_record::describe::Machine;
-use prec_symbols::Finder;
 
-use super::dump::open;
 use crate::destination::{Compression, Destination};
+use crate::input::{finder, open};
 use crate::words::{count, next_step, quoted, say, size, stack_lines, warn};
 
 /// Readers hold two rounds in memory.
@@ -65,7 +63,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
     };
     let reader = open(&args.input).with_context(reading)?;
-    let mut options = Options::new(finder(&args, &reader)?);
+    let mut options = Options::new(finder(&reader, args.symfs.as_ref(), &args.debug_dir)?);
     options.threads = args.unwind_threads.unwrap_or(options.threads);
     let destination = Destination::open(&args.output)?;
     let progress = progress_bar(reader.size(), args.quiet)?;
@@ -129,23 +127,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         ));
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn finder(args: &Args, reader: &Reader) -> anyhow::Result<Finder> {
-    for directory in args.symfs.iter().chain(&args.debug_dir) {
-        ensure!(
-            directory.is_dir(),
-            "{} is not a directory; check --symfs and --debug-dir",
-            directory.display()
-        );
-    }
-    let is_same_kernel =
-        reader.features().text(Feature::OSRELEASE) == Some(Machine::read().release);
-    let finder = args.symfs.iter().fold(
-        Finder::new().with_same_kernel(is_same_kernel),
-        Finder::with_symfs,
-    );
-    Ok(args.debug_dir.iter().fold(finder, Finder::with_debug_dir))
 }
 
 /// It draws itself only on a terminal.

@@ -29,8 +29,7 @@ pub(super) fn negotiate(
         };
         let (spec, attr) = (&specs[member], &mut attrs[member]);
         let is_unsupported = matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP));
-        // A tracepoint fires in the kernel, so without it there would be silence, not a part.
-        let may_leave_kernel = !spec.levels_given && attr.kind != Attr::TRACEPOINT;
+        let may_leave_kernel = !spec.levels_given && !fires_only_in_kernel(attr);
         if error.kind() == io::ErrorKind::PermissionDenied
             && may_leave_kernel
             && !attr.flags.contains(Flag::EXCLUDE_KERNEL)
@@ -54,6 +53,13 @@ pub(super) fn negotiate(
             return Err((member, error));
         }
     }
+}
+
+/// Without the kernel such an event opens and stays silent, which would pass for an answer.
+fn fires_only_in_kernel(attr: &Attr) -> bool {
+    const SWITCHES_AND_MIGRATIONS: [u64; 3] = [3, 4, 11];
+    attr.kind == Attr::TRACEPOINT
+        || attr.kind == Attr::SOFTWARE && SWITCHES_AND_MIGRATIONS.contains(&attr.config)
 }
 
 pub(super) fn open_group(
