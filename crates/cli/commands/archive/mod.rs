@@ -5,15 +5,17 @@ mod needs;
 mod unpack;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::HumanBytes;
 use prec_format::Reader;
 use tempfile::{NamedTempFile, TempDir};
+
+use crate::destination::with_suffix;
+use crate::words::{quoted, say, size, warn};
 
 /// The recording's name in every archive.
 const RECORDING: &str = "perf.data";
@@ -50,15 +52,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.output.as_deref() != Some("-".as_ref()),
         "an archive cannot go to stdout; name a path with -o"
     );
-    let output = |base: &Path, suffix: &str| {
-        let mut default = base.as_os_str().to_owned();
-        default.push(suffix);
-        args.output.clone().unwrap_or(default.into())
+    let output = |base, suffix| {
+        args.output
+            .clone()
+            .unwrap_or_else(|| with_suffix(base, suffix))
     };
     if let Some(archive) = &args.unpack {
         let directory = output(archive, ".d");
         unpack::unpack(archive, &directory)?;
-        say_how_to_report(&directory)?;
+        say_how_to_report(&directory);
     } else {
         let input = args.file.as_ref().unwrap_or(&args.input);
         pack(input, &output(input, ".tar.zst"), args.symfs.as_deref())?;
@@ -85,6 +87,13 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
             output.display()
         );
     }
+    if let Some(directory) = symfs {
+        ensure!(
+            directory.is_dir(),
+            "--symfs {} is not a directory",
+            quoted(directory)
+        );
+    }
     let reader = Reader::open(input).with_context(unreadable)?;
     let [to_unwind, to_copy] = [(); 2].map(|()| needs::finder_for(&reader, symfs));
     let needs = needs::Needs::of(reader, to_unwind).with_context(unreadable)?;
@@ -93,20 +102,15 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
     write_tar(input, stage.path(), output)
         .with_context(|| format!("cannot write {}", output.display()))?;
 
-    let mut stderr = io::stderr();
-    for warning in &needs.warnings {
-        writeln!(stderr, "Warning: {warning}")?;
-    }
+    needs.warnings.iter().for_each(warn);
     for (name, why) in &gathered.missing {
-        writeln!(stderr, "Not packed: {name}: {why}")?;
+        say(format_args!("Not packed: {name}: {why}"));
     }
-    let size = HumanBytes(output.metadata()?.len());
-    writeln!(
-        stderr,
-        "Wrote {} ({size}): the recording, {gathered}",
-        output.display()
-    )?;
-    writeln!(stderr, "Next: prec archive --unpack {}", output.display())?;
+    let (name, size) = (quoted(output), size(output.metadata()?.len()));
+    say(format_args!(
+        "Wrote {name} ({size}): the recording, {gathered}"
+    ));
+    say(format_args!("Next: prec archive --unpack {name}"));
     Ok(())
 }
 
@@ -134,16 +138,20 @@ fn write_tar(recording: &Path, stage: &Path, output: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn say_how_to_report(directory: &Path) -> io::Result<()> {
-    let dir = directory.display();
-    let common = format!("report -i {dir}/{RECORDING} --symfs {dir}");
-    let has_kernel = directory.join(gather::KALLSYMS).exists();
-    let kallsyms = has_kernel.then(|| format!(" --kallsyms {dir}/{}", gather::KALLSYMS));
-    writeln!(
-        io::stderr(),
-        "Unpacked into {dir}\nNext: prec {common}\n  or: perf {common}{}",
-        kallsyms.unwrap_or_default()
-    )
+fn say_how_to_report(directory: &Path) {
+    let (name, kallsyms) = (quoted(directory), directory.join(gather::KALLSYMS));
+    let report = format!(
+        "report -i {} --symfs {name}",
+        quoted(&directory.join(RECORDING))
+    );
+    say(format_args!("Unpacked into {name}\nNext: prec {report}"));
+    match kallsyms.exists() {
+        true => say(format_args!(
+            "  or: perf {report} --kallsyms {}",
+            quoted(&kallsyms)
+        )),
+        false => say(format_args!("  or: perf {report}")),
+    }
 }
 
 /// A private directory on the file system of `path`, since /tmp may be small.

@@ -7,6 +7,8 @@ use anyhow::ensure;
 use prec_record::events::{Catalog, Offer, Source, glob_matches};
 use prec_record::host::HostState;
 
+use crate::words::say;
+
 /// List the events that can be recorded here
 #[derive(clap::Args)]
 #[command(
@@ -57,13 +59,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     if let Some(cause) = refusals.first() {
         let count = refusals.len();
-        writeln!(
-            io::stderr(),
+        say(format_args!(
             "Not listed: {count} that cannot be sampled here (see --all). The first: {cause}"
-        )?;
+        ));
     }
     if let Err(error) = tracepoints {
-        writeln!(io::stderr(), "Not listed: tracepoints, as {error}")?;
+        say(format_args!("Not listed: tracepoints, as {error}"));
     }
     ensure!(
         shown > 0 || !args.patterns.is_empty(),
@@ -85,7 +86,8 @@ fn attempt(
 ) -> Result<Option<&'static str>, String> {
     // Closing a tracepoint waits for every CPU, some 50 ms, and there are thousands.
     if offer.source == Source::Tracepoint {
-        return Ok(None);
+        let is_free = host.is_privileged() || host.paranoid.is_some_and(|level| level < 0);
+        return Ok((!is_free).then_some("may need root or CAP_PERFMON"));
     }
     let groups = catalog
         .parse(&[&offer.name])
