@@ -1,14 +1,16 @@
 //! Where a recording goes. An existing file is left alone until the new one is known to be good.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use prec_format::{Event, Features, WriteOptions, Writer};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::process::geteuid;
 use tempfile::{Builder, TempPath};
 
 pub struct Destination {
@@ -56,18 +58,37 @@ impl Destination {
             && directory
                 .canonicalize()
                 .is_ok_and(|it| it == Path::new("/dev") || it.starts_with("/proc"));
-        let is_special = match fs::metadata(path) {
-            Ok(found) => !found.is_file(),
+        let found = match fs::symlink_metadata(path) {
+            Ok(found) => Some(found),
             Err(error)
                 if error.kind() == io::ErrorKind::NotFound
                     && !path.as_os_str().as_encoded_bytes().ends_with(b"/") =>
             {
-                false
+                None
             }
             Err(error) => return Err(error),
         };
-        if is_descriptor || is_special {
-            return Ok((File::options().write(true).open(path)?, Kind::Stream));
+        // Another user's link is replaced like a file, since it could lead root to any device.
+        let follows = found
+            .as_ref()
+            .is_some_and(|it| it.is_symlink() && (is_descriptor || is_trusted(it)));
+        let end = if follows {
+            fs::metadata(path).ok()
+        } else {
+            found.clone()
+        };
+        if is_descriptor || end.is_some_and(|it| !it.is_file() && !it.is_symlink()) {
+            let flags = if follows { 0 } else { libc::O_NOFOLLOW };
+            let file = File::options().write(true).custom_flags(flags).open(path)?;
+            let kind = file.metadata()?.file_type();
+            if kind.is_block_device() || kind.is_file() && !is_descriptor {
+                return Err(io::Error::other("it is a disk, or has just been replaced"));
+            }
+            return Ok((file, Kind::Stream));
+        }
+        if found.is_some() {
+            check_replaceable(path)?;
+            check_replaceable(&with_suffix(path, ".old"))?;
         }
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         if let Ok(fd) = rustix::fs::open(directory, flags, Mode::RUSR | Mode::WUSR) {
@@ -80,6 +101,29 @@ impl Destination {
             .tempfile_in(directory)?
             .into_parts();
         Ok((file, Kind::Temporary(name)))
+    }
+
+    /// Refuses to lose `input` by keeping the previous file under its name.
+    pub fn spare(&self, input: &Path) -> anyhow::Result<()> {
+        let identity = |it: Metadata| (it.dev(), it.ino());
+        let read = match input == Path::new("-") {
+            true => File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata(),
+            false => fs::metadata(input),
+        };
+        let old = with_suffix(&self.path, ".old");
+        let is_input = fs::symlink_metadata(&old).ok().map(identity) == Some(identity(read?));
+        if is_input && !self.is_stream() && self.has_previous() {
+            bail!(
+                "{} would be kept as {}, which is the input; remove it first, or name another file with -o",
+                self.path.display(),
+                old.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn has_previous(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|previous| previous.len() > 0)
     }
 
     pub fn is_stream(&self) -> bool {
@@ -112,6 +156,7 @@ impl Destination {
     /// Gives the file its name. What had that name is kept as NAME.old.
     pub fn publish(self) -> anyhow::Result<()> {
         let context = || format!("cannot write {}", self.path.display());
+        let has_previous = self.has_previous();
         let temporary = match self.kind {
             Kind::Stream => return Ok(()),
             Kind::Temporary(name) => name,
@@ -132,7 +177,7 @@ impl Destination {
                 named.with_context(context)?.into_temp_path()
             }
         };
-        if fs::metadata(&self.path).is_ok_and(|previous| previous.len() > 0) {
+        if has_previous {
             let old = with_suffix(&self.path, ".old");
             fs::rename(&self.path, &old)
                 .with_context(|| format!("cannot keep the previous file as {}", old.display()))?;
@@ -142,6 +187,30 @@ impl Destination {
             .map_err(|it| it.error)
             .with_context(context)
     }
+}
+
+fn is_trusted(file: &Metadata) -> bool {
+    [0, geteuid().as_raw()].contains(&file.uid())
+}
+
+/// The renaming comes after a command has started, which is too late for a refusal.
+fn check_replaceable(path: &Path) -> io::Result<()> {
+    let Ok(found) = fs::symlink_metadata(path) else {
+        return Ok(());
+    };
+    let (directory, user) = (fs::metadata(directory_of(path))?, geteuid().as_raw());
+    let is_sticky = Mode::from_raw_mode(directory.mode()).contains(Mode::SVTX);
+    let cause = if found.is_dir() {
+        "is a directory"
+    } else if is_sticky && ![0, found.uid(), directory.uid()].contains(&user) {
+        "belongs to another user"
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::other(format!(
+        "{} {cause}; name another file with -o",
+        path.display()
+    )))
 }
 
 fn directory_of(path: &Path) -> &Path {

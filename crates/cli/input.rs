@@ -25,10 +25,13 @@ pub fn open(path: &Path) -> anyhow::Result<Reader> {
 /// Finds the binaries of a recording, also where --symfs and --debug-dir say.
 pub fn finder(
     reader: &Reader,
-    symfs: Option<&PathBuf>,
+    symfs: Option<&Path>,
     debug_dirs: &[PathBuf],
 ) -> anyhow::Result<Finder> {
-    for dir in symfs.into_iter().chain(debug_dirs) {
+    for dir in symfs
+        .into_iter()
+        .chain(debug_dirs.iter().map(PathBuf::as_path))
+    {
         ensure!(
             dir.is_dir(),
             "{} is not a directory; check --symfs and --debug-dir",

@@ -1,4 +1,4 @@
-//! Putting counts into words, for the summaries of `record` and `unwind`.
+//! Talking to the user: messages, and counts in words.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use indicatif::{HumanBytes, HumanCount};
-use prec_format::StackEnd;
+use prec_format::{StackEnd, Written};
 use prec_pipeline::{Summary, Tally};
 use prec_symbols::names::plain;
 
@@ -122,6 +122,23 @@ pub fn stack_lines(summary: &Summary, most_binaries: usize) -> Vec<String> {
         ));
     }
     lines
+}
+
+pub fn warn_of_omissions(written: &Written) {
+    for feature in &written.omitted {
+        warn(format_args!(
+            "the header feature {feature} is too large for a pipe, and was left out"
+        ));
+    }
+}
+
+pub fn late(records: u64) -> Option<String> {
+    (records > 0).then(|| {
+        format!(
+            "{} came too late to be put in time order",
+            count(records, "record")
+        )
+    })
 }
 
 /// The commands that show a finished recording.

@@ -144,6 +144,9 @@ fn a_closed_pipe_ends_the_recording_with_an_error() {
         "the command's output is mixed into the recording"
     );
     recorder.wait().failure().says("pipe").says("ready");
+    dir.write("start.data", start);
+    prec(&dir, "dump -i start.data --stats").run().success();
+    assert!(count(&dir, "start.data", "TOTAL") > 0);
 }
 
 #[test]
@@ -153,13 +156,73 @@ fn a_command_never_escapes_the_recording_in_silence() {
     spin(&dir);
     shell(
         &dir,
-        "chown 65534 spin; chmod u+s spin; $PREC record -- ./spin 30 || true",
+        "chown 65534 spin; chmod u+s spin; $PREC record -- ./spin 30",
     )
+    .failure()
     .says("setuid");
     record(&dir, "-o no/such/directory -- touch ran")
         .failure()
         .says("no/such/directory");
     assert!(!dir.join("ran").exists());
+}
+
+#[test]
+fn a_command_with_file_capabilities_is_refused_to_a_user_who_lacks_them() {
+    require!(Need::Nobody, Need::Tool("gcc"), Need::Tool("setcap"));
+    let dir = Scratch::new();
+    spin(&dir);
+    shell(&dir, "setcap cap_net_raw=ep spin").success();
+    let mut unprivileged = dir.command_as_nobody(crate::PREC);
+    unprivileged
+        .args(["record", "./spin", "50"])
+        .run()
+        .failure()
+        .says("file capabilities");
+    record(&dir, "./spin 50").success();
+    assert!(count(&dir, "perf.data", "SAMPLE") > 10);
+}
+
+#[test]
+fn an_output_that_cannot_be_renamed_is_refused_before_the_command_starts() {
+    require!(Need::Recording);
+    let dir = Scratch::new();
+    dir.write("perf.data", "precious");
+    dir.write("perf.data.old/file", "");
+    record(&dir, "-- touch ran")
+        .failure()
+        .says("perf.data.old is a directory");
+    assert!(!dir.join("ran").exists());
+}
+
+#[test]
+fn another_users_link_does_not_lead_the_output_to_a_device() {
+    require!(Need::Root);
+    let dir = Scratch::new();
+    shell(
+        &dir,
+        "ln -s /dev/full ours; ln -s /dev/full theirs; chown -h 65534 theirs",
+    )
+    .success();
+    record(&dir, "-o ours -- true")
+        .failure()
+        .says("No space left");
+    record(&dir, "-o theirs -- true").success();
+    assert!(fs::symlink_metadata(dir.join("theirs")).unwrap().is_file());
+}
+
+#[test]
+fn unwinding_never_rotates_the_previous_output_over_its_input() {
+    require!(Need::Recording);
+    let dir = Scratch::new();
+    record(&dir, "--no-unwind -- true").success();
+    let dumps = fs::read(dir.join("perf.data")).unwrap();
+    shell(&dir, "$PREC unwind -i perf.data -o perf.data").success();
+    for input in ["perf.data.old", "- < perf.data.old"] {
+        shell(&dir, &format!("$PREC unwind -o perf.data -i {input}"))
+            .failure()
+            .says("which is the input");
+    }
+    assert!(fs::read(dir.join("perf.data.old")).unwrap() == dumps);
 }
 
 #[test]
@@ -170,7 +233,10 @@ fn the_command_inherits_nothing_of_ours() {
         "state",
         "ls /proc/self/fd; exec grep -E '^Sig(Blk|Ign)' /proc/self/status",
     );
-    let direct = shell(&dir, "sh state 7< state").success().stdout;
+    // A shell's background jobs ignore these two, which prec does not pass on.
+    let direct = shell(&dir, "env --default-signal=INT,QUIT sh state 7< state")
+        .success()
+        .stdout;
     assert_eq!(
         shell(&dir, "$PREC record -- sh state 7< state")
             .success()
@@ -232,12 +298,19 @@ fn the_highest_rate_in_a_fork_storm_gives_a_valid_file_in_bounded_memory() {
     let storm = ready(dir.command(program).args(["0", "100000000"]));
     storm.signal(Signal::USR1);
     // The data limit turns memory without a bound into a failure: the dumps come at gigabytes a second.
-    shell(
+    let summary = shell(
         &dir,
         "ulimit -d $((512 * 1024)); $PREC record -a -F max --duration 1",
     )
-    .success();
+    .success()
+    .stderr;
     drop(storm);
+    let told = summary.lines().filter_map(|line| {
+        let (number, what) = line.strip_prefix("Lost: ")?.split_once(' ')?;
+        what.starts_with("sample")
+            .then(|| number.replace(',', "").parse::<u64>().unwrap())
+    });
+    assert_eq!(told.sum::<u64>(), lost(&dir), "{summary}");
     let stats = dir
         .command("perf")
         .args(["report", "--stats"])

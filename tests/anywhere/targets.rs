@@ -151,7 +151,7 @@ fn targets_that_do_not_exist_are_refused() {
         ("-C 1-0", "not a CPU list"),
         ("-p 4194305", "4194305"),
         ("-t 4194305", "4194305"),
-        ("-p 0", "0"),
+        ("-p 0", "ids above 0"),
         ("-p 4294967295", "4294967295"),
         ("-G no/such/group", "cgroup"),
     ] {
@@ -227,6 +227,36 @@ fn a_cgroup_records_its_members_and_nobody_else() {
     let samples = dir.samples(&Perf::installed(), "perf.data");
     assert!(samples.iter().all(|it| it.pid as u32 != outside.pid()));
     assert_spins(samples.iter().filter(|it| it.pid as u32 == inside.pid()));
+
+    // A member of two of the named cgroups is sampled once.
+    let crowd = crowd(&dir, 6, 6);
+    fs::write(cgroup.0.join("below/cgroup.procs"), crowd.pid().to_string()).unwrap();
+    record(
+        &dir,
+        &format!(
+            "{FAULTS} -G {name},{name}/below -- sh release {}",
+            crowd.pid()
+        ),
+    )
+    .success();
+    assert_each_thread_once(&dir);
+
+    // One that leaves while it waits is not heard of again, which must not pass for waiting.
+    let (top, below) = (cgroup.0.parent().unwrap().display(), cgroup.0.join("below"));
+    let leave =
+        "sleep 0.2 & echo $! > $1/cgroup.procs; sleep 0.1; echo $! > $2/cgroup.procs; sleep 0.8";
+    dir.write("leave", leave);
+    drop((inside, crowd));
+    record(
+        &dir,
+        &format!("--off-cpu -G {name} -- sh leave {} {top}", below.display()),
+    )
+    .success();
+    let samples = dir.samples(&Perf::installed(), "perf.data");
+    assert!(
+        samples.iter().all(|it| it.period < 700_000_000),
+        "{samples:?}"
+    );
 }
 
 #[test]
@@ -240,7 +270,9 @@ fn nobody_gets_user_stacks_and_is_told_what_is_missing() {
             .args(args.split(' '))
             .run()
     };
-    run("-- ./spin 60").success().says("kernel");
+    run("-- ./spin 60")
+        .success()
+        .says("time in the kernel is missing");
     let samples = dir.samples(&Perf::installed(), "perf.data");
     assert_spins(&samples);
     assert!(samples.iter().all(|it| it.event.ends_with('u')));
@@ -270,7 +302,8 @@ fn recorders_share_little_locked_memory() {
         &dir,
         &format!("ulimit -l 0; {record} -o alone.data -- ./spin 100"),
     )
-    .success();
+    .success()
+    .says("rings shrank");
     let first = format!(
         "{record} -o first.data -- sh -c 'touch up; ./spin 100; until [ -e down ]; do sleep 0.02; done' &"
     );

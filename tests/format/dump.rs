@@ -40,10 +40,8 @@ fn write(dir: &Scratch, text: &str) -> u64 {
             ..Mmap::default()
         }))
         .unwrap();
-    let note = StackNote {
-        end: StackEnd::NoBinary,
-        inferred: true,
-    };
+    let mut note = StackNote::new(StackEnd::NoBinary);
+    note.inferred = true;
     let sample = Record::Sample(Sample {
         misc: note.into_misc(misc::USER),
         callchain: [context::USER, 0xabc][..].into(),

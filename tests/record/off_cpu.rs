@@ -1,7 +1,7 @@
 //! Waits get the right time on the right stack.
 
-use std::collections::HashMap;
-use std::process::Command;
+use std::collections::{HashMap, HashSet};
+use std::process::{Command, Stdio};
 
 use prec_format::{Record, WaitNote};
 use prec_testkit::{Need, Outcome, Perf, Run, Sample, Scratch, require};
@@ -296,4 +296,72 @@ fn a_wait_that_outlasts_the_recording_is_clipped() {
         0.5,
         0.1,
     );
+}
+
+#[test]
+fn the_children_of_a_single_thread_are_not_taken_to_wait() {
+    require!(Need::Recording, Need::Perf);
+    let dir = Scratch::new();
+    let parent = dir
+        .command("sh")
+        .args(["-c", "while :; do sleep 0.02; done"])
+        .start();
+    record(
+        &dir,
+        &[
+            "--off-cpu",
+            "--duration",
+            "0.3",
+            "-t",
+            &parent.pid().to_string(),
+        ],
+    )
+    .run()
+    .success();
+    let tids: HashSet<_> = waits(&samples(&dir)).map(|it| it.tid as u32).collect();
+    assert_eq!(tids, [parent.pid()].into());
+}
+
+#[test]
+fn a_loss_that_no_record_follows_does_not_become_a_wait() {
+    require!(
+        Need::Recording,
+        Need::Perf,
+        Need::Tool("gcc"),
+        Need::Tool("taskset")
+    );
+    let dir = Scratch::alone();
+    let pingpong = build(&dir, "programs/pingpong.c");
+    // The storm overflows the ring of a stopped recorder, and then the target is silent.
+    let script = "kill -STOP $PPID; $0 50000; kill -CONT $PPID; read line";
+    let mut command = record(
+        &dir,
+        &[
+            "--off-cpu",
+            "--duration",
+            "3",
+            "taskset",
+            "-c",
+            "0",
+            "sh",
+            "-c",
+            script,
+        ],
+    );
+    command
+        .arg(pingpong)
+        .stdin(Stdio::piped())
+        .run()
+        .success()
+        .says("switch records in full rings");
+    let mut shell = None;
+    let mut longest = 0;
+    for_each_record(&dir.join("perf.data"), |_, record| match record {
+        Record::Comm(comm) => shell = shell.or(Some(comm.pid)),
+        Record::Sample(it) if Some(it.pid) != shell && !it.raw.is_empty() => {
+            longest = longest.max(WaitNote::from_raw(it.raw).unwrap().longest);
+        }
+        _ => {}
+    });
+    assert!((1..150_000_000).contains(&longest), "{longest} ns");
 }

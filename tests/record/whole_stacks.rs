@@ -13,23 +13,26 @@ fn a_compiler_and_python_have_whole_stacks_in_a_twentieth_of_perfs_file() {
     require!(
         Need::Root,
         Need::Perf,
+        Need::Cpus(2),
+        Need::Tool("taskset"),
         Need::Tool("g++"),
         Need::File("/usr/bin/python3")
     );
     let dir = Scratch::alone();
     let (heavy, pywork) = (fixture("programs/heavy.cpp"), fixture("programs/pywork.py"));
     let work = format!(
-        "g++ -O2 -c {} & /usr/bin/python3 {} 20; wait",
-        heavy.display(),
-        pywork.display()
+        "/usr/bin/python3 {} 100000 & g++ -O2 -c {}; kill $!",
+        pywork.display(),
+        heavy.display()
     );
     // perf records the same seconds, so the two files hold the same work.
-    let mut both = record(
-        &dir,
-        &["-a", "--", "perf", "record", "-q", "-N", "-a", "-F", "999"],
-    );
+    // Idle CPUs would add the same few bytes to both, so only two busy ones are recorded.
+    let mut both = record(&dir, &["-a", "-C", "0,1", "--", "taskset", "-c", "0,1"]);
+    both.args(["perf", "record", "-q", "-N", "-a", "-C", "0,1", "-F", "999"]);
     both.args([
         "--switch-events",
+        "-k",
+        "monotonic",
         "--call-graph",
         "dwarf",
         "-o",
@@ -91,8 +94,22 @@ fn a_compiler_and_python_have_whole_stacks_in_a_twentieth_of_perfs_file() {
                     || cfg!(not(target_arch = "x86_64")))
         );
     }
-    let [ours, theirs] =
+    // prec also recorded perf's start and end, which are not in perf's file.
+    let mut times = Vec::new();
+    for_each_record(&dir.join("perfs.data"), |_, record| {
+        if let Record::Sample(sample) = record {
+            times.push(sample.time);
+        }
+    });
+    let shared = *times.iter().min().unwrap()..=*times.iter().max().unwrap();
+    let [mut ours, theirs] =
         ["perf.data", "perfs.data"].map(|name| fs::metadata(dir.join(name)).unwrap().len());
+    for_each_record(&dir.join("perf.data"), |raw, record| match record {
+        Record::Sample(it) if !shared.contains(&it.time) => ours -= raw.bytes.len() as u64,
+        Record::Switch(it) if !shared.contains(&it.trailer.time) => ours -= raw.bytes.len() as u64,
+        _ => {}
+    });
+    println!("{ours} bytes against {theirs}");
     assert!(ours * 20 <= theirs, "{ours} bytes against {theirs}");
 }
 

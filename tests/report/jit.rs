@@ -131,6 +131,14 @@ fn code_in_a_memfd_or_a_named_mapping_is_named() {
     let recording = Recording::new(&dir, &["./generated"]);
     recording.assert_named("perf.data", "in memfd");
     recording.assert_named("perf.data", "in named mapping");
+    let folded = Folded::of(&dir, "");
+    for name in ["in memfd", "in named mapping"] {
+        assert_eq!(
+            folded.with(&format!("main;run;{name}")),
+            folded.with(name),
+            "the walk goes on from generated code"
+        );
+    }
     drop(recording);
 
     perf_record(&dir, "-e cpu-clock:u ./generated");

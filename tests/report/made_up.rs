@@ -14,9 +14,11 @@ pub const MS: u64 = 1_000_000;
 /// The clock's reading when the recording begins.
 pub const START: u64 = 100_000 * MS;
 pub const PID: i32 = 10;
-pub const WHOLE: StackNote = StackNote {
-    end: StackEnd::Root,
-    inferred: false,
+pub const WHOLE: StackNote = StackNote::new(StackEnd::Root);
+const INFERRED: StackNote = {
+    let mut note = WHOLE;
+    note.inferred = true;
+    note
 };
 const CODE: u64 = 0x10000;
 
@@ -125,13 +127,7 @@ impl<'a> MadeUp<'a> {
         preempted: bool,
     ) {
         let period = (during.end - during.start) * MS;
-        let raw = WaitNote {
-            preempted,
-            estimated: false,
-            count: 1,
-            longest: period,
-        }
-        .to_raw();
+        let raw = WaitNote::new(period, preempted).to_raw();
         let end = if stack.is_empty() {
             StackEnd::NotTaken
         } else {
@@ -149,7 +145,7 @@ impl<'a> MadeUp<'a> {
             event: 1,
             period,
             raw: &raw,
-            ..sample(tid, during.end, &chain, StackNote { end, ..WHOLE })
+            ..sample(tid, during.end, &chain, StackNote::new(end))
         }));
     }
 
@@ -207,24 +203,8 @@ pub fn two_threads(dir: &Scratch) {
     file.switch(PID, 0, 0);
     file.run(PID, 0..30, &["main", "parse"], WHOLE);
     file.wait(PID, 30..50, &["main", "save", "pthread_mutex_lock"], false);
-    file.run(
-        PID,
-        50..56,
-        &["main", "save"],
-        StackNote {
-            inferred: true,
-            ..WHOLE
-        },
-    );
-    file.run(
-        PID,
-        56..60,
-        &["deep"],
-        StackNote {
-            end: StackEnd::OutOfStack,
-            ..WHOLE
-        },
-    );
+    file.run(PID, 50..56, &["main", "save"], INFERRED);
+    file.run(PID, 56..60, &["deep"], StackNote::new(StackEnd::OutOfStack));
     file.wait(PID, 70..80, &["main", "save", "pthread_mutex_lock"], false);
     file.wait(PID, 80..95, &["main", "parse"], true);
     file.wait(PID, 95..100, &[], false);

@@ -50,17 +50,9 @@ fn awkward_with(compiler: &str, flags: &str, change: impl Fn(&Scratch, &Path)) {
             .iter()
             .any(|frame| frame.dso.starts_with("[vdso"))
     };
-    if stacks
-        .0
-        .iter()
-        .filter(|(sample, _)| in_vdso(sample) && sample.has("clock_reader"))
-        .count()
-        >= 5
-    {
-        stacks.assert_whole(0.0, |sample| {
-            in_vdso(sample) && !sample.has("other_stack_handler")
-        });
-    }
+    stacks.assert_whole(0.0, |sample| {
+        in_vdso(sample) && !sample.has("other_stack_handler")
+    });
 }
 
 fn awkward(compiler: &str, flags: &str) {
@@ -113,7 +105,7 @@ fn addresses_far_from_file_offsets() {
 }
 
 #[test]
-fn stripped_of_symbols_and_section_headers() {
+fn without_section_headers() {
     for flags in ["-O2", "-O2 -static"] {
         awkward_with("gcc", flags, |_, program| {
             let mut image = std::fs::read(program).unwrap();

@@ -35,7 +35,7 @@ fn go_and_its_collector() {
     require!(Need::Recording, Need::Perf, Need::Tool("go"));
     let stacks = go(&Scratch::new(), &[], &["stacks/tour.go"]);
     assert_stacks(&stacks.ending_in("spin", own_go_function), &IN_GO);
-    stacks.assert_whole(0.02, |_| true);
+    stacks.assert_whole(0.01, |_| true);
 
     let draining = |sample: &prec_testkit::Sample| sample.has("runtime.gcDrain");
     stacks.assert_whole(0.01, draining);
@@ -70,6 +70,7 @@ fn go_calling_c_in_a_position_independent_program() {
     );
     let expected = [IN_GO[0], IN_GO[1], "main.main;main.viaC;spin_in_c"];
     assert_stacks(&stacks.ending_in("spin", own_go_function), &expected);
+    stacks.assert_whole(0.01, |_| true);
 }
 
 #[test]

@@ -2,6 +2,24 @@
 
 use crate::{AttrFlags, ByteOrder, ReadFormat, SampleType};
 
+/// Values of [`Attr::config`] for [`Attr::SOFTWARE`] events.
+pub mod software {
+    /// Time on a CPU, by the CPU's clock.
+    pub const CPU_CLOCK: u64 = 0;
+    /// Time on a CPU, by the task's clock.
+    pub const TASK_CLOCK: u64 = 1;
+    /// A task leaves a CPU.
+    pub const CONTEXT_SWITCHES: u64 = 3;
+    /// A task moves to another CPU.
+    pub const CPU_MIGRATIONS: u64 = 4;
+    /// Counts nothing, and only brings other records.
+    pub const DUMMY: u64 = 9;
+    /// What a BPF program writes.
+    pub const BPF_OUTPUT: u64 = 10;
+    /// A CPU goes over to a task of another cgroup.
+    pub const CGROUP_SWITCHES: u64 = 11;
+}
+
 /// An event's attributes, as given to `perf_event_open`.
 ///
 /// Fields that an older, shorter attr lacks are zero.

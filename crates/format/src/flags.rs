@@ -156,6 +156,10 @@ bitflags::bitflags! {
 }
 
 impl AttrFlags {
+    /// What a user sets who may not sample the kernel.
+    pub const USER_ONLY: Self = Self::EXCLUDE_KERNEL
+        .union(Self::EXCLUDE_HV)
+        .union(Self::EXCLUDE_CALLCHAIN_KERNEL);
     const PRECISE_SHIFT: u32 = 15;
 
     /// How little skid is asked for, from 0 (any) to 3 (none).

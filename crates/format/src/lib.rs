@@ -28,6 +28,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod attr;
 mod bytes;
 mod codec;
@@ -46,7 +48,7 @@ mod sort;
 mod trim;
 mod write;
 
-pub use attr::{Attr, Event};
+pub use attr::{Attr, Event, software};
 pub use bytes::{ByteOrder, Words};
 pub use codec::Codec;
 pub use deferred::DeferredChains;
@@ -59,8 +61,8 @@ pub use raw::{MAX_RECORD_SIZE, RawRecord, RawRecords, RecordKind, misc};
 pub use read::Reader;
 pub use record::{
     BranchStack, BuildId, BuildIdEntry, CallchainDeferred, Comm, Counter, Counters, CpuMap,
-    EventUpdate, FileId, IdEntry, Ksymbol, Lost, Mmap, Other, Record, Regs, Sample, Switch, Task,
-    ThreadEntry, Throttle, Trailer, context,
+    EventUpdate, FileId, IdEntry, KERNEL_NAME, Ksymbol, Lost, Mmap, Other, Record, Regs, Sample,
+    Switch, Task, ThreadEntry, Throttle, Trailer, context,
 };
 pub use sort::{Due, Sorter};
 pub use trim::DumpLayout;

@@ -71,6 +71,7 @@ impl StackEnd {
 
 /// How far a sample's user stack can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct StackNote {
     /// Why the stack ends.
     pub end: StackEnd,
@@ -82,6 +83,14 @@ impl StackNote {
     const END_SHIFT: u16 = 4;
     const END_MASK: u16 = 0xf << Self::END_SHIFT;
     const INFERRED: u16 = 1 << 8;
+
+    /// A note that nothing was inferred about.
+    pub const fn new(end: StackEnd) -> Self {
+        Self {
+            end,
+            inferred: false,
+        }
+    }
 
     /// Reads the note in a sample's `misc`. Samples that prec did not unwind have none.
     pub fn from_misc(misc: u16) -> Option<Self> {
@@ -103,6 +112,7 @@ impl StackNote {
 /// Its period is the total of `count` waits of one thread, the last of which ended by the
 /// sample's time. A single wait covers `time - period` to `time`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct WaitNote {
     /// The thread could have run, but had no CPU. Otherwise it was blocked.
     pub preempted: bool,
@@ -118,6 +128,16 @@ impl WaitNote {
     /// With the length word before it, this keeps the sample aligned to 8 bytes.
     const SIZE: usize = 20;
     const MAGIC: [u8; 4] = *b"wait";
+
+    /// The note of a single wait of `length` nanoseconds.
+    pub const fn new(length: u64, preempted: bool) -> Self {
+        Self {
+            preempted,
+            estimated: false,
+            count: 1,
+            longest: length,
+        }
+    }
 
     /// Reads the note in a sample's raw field.
     pub fn from_raw(raw: &[u8]) -> Option<Self> {

@@ -1,5 +1,6 @@
 //! The files behind mappings: found once, shared by all processes, let go when none maps them.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -8,16 +9,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use prec_format::{BuildId, BuildIdEntry, FileId, Mmap, misc};
-use prec_symbols::{Binary, Cache, Finder, Missing, Wanted};
+use prec_symbols::{Binary, Cache, Finder, Missing};
 use prec_unwind::{Code, FileOffset, Module};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::mapped::{VDSO, is_anonymous, is_memfd, listed_name, wanted};
 use crate::tasks::range_of;
-use crate::{MissingBinary, Summary, is_anonymous};
+use crate::{MissingBinary, Summary};
 
 /// A compiler is gone between two runs, and its rules are worth keeping for the next.
 const MOST_IDLE: usize = 256;
-const VDSO: &[u8] = b"[vdso]";
+/// The copies that fail are many only if they fail alike.
+const MOST_COPY_FAILURES: usize = 32;
 
 /// What is behind a mapping; `None` for generated code.
 pub(crate) type Backing = Option<Arc<Object>>;
@@ -48,26 +51,9 @@ impl Object {
 
     fn binary(&self, live_pid: Option<u32>) -> &Result<Binary, Missing> {
         self.binary.get_or_init(|| {
-            let mut wanted = Wanted::new(self.path());
+            let mut wanted = wanted(&self.key.path, self.key.id);
             wanted.range = Some(self.range.clone());
             wanted.live_pid = live_pid;
-            match self.key.id {
-                FileId::BuildId(id) => wanted.build_id = prec_symbols::BuildId::new(id.as_bytes()),
-                FileId::Inode {
-                    major,
-                    minor,
-                    inode,
-                    generation,
-                } if inode != 0 => {
-                    wanted.file_id = Some(prec_symbols::FileId {
-                        major,
-                        minor,
-                        inode,
-                        generation,
-                    });
-                }
-                _ => {}
-            }
             self.finder.find(&wanted)
         })
     }
@@ -92,7 +78,7 @@ impl Object {
 
     /// JIT compilers map a memfd twice, to write and to run; loaders put whole ELF files in one.
     pub fn is_generated(&self) -> bool {
-        self.key.path.starts_with(b"/memfd:")
+        is_memfd(&self.key.path)
             && !matches!(self.key.id, FileId::BuildId(_))
             && self.binary(None).is_err()
     }
@@ -132,11 +118,13 @@ impl Object {
 
     /// A file can be overwritten in place once nothing runs it, and our mapping shows that.
     fn serves_again(self: &Arc<Self>) -> bool {
-        self.found().is_some_and(|binary| {
-            let id = prec_symbols::BuildId::of_elf(binary.bytes());
-            let is_known = id.is_some() || Arc::strong_count(self) > 1;
-            is_known && id == binary.build_id() && !binary.is_damaged()
-        })
+        let is_mapped = Arc::strong_count(self) > 1;
+        let Some(binary) = self.found() else {
+            // A JIT compiler maps its memfd again and again, and a failed search is the longest.
+            return is_mapped && self.is_generated();
+        };
+        let id = prec_symbols::BuildId::of_elf(binary.bytes());
+        (id.is_some() || is_mapped) && id == binary.build_id() && !binary.is_damaged()
     }
 }
 
@@ -152,7 +140,8 @@ pub(crate) struct Binaries {
     sampled: FxHashSet<BuildIdEntry>,
     missing: FxHashMap<(PathBuf, String), u64>,
     copied: FxHashSet<PathBuf>,
-    copy_failures: Vec<String>,
+    copy_failures: BTreeSet<String>,
+    more_copy_failures: u64,
 }
 
 impl Binaries {
@@ -167,7 +156,8 @@ impl Binaries {
             sampled: FxHashSet::default(),
             missing: FxHashMap::default(),
             copied: FxHashSet::default(),
-            copy_failures: Vec::new(),
+            copy_failures: BTreeSet::new(),
+            more_copy_failures: 0,
         }
     }
 
@@ -178,15 +168,10 @@ impl Binaries {
     }
 
     pub fn backing(&mut self, mmap: &Mmap<'_>) -> Backing {
-        if is_anonymous(mmap.path) || mmap.misc & misc::MODE_MASK == misc::KERNEL {
+        if is_anonymous(mmap.path) {
             return None;
         }
-        let is_compat_vdso = mmap.path == VDSO && mmap.start <= u32::MAX.into();
-        let listed_as: &[u8] = if is_compat_vdso {
-            b"[vdso32]"
-        } else {
-            mmap.path
-        };
+        let listed_as = listed_name(mmap.path, mmap.start);
         let id = match (mmap.file, self.ids_by_path.get(listed_as)) {
             (FileId::BuildId(_), _) | (_, None) => mmap.file,
             (_, Some(&id)) => FileId::BuildId(id),
@@ -194,7 +179,7 @@ impl Binaries {
         let key = Key {
             path: mmap.path.to_vec(),
             id,
-            is_compat_vdso,
+            is_compat_vdso: listed_as != mmap.path,
         };
         if let Some(known) = self.objects.get(&key)
             && (!self.is_live || known.serves_again())
@@ -256,11 +241,7 @@ impl Binaries {
             return;
         }
         if let Some(id) = object.build_id() {
-            let path = if object.key.is_compat_vdso {
-                b"[vdso32]".into()
-            } else {
-                object.key.path.clone()
-            };
+            let path = listed_name(&object.key.path, object.range.start).into();
             self.sampled.insert(BuildIdEntry {
                 misc: misc::USER,
                 pid: -1,
@@ -274,9 +255,13 @@ impl Binaries {
             match cache.store(object.path(), binary) {
                 Ok(_) if object.key.path == VDSO => {}
                 Ok(copy) => drop(self.copied.insert(copy)),
-                Err(error) => self
-                    .copy_failures
-                    .push(format!("{}: {error}", object.path().display())),
+                Err(_) if self.copy_failures.len() == MOST_COPY_FAILURES => {
+                    self.more_copy_failures += 1
+                }
+                Err(error) => {
+                    let failure = format!("{}: {error}", object.path().display());
+                    self.copy_failures.insert(failure);
+                }
             }
         }
     }
@@ -302,6 +287,11 @@ impl Binaries {
             .build_ids
             .sort_by(|a, b| (&a.path, a.id.as_bytes()).cmp(&(&b.path, b.id.as_bytes())));
         summary.copied = self.copied.len() as u64;
-        summary.copy_failures = self.copy_failures;
+        summary.copy_failures.extend(self.copy_failures);
+        if let more @ 1.. = self.more_copy_failures {
+            summary
+                .copy_failures
+                .push(format!("up to {more} more files"));
+        }
     }
 }

@@ -4,9 +4,12 @@
 //! where they come from, so recording and [`Replay`] of a file are one code path. What only a
 //! running system can tell comes through [`Live`].
 
+#![forbid(unsafe_code)]
+
 mod binaries;
 mod deep;
 mod live;
+pub mod mapped;
 mod offcpu;
 mod pipeline;
 mod registers;
@@ -24,6 +27,6 @@ pub use live::Live;
 pub use offcpu::WaitEvents;
 pub use pipeline::{Options, Pipeline, Recording};
 pub use replay::Replay;
-pub use space::{Mapping, Space, is_anonymous};
+pub use space::{Mapping, Space};
 pub use summary::{MissingBinary, Summary, Tally, WaitTotals};
 pub use tasks::Tasks;

@@ -16,6 +16,13 @@ pub trait Live: Send + Sync {
         0
     }
 
+    /// Whether the events follow thread `tid`. A thread's children are on record even when they
+    /// are not followed, and a thread can leave a cgroup without a trace.
+    fn is_recorded(&self, tid: i32) -> bool {
+        let _ = tid;
+        true
+    }
+
     /// Appends FORK, COMM and MMAP2 records, stamped `time`, for process `pid` as it is now.
     fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>);
 }

@@ -71,3 +71,24 @@ impl Machine {
         Some(Position { pc, sp, registers })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_register_that_the_kernel_did_not_save_is_unknown() {
+        let position = |values: [u64; 3]| {
+            let regs = Regs {
+                abi: Regs::ABI_64,
+                mask: 0b111 << 6,
+                values: values[..].into(),
+            };
+            let registers = Machine::X86.position(regs)?.registers?;
+            Some([6, 7, 16].map(|number| registers.get(number)))
+        };
+        assert_eq!(position([1, 2, 3]), Some([Some(1), Some(2), Some(3)]));
+        assert_eq!(position([UNKNOWN, 2, 3]), Some([None, Some(2), Some(3)]));
+        assert_eq!(position([1, UNKNOWN, 3]), None);
+    }
+}

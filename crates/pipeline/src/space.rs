@@ -46,7 +46,7 @@ impl<T: Clone> Space<T> {
     }
 
     /// Two spaces with the same generation have the same mappings.
-    pub fn generation(&self) -> u64 {
+    pub(crate) fn generation(&self) -> u64 {
         self.generation
     }
 
@@ -108,22 +108,6 @@ impl<T: Clone> Space<T> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         self.generation = NEXT.fetch_add(1, Ordering::Relaxed);
     }
-}
-
-/// Whether a mapping of this name has no file behind it, so that any code in it was generated.
-///
-/// A `/memfd:` mapping is not among these: it may hold generated code or a whole ELF file.
-pub fn is_anonymous(path: &[u8]) -> bool {
-    const PREFIXES: [&[u8]; 7] = [
-        b"//anon",
-        b"[anon",
-        b"/dev/zero",
-        b"[heap]",
-        b"[stack",
-        b"/SYSV",
-        b"/anon_hugepage",
-    ];
-    path.is_empty() || PREFIXES.iter().any(|prefix| path.starts_with(prefix))
 }
 
 #[cfg(test)]

@@ -17,7 +17,6 @@ const AFTERLIFE: u64 = 2_000_000_000;
 pub struct Tasks<T: Clone> {
     processes: FxHashMap<i32, Process<T>>,
     threads: FxHashMap<i32, Thread>,
-    kernel: Space<T>,
     exits: VecDeque<Task>,
     afterlife: u64,
 }
@@ -40,7 +39,6 @@ impl<T: Clone> Default for Tasks<T> {
         Self {
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
-            kernel: Space::default(),
             exits: VecDeque::new(),
             afterlife: AFTERLIFE,
         }
@@ -72,11 +70,6 @@ impl<T: Clone> Tasks<T> {
         self.processes.get(&pid).map(|process| &process.space)
     }
 
-    /// The mappings of the kernel and its modules.
-    pub fn kernel(&self) -> &Space<T> {
-        &self.kernel
-    }
-
     /// The name of a thread; that of a process is its main thread's.
     pub fn name(&self, tid: i32) -> Option<&[u8]> {
         self.threads.get(&tid)?.name.as_deref()
@@ -104,8 +97,7 @@ impl<T: Clone> Tasks<T> {
 
     fn mmap(&mut self, mmap: &Mmap<'_>, backing: impl FnOnce(&Mmap<'_>) -> T) {
         let space = match mmap.misc & misc::MODE_MASK {
-            misc::KERNEL => &mut self.kernel,
-            misc::GUEST_KERNEL | misc::GUEST_USER => return,
+            misc::KERNEL | misc::GUEST_KERNEL | misc::GUEST_USER => return,
             _ => &mut self.process(mmap.pid).space,
         };
         if mmap.is_executable() {

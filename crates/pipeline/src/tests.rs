@@ -14,11 +14,7 @@ use crate::{Live, Options, Pipeline, Recording, Summary, Tasks, WaitEvents};
 
 const MS: u64 = 1_000_000;
 const CPU: usize = 0;
-const WAITS: WaitEvents = WaitEvents {
-    every_switch: 1,
-    some_switches: 2,
-    blocked: 3,
-};
+const WAITS: WaitEvents = WaitEvents::new(1, 2, 3);
 /// Above any real one, so that it is never the test's own.
 const PID: i32 = 5_000_000;
 const KERNEL: u64 = 0xffff_ffff_8100_0000;

@@ -38,12 +38,8 @@ pub(crate) struct Outcome {
 
 impl Default for Outcome {
     fn default() -> Self {
-        let note = StackNote {
-            end: StackEnd::NoUserStack,
-            inferred: false,
-        };
         Self {
-            note,
+            note: StackNote::new(StackEnd::NoUserStack),
             wanted: None,
             frames: 0..0,
         }

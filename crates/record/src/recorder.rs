@@ -163,10 +163,24 @@ impl Recorder {
         self.losses.lock().map(|losses| *losses).unwrap_or_default()
     }
 
-    /// Disables the events and tells `stopped` the time, before the batches can end. The drains go
+    /// The threads that the events follow now, sorted. `None` if they follow every thread that is
+    /// on record until it exits.
+    pub fn recorded_threads(&self) -> Option<Vec<u32>> {
+        let is_closed = match &self.target {
+            Target::Running { pids, .. } => pids.is_empty(),
+            target => matches!(target, Target::Cgroups(_)),
+        };
+        let threads = is_closed.then(|| running_threads(&self.target))?;
+        let mut tids: Vec<u32> = threads.into_iter().map(|(_, tid)| tid).collect();
+        tids.sort_unstable();
+        Some(tids)
+    }
+
+    /// Ends the sampling and tells `stopped` the time, before the batches can end. The drains go
     /// on until the rings are empty.
     pub fn stop(&self, stopped: impl FnOnce(u64)) {
-        for instance in self.instances.iter().rev() {
+        // This can take long, so switches stay on record: a thread would seem to wait meanwhile.
+        for instance in self.instances.iter().filter(|it| it.role != Role::Sideband) {
             // An event whose CPU went offline is as good as disabled.
             let _ = instance.fds[0].set_enabled(false);
         }

@@ -4,6 +4,7 @@
 //! elsewhere it would allocate shared memory, read a file, or wait for a FUSE server.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -22,6 +23,10 @@ struct Known {
 }
 
 impl Known {
+    fn rests_until(&self) -> u64 {
+        self.read_at + self.cost * (1 + REST)
+    }
+
     fn end_of(&self, address: u64) -> Option<u64> {
         let range = self
             .ranges
@@ -38,6 +43,19 @@ pub struct StackReader {
 }
 
 impl StackReader {
+    /// For a caller that will not ask again: the stack may be newer than the list of mappings.
+    pub(crate) fn wait_until_ready(&self, pid: i32, address: u64) {
+        if let Some(known) = self
+            .processes
+            .get(&pid)
+            .filter(|it| it.end_of(address).is_none())
+        {
+            std::thread::sleep(Duration::from_nanos(
+                known.rests_until().saturating_sub(now()),
+            ));
+        }
+    }
+
     /// Copies memory of thread `tid` of process `pid`, as far as it is private and anonymous.
     /// Returns the number of bytes.
     pub fn read(&mut self, pid: i32, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
@@ -48,7 +66,7 @@ impl StackReader {
                 .retain(|_, known| time - known.read_at < FRESH);
         }
         let known = self.processes.entry(pid).or_default();
-        if known.end_of(address).is_none() && time - known.read_at > known.cost * (1 + REST) {
+        if known.end_of(address).is_none() && time >= known.rests_until() {
             // The thread's own list, since that of a main thread which has exited is empty.
             let ranges =
                 private_memory(&std::fs::read(format!("/proc/{tid}/maps")).unwrap_or_default());

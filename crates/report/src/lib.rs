@@ -4,6 +4,8 @@
 //! as an offset in a binary, so that memory follows the number of distinct stacks. The second names
 //! each distinct frame once.
 
+#![forbid(unsafe_code)]
+
 mod collect;
 mod intern;
 mod options;

@@ -39,6 +39,7 @@ impl BuildId {
     fn of_class<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> Option<Self> {
         // Real files have a handful of each; a hostile one could make the search quadratic.
         const MAX_TABLES: usize = 32;
+        const MAX_HEADERS: usize = 1 << 16;
         let header = Elf::parse(bytes).ok()?;
         let endian = header.endian().ok()?;
         let segments = header.program_headers(endian, bytes).unwrap_or_default();
@@ -46,7 +47,8 @@ impl BuildId {
         let by_segment = segments.iter().map(|s| s.notes(endian, bytes));
         let by_section = sections.iter().map(|s| s.notes(endian, bytes));
         by_segment
-            .chain(by_section)
+            .take(MAX_HEADERS)
+            .chain(by_section.take(MAX_HEADERS))
             .filter_map(|notes| notes.ok()?)
             .take(MAX_TABLES)
             .find_map(|notes| Self::among(notes, endian))

@@ -156,7 +156,12 @@ impl Cache {
 
     pub(crate) fn reserve(&self, size: u64) -> Result<(), StoreError> {
         std::fs::create_dir_all(&self.root)?;
-        let disk = rustix::fs::statvfs(&self.root).map_err(io::Error::from)?;
+        self.reserve_in(&self.root, size)
+    }
+
+    /// Charges a copy that goes to `directory` to the budget.
+    pub(crate) fn reserve_in(&self, directory: &Path, size: u64) -> Result<(), StoreError> {
+        let disk = rustix::fs::statvfs(directory).map_err(io::Error::from)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         // Some filesystems, such as ramfs, report no size at all.
         if disk.f_blocks != 0 && size.saturating_add(Self::RESERVE) > free {
@@ -237,4 +242,18 @@ pub(crate) fn replace_file<E: From<io::Error>>(
         let _ = rustix::fs::unlinkat(dir, &temporary, AtFlags::empty());
     }
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clones_share_one_budget() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::new(dir.path());
+        cache.written.store(Cache::BUDGET - 10, Relaxed);
+        assert!(cache.clone().reserve(6).is_ok());
+        assert!(matches!(cache.reserve(6), Err(StoreError::TooLarge)));
+    }
 }

@@ -7,18 +7,18 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use crate::open::{Located, under};
+use crate::open::{Located, generation, under};
 use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Origin, vdso};
 
 /// A file as a mapping record identifies it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileId {
+pub struct Inode {
     /// The major number of its device.
     pub major: u32,
     /// The minor number of its device.
     pub minor: u32,
     /// Its inode number.
-    pub inode: u64,
+    pub number: u64,
     /// Tells apart files that had the same inode number in turn. Zero if unknown.
     pub generation: u64,
 }
@@ -32,7 +32,7 @@ pub struct Wanted<'a> {
     /// When known, it alone decides whether a file is the right one.
     pub build_id: Option<BuildId>,
     /// Decides when there is no build id.
-    pub file_id: Option<FileId>,
+    pub inode: Option<Inode>,
     /// The addresses of the mapping.
     pub range: Option<Range<u64>>,
     /// A process on this machine that made the mapping and may still have it.
@@ -45,7 +45,7 @@ impl<'a> Wanted<'a> {
         Self {
             path,
             build_id: None,
-            file_id: None,
+            inode: None,
             range: None,
             live_pid: None,
         }
@@ -276,13 +276,13 @@ enum Check {
 fn load(path: &Path, origin: Origin, wanted: &Wanted<'_>, check: Check) -> Result<Binary, Missing> {
     let located = Located::at(path)?;
     let by_inode = wanted.build_id.is_none() && check != Check::Nothing;
-    let file_id = wanted.file_id.filter(|id| by_inode && id.inode != 0);
-    if file_id.is_some_and(|id| !is_same_inode(&located, id, check)) {
+    let inode = wanted.inode.filter(|id| by_inode && id.number != 0);
+    if inode.is_some_and(|id| !is_same_inode(&located, id, check)) {
         return Err(Missing::Replaced);
     }
     let file = located.open()?;
     // ext4 hands a deleted file's number to the next one, such as the same program linked again.
-    if let Some(id) = file_id.filter(|id| id.generation != 0 && !located.has_virtual_device)
+    if let Some(id) = inode.filter(|id| id.generation != 0 && !located.has_virtual_device)
         && generation(&file).is_some_and(|found| found != id.generation as u32)
     {
         return Err(Missing::Replaced);
@@ -294,23 +294,13 @@ fn load(path: &Path, origin: Origin, wanted: &Wanted<'_>, check: Check) -> Resul
     }
 }
 
-fn is_same_inode(file: &Located, id: FileId, check: Check) -> bool {
+fn is_same_inode(file: &Located, id: Inode, check: Check) -> bool {
     if file.has_virtual_device {
         // overlayfs with xino puts the number of the layer into the high bits.
-        return file.stat.st_ino as u32 == id.inode as u32;
+        return file.stat.st_ino as u32 == id.number as u32;
     }
     let same_device = file.stat.st_dev == rustix::fs::makedev(id.major, id.minor);
-    file.stat.st_ino == id.inode && (same_device || check == Check::Inode)
-}
-
-#[allow(unsafe_code)]
-fn generation(file: &std::fs::File) -> Option<u32> {
-    use std::os::fd::AsRawFd;
-    // Filesystems write an int here, although the request is declared with a long.
-    let mut words = [0u32; 2];
-    // SAFETY: the descriptor is open, and the request writes at most a long.
-    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION, &mut words) };
-    (status == 0).then_some(words[0])
+    file.stat.st_ino == id.number && (same_device || check == Check::Inode)
 }
 
 /// The paths under /proc that may lead to a mapped file, the surest first.
@@ -333,7 +323,7 @@ fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = P
         .filter_map(|entry| Some(entry.ok()?.path()));
     let links = std::iter::once(exe).chain(descriptors).filter(is_wanted);
     // The process may have run another program since, or mapped something else at this range.
-    let checkable = wanted.build_id.is_some() || wanted.file_id.is_some();
+    let checkable = wanted.build_id.is_some() || wanted.inode.is_some();
     let mapped = mapped.filter(|link| checkable || is_wanted(link));
     mapped.into_iter().chain([rooted]).chain(links)
 }

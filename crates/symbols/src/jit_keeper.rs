@@ -4,9 +4,8 @@
 //! idea of its pid. Readers look on the host, under the recorded pid, after the container is gone.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
@@ -18,7 +17,10 @@ use crate::{Cache, MappedFile, StoreError};
 
 /// Each process costs at most two descriptors.
 const MAX_HELD: usize = 128;
-const MAX_SIZE: u64 = 1 << 30;
+const MAX_DUMP: u64 = 1 << 30;
+/// Less, since /tmp is often memory.
+const MAX_MAP: u64 = 256 << 20;
+const DUMP_MAGIC: u32 = 0x4a69_5444;
 
 /// Holds on to the JIT files of running processes, and copies them to where readers will look.
 ///
@@ -39,6 +41,7 @@ enum MapFile {
     Awaited {
         tmp: OwnedFd,
         name: PathBuf,
+        user: u32,
     },
     Open(File),
 }
@@ -92,7 +95,7 @@ impl JitKeeper {
             // Pids come round again, and `perf inject` fills the directory with its own files.
             let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
             let dir = format!("[jit]/{}-{pid}", now.as_secs()).into();
-            let file = located.open().ok()?;
+            let file = open_for(&located, user_of(pid)?)?;
             self.dumps.insert(pid, Dump { file, dir });
         }
         let copy = self.cache.root().join(&self.dumps[&pid].dir).join(name);
@@ -127,16 +130,10 @@ impl JitKeeper {
         }
     }
 
-    fn contents(&self, file: &File) -> Result<MappedFile, StoreError> {
-        let contents = MappedFile::map(file)?;
-        match contents.as_ref().len() as u64 {
-            size @ ..=MAX_SIZE => self.cache.reserve(size).map(|()| contents),
-            _ => Err(StoreError::TooLarge),
-        }
-    }
-
     fn copy_map(&self, pid: u32, file: &File) -> Result<(), StoreError> {
-        let text = self.contents(file)?;
+        let text = contents(file, MAX_MAP)?;
+        self.cache
+            .reserve_in("/tmp".as_ref(), text.as_ref().len() as u64)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let tmp = rustix::fs::open("/tmp", flags, Mode::empty()).map_err(io::Error::from)?;
         let name = format!("perf-{pid}.map");
@@ -146,17 +143,33 @@ impl JitKeeper {
     }
 
     fn copy_dump(&self, pid: u32, dump: &Dump) -> Result<(), StoreError> {
-        let bytes = self.contents(&dump.file)?;
+        let bytes = contents(&dump.file, MAX_DUMP)?;
+        let bytes = bytes.as_ref();
+        if !bytes.starts_with(&DUMP_MAGIC.to_ne_bytes()) {
+            return Err(io::Error::other("it is not a jitdump").into());
+        }
+        self.cache.reserve(bytes.len() as u64)?;
         let dir = self.cache.make_dirs(&dump.dir)?;
         replace_file(&dir, format!("jit-{pid}.dump").as_ref(), |copy| {
-            copy.write_all(bytes.as_ref())?;
-            // `perf inject --jit` maps each function into the process that the dump names.
-            for offset in pid_fields(bytes.as_ref()) {
-                copy.write_all_at(&pid.to_ne_bytes(), offset as u64)?;
-            }
-            Ok(())
+            Ok(write_with_pid(bytes, pid, BufWriter::new(copy))?)
         })
     }
+}
+
+fn contents(file: &File, limit: u64) -> Result<MappedFile, StoreError> {
+    let contents = MappedFile::map(file)?;
+    let fits = contents.as_ref().len() as u64 <= limit;
+    fits.then_some(contents).ok_or(StoreError::TooLarge)
+}
+
+fn user_of(pid: u32) -> Option<u32> {
+    status_field(pid, "Uid:")
+}
+
+/// With a bind mount, a process can show us a file that it could not read itself.
+fn open_for(file: &Located, user: u32) -> Option<File> {
+    let is_public = Mode::from_raw_mode(file.stat.st_mode).contains(Mode::ROTH);
+    (user == 0 || file.stat.st_uid == user || is_public).then(|| file.open().ok())?
 }
 
 impl MapFile {
@@ -165,13 +178,15 @@ impl MapFile {
         let tmp = directory_of_process(pid, Path::new("/tmp")).ok()?;
         let in_place = own_pid == pid && is_at(&rustix::fs::fstat(&tmp).ok()?, Path::new("/tmp"));
         let name = format!("perf-{own_pid}.map").into();
-        (!in_place).then_some(Self::Awaited { tmp, name })
+        let user = user_of(pid)?;
+        (!in_place).then_some(Self::Awaited { tmp, name, user })
     }
 
     fn try_open(self) -> Self {
         match &self {
-            Self::Awaited { tmp, name } => Located::inside(tmp, name)
-                .and_then(|located| located.open())
+            Self::Awaited { tmp, name, user } => Located::inside(tmp, name)
+                .ok()
+                .and_then(|located| open_for(&located, *user))
                 .map_or(self, Self::Open),
             Self::Open(_) => self,
         }
@@ -180,11 +195,15 @@ impl MapFile {
 
 /// The pid that a process has in its own namespace.
 pub(crate) fn own_pid(pid: u32) -> Option<u32> {
+    status_field(pid, "NSpid:").or_else(|| status_field(pid, "Pid:"))
+}
+
+/// The last number on a line of a process's status: its innermost pid, or its user for files.
+fn status_field(pid: u32, label: &str) -> Option<u32> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-    let innermost = pids.and_then(|pids| pids.split_whitespace().last()?.parse().ok());
-    Some(innermost.unwrap_or(pid))
+    let numbers = status.lines().find_map(|line| line.strip_prefix(label))?;
+    numbers.split_whitespace().last()?.parse().ok()
 }
 
 fn is_at(file: &Stat, path: &Path) -> bool {
@@ -198,16 +217,48 @@ fn too_many() -> StoreError {
     .into()
 }
 
-/// The offsets of the pids and tids in a jitdump of this machine's byte order.
-fn pid_fields(dump: &[u8]) -> Vec<usize> {
+/// Copies a jitdump of this machine's byte order, with `pid` for its pids and tids, because
+/// `perf inject --jit` maps each function into the process that the dump names.
+fn write_with_pid(dump: &[u8], pid: u32, mut out: impl Write) -> io::Result<()> {
+    const HEADER_SIZE: usize = 40;
     let word = |at: usize| Some(u32::from_ne_bytes(*dump.get(at..)?.first_chunk()?) as usize);
-    let mut fields = vec![20];
-    let mut at = word(8).unwrap_or(dump.len());
+    let mut done = 0;
+    let mut replace = |at: usize| match word(at) {
+        Some(_) => {
+            out.write_all(&dump[std::mem::replace(&mut done, at + 4)..at])?;
+            out.write_all(&pid.to_ne_bytes())
+        }
+        None => Ok(()),
+    };
+    replace(20)?;
+    let mut at = word(8).map_or(dump.len(), |size| size.max(HEADER_SIZE));
     while let (Some(kind), Some(size @ 16..)) = (word(at), word(at + 4)) {
-        if kind <= 1 && word(at + 20).is_some() {
-            fields.extend([at + 16, at + 20]);
+        if kind <= 1 && size >= 24 {
+            replace(at + 16)?;
+            replace(at + 20)?;
         }
         at += size;
     }
-    fields
+    out.write_all(&dump[done..])?;
+    out.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_differs_only_in_its_pids_wherever_the_dump_is_cut() {
+        let dump = |pid: u32| -> Vec<u8> {
+            let header = [DUMP_MAGIC, 1, 40, 62, 0, pid, 9, 9, 0, 0];
+            let (load, close) = ([0, 28, 9, 9, pid, pid, 7], [3, 16, 9, 9]);
+            let words = [&header[..], &load, &close, &load].concat();
+            words.into_iter().flat_map(u32::to_ne_bytes).collect()
+        };
+        for len in (0..=dump(1).len()).step_by(4) {
+            let mut copy = Vec::new();
+            write_with_pid(&dump(1)[..len], 4321, &mut copy).unwrap();
+            assert_eq!(copy, dump(4321)[..len]);
+        }
+    }
 }

@@ -4,9 +4,11 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use memmap2::Mmap;
+use rustix::fs::{SeekFrom, seek};
 
 use crate::open::Located;
 use crate::sigbus::Guard;
@@ -15,7 +17,7 @@ use crate::sigbus::Guard;
 ///
 /// If the file is truncated meanwhile, the lost part reads as zeros. To that end the first mapping
 /// installs a SIGBUS handler, which leaves faults at all other addresses to the previous one.
-pub struct MappedFile(Bytes);
+pub(crate) struct MappedFile(Bytes);
 
 enum Bytes {
     // The guard is dropped first, so that it never covers an address that is no longer ours.
@@ -25,7 +27,7 @@ enum Bytes {
 
 impl MappedFile {
     /// Maps the regular file at `path`. A FIFO or a device is refused without being opened.
-    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+    pub(crate) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         Self::map(&Located::at(path.as_ref())?.open()?)
     }
 
@@ -33,14 +35,30 @@ impl MappedFile {
         // SAFETY: the guard handles truncation. The file's owner can still rewrite the bytes, which
         // gives wrong data but no access outside the slice: parsers check each offset as they use it.
         let map = unsafe { Mmap::map(file) }?;
+        if is_mostly_holes(file, map.len() as u64)? {
+            return Err(io::Error::other(
+                "it is a huge file of almost nothing but holes",
+            ));
+        }
         let guard = Guard::new(&map);
         Ok(Self(Bytes::Mapped { guard, map }))
     }
 
     /// Whether some read has met a part of the file that no longer exists.
-    pub fn is_damaged(&self) -> bool {
+    pub(crate) fn is_damaged(&self) -> bool {
         matches!(&self.0, Bytes::Mapped { guard, .. } if guard.is_damaged())
     }
+}
+
+/// Holes cost their owner nothing, and would make a scan of a table, or a copy, all but endless.
+fn is_mostly_holes(file: &File, size: u64) -> io::Result<bool> {
+    const FREE_HOLES: u64 = 256 << 20;
+    /// More than a file system's compression gives on a binary.
+    const MOST_RATIO: u64 = 64;
+    let stored = file.metadata()?.blocks().saturating_mul(512);
+    // Some file systems report no blocks at all, but then no holes either.
+    Ok(size.saturating_sub(FREE_HOLES) / MOST_RATIO > stored
+        && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size))
 }
 
 impl From<Vec<u8>> for MappedFile {
@@ -118,6 +136,16 @@ mod tests {
             .current_dir(&scratch)
             .output();
         assert_eq!(child.unwrap().status.signal(), Some(libc::SIGBUS));
+    }
+
+    #[test]
+    fn a_file_may_have_holes_but_not_gigabytes_of_them() {
+        let file = file_of_ones();
+        file.as_file().set_len(100 << 20).unwrap();
+        assert_eq!(MappedFile::open(&file).unwrap().as_ref().len(), 100 << 20);
+        file.as_file().set_len(256 << 30).unwrap();
+        let error = MappedFile::open(&file).unwrap_err();
+        assert!(error.to_string().contains("holes"), "{error}");
     }
 
     #[test]

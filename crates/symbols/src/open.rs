@@ -66,6 +66,16 @@ impl Located {
     }
 }
 
+/// What tells apart the files that had one inode number in turn.
+#[allow(unsafe_code)]
+pub(crate) fn generation(file: &File) -> Option<u32> {
+    // Filesystems write an int here, although the request is declared with a long.
+    let mut words = [0u32; 2];
+    // SAFETY: the descriptor is open, and the request writes at most a long.
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION, &mut words) };
+    (status == 0).then_some(words[0])
+}
+
 /// Reads a whole regular file of at most `limit` bytes.
 pub(crate) fn read_regular(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     read_bounded(Located::at(path)?.open()?, limit)

@@ -30,6 +30,8 @@
 //! assert_eq!((frames, walk.stop), (vec![0x1234], Stop::NoBinary));
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod arch;
 mod cfi;
 mod expression;

@@ -8,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use std::{fmt, os};
 
 use anyhow::{Context, Result};
+use prec_format::KERNEL_NAME;
+use prec_pipeline::mapped::is_memfd;
 use prec_symbols::names::plain;
 use prec_symbols::{Binary, BuildId, Cache, Finder, StoreError, Wanted};
 
@@ -60,7 +62,7 @@ pub fn gather(needs: &Needs, finder: Finder, root: &Path) -> Result<Gathered> {
 
 impl Gatherer<'_> {
     fn kernel(&mut self, id: Option<BuildId>) -> io::Result<()> {
-        let name = Path::new("[kernel.kallsyms]");
+        let name = Path::new(KERNEL_NAME);
         let Some((id, text)) = id.and_then(|id| Some((id, self.finder.kallsyms(id)?))) else {
             self.miss(name, "not in the build-id cache, and the running kernel is another or hides its addresses");
             return Ok(());
@@ -80,10 +82,7 @@ impl Gatherer<'_> {
         let binary = match self.finder.find(wanted) {
             Ok(binary) => binary,
             // That is generated code, whose names come another way.
-            Err(_)
-                if wanted.build_id.is_none()
-                    && path.as_os_str().as_bytes().starts_with(b"/memfd:") =>
-            {
+            Err(_) if wanted.build_id.is_none() && is_memfd(path.as_os_str().as_bytes()) => {
                 return Ok(());
             }
             Err(why) => {

@@ -15,6 +15,7 @@ use prec_format::Reader;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::destination::with_suffix;
+use crate::input;
 use crate::words::{quoted, say, size, warn};
 
 /// The recording's name in every archive.
@@ -87,18 +88,11 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
             output.display()
         );
     }
-    if let Some(directory) = symfs {
-        ensure!(
-            directory.is_dir(),
-            "--symfs {} is not a directory",
-            quoted(directory)
-        );
-    }
     let reader = Reader::open(input).with_context(unreadable)?;
-    let [to_unwind, to_copy] = [(); 2].map(|()| needs::finder_for(&reader, symfs));
-    let needs = needs::Needs::of(reader, to_unwind).with_context(unreadable)?;
+    let finder = input::finder(&reader, symfs, &[])?;
+    let needs = needs::Needs::of(reader, finder.clone()).with_context(unreadable)?;
     let stage = stage_beside(output)?;
-    let gathered = gather::gather(&needs, to_copy, stage.path())?;
+    let gathered = gather::gather(&needs, finder, stage.path())?;
     write_tar(input, stage.path(), output)
         .with_context(|| format!("cannot write {}", output.display()))?;
 

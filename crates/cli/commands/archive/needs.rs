@@ -8,10 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use prec_format::{
-    BuildIdEntry, Feature, Features, FileId, Mmap, RawRecords, Reader, Record, Sample, misc,
+    BuildIdEntry, FileId, KERNEL_NAME, Mmap, RawRecords, Reader, Record, Sample, misc,
 };
-use prec_pipeline::{Options, Replay, Tasks, is_anonymous};
+use prec_pipeline::mapped::{is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
+use prec_pipeline::{Options, Replay, Tasks};
 use prec_symbols::{BuildId, Finder, Wanted, kernel_build_id};
+
+use crate::input::is_from_this_kernel;
 
 /// A file as the mapping records identify it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -44,25 +47,6 @@ pub struct Needs {
     pub warnings: Vec<String>,
 }
 
-/// A finder for the binaries of the recording that `reader` reads.
-pub fn finder_for(reader: &Reader, symfs: Option<&Path>) -> Finder {
-    let finder = Finder::new().with_same_kernel(is_from_this_machine(reader.features()));
-    symfs.into_iter().fold(finder, Finder::with_symfs)
-}
-
-fn is_from_this_machine(features: &Features) -> bool {
-    let system = rustix::system::uname();
-    let facts = [
-        (Feature::HOSTNAME, system.nodename()),
-        (Feature::OSRELEASE, system.release()),
-    ];
-    facts.iter().all(|(feature, ours)| {
-        features
-            .text(*feature)
-            .is_some_and(|theirs| theirs.as_bytes() == ours.to_bytes())
-    })
-}
-
 impl Needs {
     /// Dumps are unwound on the way, since the files that their callers are in are needed too.
     pub fn of(reader: Reader, finder: Finder) -> Result<Self> {
@@ -93,10 +77,10 @@ impl Needs {
             .build_ids()
             .for_each(|entry| needs.declare(entry));
         // A recording that was cut short has no table of build ids.
-        let running = || kernel_build_id().filter(|_| is_from_this_machine(reader.features()));
+        let running = || kernel_build_id().filter(|_| is_from_this_kernel(reader.features()));
         needs.kernel_id = needs
             .build_ids
-            .get(&b"[kernel.kallsyms]"[..])
+            .get(KERNEL_NAME.as_bytes())
             .copied()
             .or_else(running);
         needs
@@ -111,33 +95,10 @@ impl Needs {
     pub fn binaries(&self) -> impl Iterator<Item = Wanted<'_>> {
         self.sampled.iter().map(|&number| {
             let (file, range) = &self.files[number];
-            let mut wanted = Wanted::new(as_path(&file.path));
+            let mut wanted = wanted(&file.path, file.id);
+            let listed = self.build_ids.get(listed_name(&file.path, range.start));
+            wanted.build_id = wanted.build_id.or(listed.copied());
             wanted.range = Some(range.clone());
-            wanted.build_id = self
-                .build_ids
-                .get(if file.is_compat_vdso {
-                    &b"[vdso32]"[..]
-                } else {
-                    &file.path[..]
-                })
-                .copied();
-            match file.id {
-                FileId::BuildId(id) => wanted.build_id = BuildId::new(id.as_bytes()),
-                FileId::Inode {
-                    major,
-                    minor,
-                    inode,
-                    generation,
-                } => {
-                    wanted.file_id = Some(prec_symbols::FileId {
-                        major,
-                        minor,
-                        inode,
-                        generation,
-                    })
-                }
-                FileId::Unknown => {}
-            }
             wanted
         })
     }
@@ -152,7 +113,7 @@ impl Needs {
     }
 
     fn number(&mut self, mmap: &Mmap<'_>, numbers: &mut HashMap<Mapped, usize>) -> usize {
-        let is_compat_vdso = mmap.path == b"[vdso]" && mmap.start <= u32::MAX.into();
+        let is_compat_vdso = listed_name(mmap.path, mmap.start) != mmap.path;
         let file = Mapped {
             path: mmap.path.to_vec(),
             id: mmap.file,
@@ -184,7 +145,7 @@ impl Needs {
         for mapping in addresses.filter_map(|address| space.find(address)) {
             let path = &self.files[mapping.backing].0.path;
             // A memfd can hold either generated code or a whole binary.
-            if is_anonymous(path) || path.starts_with(b"/memfd:") {
+            if is_anonymous(path) || is_memfd(path) {
                 self.generated.entry(pid as u32).or_insert(Generated {
                     address: mapping.start,
                     dump: None,
@@ -199,13 +160,4 @@ impl Needs {
 
 fn as_path(bytes: &[u8]) -> &Path {
     OsStr::from_bytes(bytes).as_ref()
-}
-
-fn is_jitdump(path: &[u8]) -> bool {
-    let name = as_path(path).file_name().unwrap_or_default().as_bytes();
-    name.starts_with(b"jit-")
-        && name
-            .strip_suffix(b" (deleted)")
-            .unwrap_or(name)
-            .ends_with(b".dump")
 }

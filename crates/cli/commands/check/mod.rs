@@ -9,7 +9,13 @@ use prec_record::host::{HostState, Refusal};
 
 /// Try what can be recorded here, and say how to allow the rest
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if not even your own processes can be recorded.")]
+#[command(
+    after_help = "The exit status is 1 if not even your own processes can be recorded.
+
+Examples:
+  prec check
+  sudo prec check"
+)]
 pub struct Args {}
 
 /// How a trial went.

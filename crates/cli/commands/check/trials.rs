@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 use std::{hint, io, thread};
 
+use prec_format::software::{CONTEXT_SWITCHES, CPU_CLOCK};
 use prec_format::{
     Attr, AttrFlags as Flag, ByteOrder, Codec, Event, RawRecords, Record, SampleType, context,
 };
 use prec_record::describe::{Kernel, Whereabouts};
 use prec_record::events::{Catalog, EventError};
 use prec_record::host::{HostState, Refusal};
-
 use prec_record::launch::{Gated, Stdout};
 
 use super::Verdict;
@@ -18,12 +18,6 @@ type Outcome = Result<Verdict, Refusal>;
 
 /// Small enough to map under any limit on locked memory.
 const SMALL_RING: u64 = 32 << 10;
-const USER_ONLY: Flag = Flag::EXCLUDE_KERNEL
-    .union(Flag::EXCLUDE_HV)
-    .union(Flag::EXCLUDE_CALLCHAIN_KERNEL);
-
-const CPU_CLOCK: u64 = 0;
-const CONTEXT_SWITCHES: u64 = 3;
 
 /// A software event that samples every half millisecond, or every hit.
 fn software(config: u64, flags: Flag, fields: SampleType) -> Attr {
@@ -89,7 +83,7 @@ fn nap() {
 pub fn own_processes(host: &HostState) -> Outcome {
     let attr = Attr {
         sample_stack_user: 512,
-        ..software(CPU_CLOCK, USER_ONLY, SampleType::STACK_USER)
+        ..software(CPU_CLOCK, Flag::USER_ONLY, SampleType::STACK_USER)
     };
     expect(
         host,
@@ -176,7 +170,7 @@ pub fn tracepoints(host: &HostState) -> Outcome {
 pub fn off_cpu(host: &HostState) -> Outcome {
     let switches = software(
         CPU_CLOCK,
-        USER_ONLY | Flag::CONTEXT_SWITCH,
+        Flag::USER_ONLY | Flag::CONTEXT_SWITCH,
         SampleType::empty(),
     );
     expect(host, &switches, None, nap, |it| {
@@ -226,7 +220,7 @@ fn read_a_sleeper() -> io::Result<()> {
 pub fn locked_memory(host: &HostState) -> Outcome {
     // With the largest stack dumps, a ring of this size rides out a pause of 60 ms at the default rate.
     const AMPLE: u64 = 4 << 20;
-    let attr = software(CPU_CLOCK, USER_ONLY, SampleType::empty());
+    let attr = software(CPU_CLOCK, Flag::USER_ONLY, SampleType::empty());
     let cpus = (host.online.as_slice().len() as u64)
         .next_power_of_two()
         .min(64);

@@ -13,6 +13,10 @@ use prec_format::RawRecord;
 
 /// Print a recording's header and records as text
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  prec dump --header-only
+  prec dump --stats -i other.data
+  prec dump | less")]
 pub struct Args {
     /// The recording, from prec or perf; - for standard input
     #[arg(short, long, value_name = "FILE", default_value = "perf.data")]

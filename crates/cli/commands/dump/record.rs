@@ -92,7 +92,6 @@ fn describe(record: &Record<'_>) -> String {
 
 fn describe_mmap(it: &Mmap<'_>) -> String {
     let file = match it.file {
-        FileId::Unknown => String::new(),
         FileId::BuildId(id) => format!(" prot={} build_id={id}", it.prot),
         FileId::Inode {
             major,
@@ -102,6 +101,7 @@ fn describe_mmap(it: &Mmap<'_>) -> String {
         } => {
             format!(" prot={} device={major}:{minor} inode={inode}", it.prot)
         }
+        _ => String::new(),
     };
     let Mmap {
         pid,

@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(short, long, help_heading = "Target", value_name = "TID,...", value_delimiter = ',', value_parser = task_id)]
     tid: Vec<u32>,
 
-    /// Record what runs in these cgroups
+    /// Record what runs in these cgroups, with every event in each
     #[arg(
         short = 'G',
         long,
@@ -45,7 +45,7 @@ pub struct Args {
         value_delimiter = ','
     )]
     #[arg(conflicts_with_all = ["pid", "tid"])]
-    cgroup: Vec<String>,
+    pub cgroup: Vec<String>,
 
     /// Sample only on these CPUs, such as 0,2-5. Without -p, -t or -G it implies -a
     #[arg(short = 'C', long, help_heading = "Target", value_name = "LIST")]
@@ -110,8 +110,8 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,
 
-    /// Where to write; - is standard output. A file of that name is kept as FILE.old. A name that ends in
-    /// .svg or another of `prec report`'s extensions gives that report
+    /// Where to write; - is standard output. A recording of that name is kept as FILE.old. A name that ends
+    /// in .svg or another of `prec report`'s extensions gives that report, in place of any earlier one
     #[arg(
         short,
         long,
@@ -124,11 +124,11 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Output")]
     pub compression: Compression,
 
-    /// Copy nothing to the build-id cache in ~/.debug
+    /// Copy nothing to the build-id cache in ~/.debug, and no container's JIT names
     #[arg(short = 'N', long, help_heading = "Output")]
     pub no_buildid_cache: bool,
 
-    /// Print only errors and losses
+    /// Print only errors, warnings and losses
     #[arg(short, long, help_heading = "Output")]
     pub quiet: bool,
 }

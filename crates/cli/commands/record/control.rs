@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use prec_record::Recorder;
@@ -26,7 +26,7 @@ pub enum Reason {
     Duration,
     CommandExited,
     TargetsExited,
-    WriterFailed,
+    WriterEnded,
 }
 
 pub struct Control {
@@ -35,6 +35,8 @@ pub struct Control {
     writer_done: UnixStream,
     online: CpuSet,
     shows_status: bool,
+    /// Gives the signals their usual effect back.
+    is_over: Arc<AtomicBool>,
 }
 
 impl Control {
@@ -43,7 +45,9 @@ impl Control {
         let (signals, sender) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;
         let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+        let is_over = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up) {
+            signal_hook::flag::register_conditional_default(signal, is_over.clone())?;
             signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
         }
         // A limit on file size is then an error from write, like a full disk.
@@ -56,6 +60,7 @@ impl Control {
                 writer_done,
                 online: CpuSet::online(),
                 shows_status,
+                is_over,
             },
             token,
         ))
@@ -96,7 +101,7 @@ impl Control {
         let begun = Instant::now();
         loop {
             match self.poll(None, TICK) {
-                Some(Reason::WriterFailed) => return true,
+                Some(Reason::WriterEnded) => return true,
                 Some(_) if begun.elapsed() > REPEAT_GRACE => return false,
                 _ => {}
             }
@@ -118,7 +123,7 @@ impl Control {
         let _ = poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
         let ready = fds.iter().position(|fd| !fd.revents().is_empty())?;
         let _ = self.signals.read(&mut [0; 64]);
-        Some([Reason::WriterFailed, Reason::Signal, Reason::CommandExited][ready])
+        Some([Reason::WriterEnded, Reason::Signal, Reason::CommandExited][ready])
     }
 
     fn watch_cpus(&mut self) {
@@ -130,6 +135,12 @@ impl Control {
             ));
             self.online = online;
         }
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.is_over.store(true, Relaxed);
     }
 }
 

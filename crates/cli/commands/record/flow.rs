@@ -23,7 +23,7 @@ pub struct Shared {
     pub stacks: AtomicU64,
     pub whole_stacks: AtomicU64,
     pub bytes: AtomicU64,
-    /// When the events were disabled; set before the batches end.
+    /// When the sampling ended; set before the batches end.
     pub stopped_at: AtomicU64,
 }
 
@@ -38,8 +38,15 @@ pub struct Flow {
     pub features: Features,
 }
 
+/// What went into a finished file.
+pub struct Flowed {
+    pub summary: Summary,
+    pub written: Written,
+    pub late_records: u64,
+}
+
 impl Flow {
-    pub fn run(mut self, shared: &Shared) -> io::Result<(Summary, Written)> {
+    pub fn run(mut self, shared: &Shared) -> io::Result<Flowed> {
         let mut sorter = Sorter::new(
             self.input.byte_order(),
             SORT_BYTES_PER_CPU * self.cpus.max(3),
@@ -78,7 +85,11 @@ impl Flow {
         self.writer.write(&records)?;
         self.writer.finish_round()?;
         header::complete(&mut self.features, &summary);
-        Ok((summary, self.writer.finish(&self.features)?))
+        Ok(Flowed {
+            summary,
+            written: self.writer.finish(&self.features)?,
+            late_records: sorter.late_records(),
+        })
     }
 
     fn show(&self, shared: &Shared) {

@@ -58,7 +58,7 @@ pub fn features(
             .modules()
             .iter()
             .map(|it| (format!("[{}]", it.name), module_build_id(&it.name)));
-        for (path, id) in [("[kernel.kallsyms]".into(), kernel_build_id())]
+        for (path, id) in [(prec_format::KERNEL_NAME.into(), kernel_build_id())]
             .into_iter()
             .chain(modules)
         {

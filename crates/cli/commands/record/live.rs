@@ -1,15 +1,17 @@
 //! The running system, as the pipeline asks for it.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use prec_format::Codec;
 use prec_pipeline::Live;
-use prec_record::StackReader;
 use prec_record::describe::Describer;
+use prec_record::{Recorder, StackReader};
 
 pub struct System {
     codec: Codec,
     stacks: Mutex<StackReader>,
+    /// Sorted; unset while every thread on record is taken to be followed.
+    recorded_threads: OnceLock<Vec<u32>>,
 }
 
 impl System {
@@ -17,6 +19,14 @@ impl System {
         Self {
             codec,
             stacks: Mutex::default(),
+            recorded_threads: OnceLock::new(),
+        }
+    }
+
+    /// Takes note of the threads that are recorded now, for the rest of the recording.
+    pub fn fix_threads(&self, recorder: &Recorder) {
+        if let Some(tids) = recorder.recorded_threads() {
+            self.recorded_threads.get_or_init(|| tids);
         }
     }
 }
@@ -35,6 +45,11 @@ impl Live for System {
         self.stacks
             .lock()
             .map_or(0, |mut stacks| stacks.read(tid, tid, address, buffer))
+    }
+
+    fn is_recorded(&self, tid: i32) -> bool {
+        let tids = self.recorded_threads.get();
+        tids.is_none_or(|it| it.binary_search(&(tid as u32)).is_ok())
     }
 
     fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>) {

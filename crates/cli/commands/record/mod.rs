@@ -1,42 +1,25 @@
-//! `prec record`: wires the recorder, the pipeline and the writer together.
-//!
-//! Everything that can be refused is tried before the output gets its name or the command runs.
+//! `prec record`.
 
 mod args;
 mod control;
 mod flow;
 mod header;
 mod live;
+mod running;
+mod start;
 mod summary;
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{Builder, JoinHandle};
-use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use prec_format::{AttrFlags, Codec, Features, OFF_CPU_EVENT};
-use prec_pipeline::{Options, Pipeline, Recording, StackWatcher, WaitEvents};
-use prec_record::describe::{Describer, Kernel};
-use prec_record::events::Catalog;
-use prec_record::host::{HostState, raise_descriptor_limit};
-use prec_record::launch::{Child, Gated, LaunchError, Stdout};
-use prec_record::{DumpHint, Opened, Recorder, Target};
-use prec_symbols::{Cache, Finder};
+use anyhow::{Context, anyhow};
+use prec_record::launch::LaunchError;
 
 pub use args::Args;
-use control::{Control, Reason};
-use flow::{Flow, Shared};
-use summary::Closing;
 
 use super::report;
-use crate::destination::{Destination, with_suffix};
-use crate::words::{quoted, say, warn};
-
-/// How long a command may take to tidy up after it was asked to end.
-const GRACE: Duration = Duration::from_secs(5);
+use crate::destination::with_suffix;
+use crate::words::{quoted, say};
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let result = if report::is_report_path(&args.output) {
@@ -67,241 +50,5 @@ fn record_and_report(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
-    ensure!(
-        Path::new("/proc/self").exists(),
-        "/proc is not mounted; mount it with `mount -t proc proc /proc`"
-    );
-    raise_descriptor_limit();
-    let (host, catalog) = (HostState::read(), Catalog::system());
-    let mut settings = args.settings(&catalog, &host)?;
-    let tracing_data = catalog
-        .tracing_data(&settings.groups)
-        .context("cannot read the tracepoints' formats")?;
-    let gated = fork_command(args, &mut settings.target, &host)?;
-    take_precedence();
-    let destination = Destination::open(output)?;
-    let (mut control, writer_token) = Control::new(args.quiet)?;
-
-    let (cpus, is_command) = (
-        settings.cpus.as_slice().to_vec(),
-        matches!(settings.target, Target::Command(_)),
-    );
-    let opened = Opened::new(settings, &catalog, &host)?;
-    let input = opened.codec().clone();
-    let samples_kernel = input
-        .events()
-        .iter()
-        .any(|it| !it.attr.flags.contains(AttrFlags::EXCLUDE_KERNEL));
-    let kernel = samples_kernel.then(Kernel::read);
-    let features = header::features(&opened, tracing_data, kernel.as_ref());
-    let maps = header::maps(cpus, &opened.threads());
-    tell_of_limits(&opened, kernel.as_ref(), &host);
-
-    let live = Arc::new(live::System::new(input.clone()));
-    let mut recording = Recording::new(live.clone());
-    recording.cache = Cache::of_user().filter(|_| !args.no_buildid_cache);
-    recording.watcher = (!args.no_deep_stacks && !args.no_unwind)
-        .then(|| StackWatcher::start(live))
-        .transpose()?;
-    let waits = opened.waits();
-    recording.waits = waits.map(|it| WaitEvents {
-        every_switch: it.every_switch,
-        some_switches: it.some_switches,
-        blocked: it.blocked,
-    });
-    let hint = recording
-        .watcher
-        .clone()
-        .map(|it| Arc::new(move |tid, time, address| it.hint(tid, time, address)) as DumpHint);
-    let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
-    let kallsyms = recording
-        .cache
-        .clone()
-        .filter(|_| has_kernel_names)
-        .map(keep_kallsyms)
-        .transpose()?;
-
-    let (recorder, batches) = Recorder::start(opened, hint).context("cannot start recording")?;
-    recording.attached_at = (!is_command).then(|| recorder.started_at());
-    let pipeline = pipeline(args, &input, &features, recording);
-    let events = pipeline.codec().events();
-    let names = events
-        .iter()
-        .map(|it| it.name.clone())
-        .filter(|it| it != OFF_CPU_EVENT)
-        .collect();
-    let mut writer = destination.writer(events, &features, args.compression.level)?;
-    let written = maps
-        .iter()
-        .try_for_each(|map| writer.write_record(map))
-        .and_then(|()| writer.checkpoint());
-    written.with_context(|| format!("cannot write {}", output.display()))?;
-    let description = describe(&recorder, &input, kernel.as_ref())?;
-
-    let mut child = gated.map(Gated::start).transpose()?;
-    let file = Some(output).filter(|&it| !destination.is_stream() && it == args.output);
-    destination.publish()?;
-    let shared = Arc::new(Shared::default());
-    let flow = Flow {
-        input,
-        description,
-        cpus: host.online.as_slice().len(),
-        batches,
-        pipeline,
-        writer,
-        features,
-    };
-    let flow = Builder::new().name("prec-pipeline".into()).spawn({
-        let shared = shared.clone();
-        move || (flow.run(&shared), drop(writer_token)).0
-    })?;
-
-    let reason = control.wait(&recorder, child.as_ref(), args.duration, &shared);
-    let started_at = recorder.started_at();
-    recorder.stop(|time| shared.stopped_at.store(time, Relaxed));
-    ensure!(
-        control.wait_for_writer(),
-        "interrupted while finishing {}; its last records are missing",
-        output.display()
-    );
-    let finished = flow
-        .join()
-        .map_err(|_| anyhow!("the thread that writes has failed"))?;
-    let losses = recorder.finish();
-    let ended = if child.is_some() && reason != Reason::CommandExited {
-        ", and the command was ended"
-    } else {
-        ""
-    };
-    let status = child
-        .as_mut()
-        .map(|child| end_command(child, reason))
-        .transpose();
-    let (summary, written) = finished.map_err(|error| {
-        anyhow!("cannot write {}: {error}. The recording has stopped{ended}; what was written until then is valid", output.display())
-    })?;
-    kallsyms.map(JoinHandle::join);
-
-    let elapsed = shared.stopped_at.load(Relaxed).saturating_sub(started_at);
-    let samples_switches = waits.is_some_and(|it| it.samples_switches);
-    Closing {
-        args,
-        file,
-        events: names,
-        elapsed,
-        summary,
-        losses,
-        written,
-        samples_switches,
-    }
-    .print();
-    Ok(status?.unwrap_or(ExitCode::SUCCESS))
-}
-
-/// The command waits at a gate until its events are open.
-fn fork_command(
-    args: &Args,
-    target: &mut Target,
-    host: &HostState,
-) -> anyhow::Result<Option<Gated>> {
-    if args.command.is_empty() {
-        return Ok(None);
-    }
-    let stdout = if args.output == Path::new("-") {
-        Stdout::ToStderr
-    } else {
-        Stdout::Inherit
-    };
-    let gated = Gated::fork(&args.command, stdout)?;
-    if let Target::Command(pid) = target {
-        *pid = gated.pid();
-        if let Some(cause) = gated.escapes_events() {
-            let fix = if host.is_privileged() {
-                "record the whole machine with -a"
-            } else {
-                "run prec as root, with -a"
-            };
-            bail!(
-                "{} {cause}, so the kernel would stop recording it as it starts; {fix}",
-                args.command[0].display()
-            );
-        }
-    }
-    Ok(Some(gated))
-}
-
-/// A busy machine is what people record, and a starved pipeline would cost samples. The threads
-/// that are started from here on inherit this; the command, which is already forked, does not.
-fn take_precedence() {
-    if rustix::process::getpriority_process(None) == Ok(0) {
-        let _ = rustix::process::setpriority_process(None, -10);
-    }
-}
-
-fn tell_of_limits(opened: &Opened, kernel: Option<&Kernel>, host: &HostState) {
-    opened.notices().iter().for_each(warn);
-    if opened.is_user_only() {
-        warn(
-            "only user code is sampled, so time in the kernel is missing; `prec check` tells how to allow more",
-        );
-    }
-    if kernel.is_some_and(Kernel::is_hidden) {
-        warn(host.explain_hidden_kernel());
-    }
-}
-
-/// On a thread of its own, because the kernel is slow to list its symbols.
-fn keep_kallsyms(cache: Cache) -> std::io::Result<JoinHandle<()>> {
-    Builder::new().name("prec-kallsyms".into()).spawn(move || {
-        if let Err(error) = cache.store_kallsyms() {
-            warn(format_args!("no copy was kept of the kernel's symbols, so they have names only until a reboot: {error}"));
-        }
-    })
-}
-
-fn pipeline(args: &Args, input: &Codec, features: &Features, recording: Recording) -> Pipeline {
-    let mut options = Options::new(Finder::new());
-    options.threads = args.unwind_threads.unwrap_or(options.threads);
-    options.unwind = !args.no_unwind;
-    options.recording = Some(recording);
-    Pipeline::new(input, features, options)
-}
-
-fn describe(
-    recorder: &Recorder,
-    codec: &Codec,
-    kernel: Option<&Kernel>,
-) -> anyhow::Result<Vec<u8>> {
-    let mut records = Vec::new();
-    let mut describer = Describer::new(codec, 0, &mut records);
-    if let Some(kernel) = kernel {
-        describer.kernel(kernel);
-    }
-    recorder
-        .describe(&mut describer)
-        .context("cannot list the processes in /proc")?;
-    if let hidden @ 1.. = describer.not_permitted() {
-        let noun = if hidden == 1 { "process" } else { "processes" };
-        warn(format_args!(
-            "the mappings of {hidden} running {noun} may not be read, so stacks will be cut; that takes root or CAP_SYS_PTRACE"
-        ));
-    }
-    Ok(records)
-}
-
-/// The command's status is ours, unless we ended it because the recording was over.
-fn end_command(child: &mut Child, reason: Reason) -> std::io::Result<ExitCode> {
-    if let Some(exit) = child.try_wait()? {
-        return Ok(exit.code().into());
-    }
-    // Ctrl-C has reached the command too, and it may be tidying up.
-    if reason == Reason::Signal {
-        child.wait_timeout(GRACE / 20)?;
-    }
-    let exit = child.terminate(GRACE)?;
-    Ok(if reason == Reason::Signal {
-        exit.code().into()
-    } else {
-        ExitCode::SUCCESS
-    })
+    start::start(args, output)?.finish()
 }

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use indicatif::HumanCount;
-use prec_format::{StackEnd, Written};
+use prec_format::StackEnd;
 use prec_pipeline::{Summary, WaitTotals};
 use prec_record::{CallGraph, Losses};
 
 use super::Args;
+use super::flow::Flowed;
 use crate::words::{
-    count, cuts, next_step, percent, quoted, say, seconds, size, stack_lines, warn,
+    count, cuts, late, next_step, percent, quoted, say, seconds, size, stack_lines, warn,
+    warn_of_omissions,
 };
 
 const MOST_BINARIES: usize = 5;
@@ -20,26 +22,24 @@ pub struct Closing<'a> {
     pub file: Option<&'a Path>,
     pub events: Vec<String>,
     pub elapsed: u64,
-    pub summary: Summary,
+    pub flowed: Flowed,
     pub losses: Losses,
-    pub written: Written,
     pub samples_switches: bool,
 }
 
 impl Closing<'_> {
     pub fn print(&self) {
-        let (summary, losses) = (&self.summary, loss_lines(self.losses, &self.summary));
+        let (summary, losses) = (
+            &self.flowed.summary,
+            loss_lines(self.losses, &self.flowed.summary),
+        );
         summary.copy_failures.iter().for_each(|it| {
             warn(format_args!(
                 "no copy was kept of {}",
                 prec_symbols::names::plain(it.as_bytes())
             ))
         });
-        for feature in &self.written.omitted {
-            warn(format_args!(
-                "the header feature {feature} is too large for a pipe, and was left out"
-            ));
-        }
+        warn_of_omissions(&self.flowed.written);
         if self.args.quiet {
             return losses
                 .iter()
@@ -55,7 +55,7 @@ impl Closing<'_> {
         let (samples, elapsed) = (count(summary.samples, "sample"), seconds(self.elapsed));
         say(format_args!(
             "Recorded {samples} of {events} in {elapsed}{place} ({})",
-            size(self.written.bytes)
+            size(self.flowed.written.bytes)
         ));
         stack_lines(summary, MOST_BINARIES).iter().for_each(say);
         if self.args.call_graph == CallGraph::FramePointers {
@@ -69,6 +69,9 @@ impl Closing<'_> {
                 "Copied to the build-id cache: {} whose path will not serve later",
                 count(summary.copied, "file")
             ));
+        }
+        if let Some(line) = late(self.flowed.late_records) {
+            say(format_args!("Late: {line}"));
         }
         if losses.is_empty() {
             say("Lost: nothing");

@@ -15,7 +15,8 @@ pub struct Args {
     /// Write to this file, not to standard output
     #[arg(short, long, value_name = "FILE")]
     pub(super) output: Option<PathBuf>,
-    /// By default, what the extension of -o says (.svg, .folded, .pprof, .pb.gz, .json, .json.gz), or text
+    /// By default, what the extension of -o says (.svg, .folded, .collapsed, .pprof, .pb, .pb.gz, .json,
+    /// .json.gz, .txt), or text
     #[arg(long, value_enum)]
     format: Option<FormatName>,
     /// By default, wall for a recording made with --off-cpu and otherwise cpu

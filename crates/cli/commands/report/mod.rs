@@ -3,7 +3,7 @@
 mod args;
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -41,7 +41,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let name = args.input.display();
     let reader = open(&args.input)?;
-    let finder = input::finder(&reader, args.symfs.as_ref(), &args.debug_dir)?;
+    let finder = input::finder(&reader, args.symfs.as_deref(), &args.debug_dir)?;
     let finder = servers
         .iter()
         .cloned()
@@ -83,9 +83,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The report matters more than remarks about it, so a closed stderr is no error.
+/// The line may hold names from the recording.
 fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "{}", plain(line.as_bytes()));
+    crate::words::say(plain(line.as_bytes()));
 }
 
 fn open(input: &Path) -> anyhow::Result<Reader> {

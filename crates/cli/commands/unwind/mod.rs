@@ -11,7 +11,9 @@ use prec_pipeline::{Options, Replay, Summary};
 
 use crate::destination::{Compression, Destination};
 use crate::input::{finder, open};
-use crate::words::{count, next_step, quoted, say, size, stack_lines, warn};
+use crate::words::{
+    count, late, next_step, quoted, say, size, stack_lines, warn, warn_of_omissions,
+};
 
 /// Readers hold two rounds in memory.
 const ROUND_BYTES: usize = 1 << 20;
@@ -63,9 +65,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
     };
     let reader = open(&args.input).with_context(reading)?;
-    let mut options = Options::new(finder(&reader, args.symfs.as_ref(), &args.debug_dir)?);
+    let mut options = Options::new(finder(&reader, args.symfs.as_deref(), &args.debug_dir)?);
     options.threads = args.unwind_threads.unwrap_or(options.threads);
     let destination = Destination::open(&args.output)?;
+    destination.spare(&args.input)?;
     let progress = progress_bar(reader.size(), args.quiet)?;
 
     let mut replay = Replay::new(reader, options);
@@ -97,17 +100,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     progress.finish_and_clear();
 
     replay.reader().warnings().iter().for_each(warn);
-    for feature in written.omitted {
-        warn(format_args!(
-            "the header feature {feature} is too large for a pipe, and was left out"
-        ));
-    }
-    if let late @ 1.. = replay.late_records() {
-        warn(format_args!(
-            "{} came too late to be put in time order",
-            count(late, "record")
-        ));
-    }
+    warn_of_omissions(&written);
+    late(replay.late_records()).iter().for_each(warn);
     let arch = replay.reader().features().text(Feature::ARCH);
     let summary = replay.finish();
     if summary.dumps_kept > 0 {

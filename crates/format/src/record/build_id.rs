@@ -5,6 +5,9 @@ use std::fmt;
 use crate::bytes::{Cursor, Sink, until_nul};
 use crate::misc;
 
+/// The path that stands for the kernel in a table of build ids, and starts its mapping's name.
+pub const KERNEL_NAME: &str = "[kernel.kallsyms]";
+
 /// A GNU build id, of at most the 20 bytes that the format holds.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct BuildId {
@@ -65,7 +68,7 @@ pub struct BuildIdEntry {
     pub pid: i32,
     /// The build id.
     pub id: BuildId,
-    /// The path as mappings give it; `[kernel.kallsyms]` for the kernel.
+    /// The path as mappings give it, or [`KERNEL_NAME`].
     pub path: Vec<u8>,
 }
 

@@ -32,6 +32,7 @@ pub struct Mmap<'a> {
 
 /// How a mapping identifies its file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum FileId {
     /// Only by its path: an MMAP record.
     #[default]

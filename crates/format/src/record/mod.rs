@@ -8,7 +8,7 @@ pub(crate) mod sample;
 pub(crate) mod tool;
 mod trailer;
 
-pub use build_id::{BuildId, BuildIdEntry};
+pub use build_id::{BuildId, BuildIdEntry, KERNEL_NAME};
 pub use counters::{Counter, Counters};
 pub use cpu_map::CpuMap;
 pub use kernel::{

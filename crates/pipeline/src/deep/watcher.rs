@@ -21,6 +21,8 @@ const REACH: u64 = 100 * MILLISECOND;
 const READINGS_EACH_SIDE: usize = 12;
 /// A watch ends this long after the last sample that needed it.
 const PATIENCE: u64 = 300 * MILLISECOND;
+/// It takes this many within that time. A compiler's brief plunges could never be joined anyway.
+const LEAST_SAMPLES: usize = 4;
 /// Readings are kept until the pipeline, which runs behind, has seen their samples.
 const HISTORY: u64 = 1000 * MILLISECOND;
 const MOST_HISTORY_BYTES: usize = 16 << 20;
@@ -235,13 +237,21 @@ impl StackWatcher {
 
     fn watch(&self, state: &mut State, tid: i32, time: u64, address: u64) {
         if state.watches.len() < MOST_WATCHES || state.watches.contains_key(&tid) {
+            let is_new = !state.watches.contains_key(&tid);
             let (watch, now) = (state.watches.entry(tid).or_default(), self.0.live.now());
-            if watch.until <= now {
+            watch.ran.insert(time);
+            let mut lately = watch.ran.range(time.saturating_sub(PATIENCE)..);
+            let stays_deep = lately.nth(LEAST_SAMPLES - 1).is_some();
+            let was_idle = watch.until <= now;
+            if was_idle {
                 watch.ranges.clear();
+            }
+            if stays_deep {
+                watch.until = now + PATIENCE;
+            }
+            if is_new || was_idle && stays_deep {
                 let _ = self.0.wake.try_send(());
             }
-            watch.until = now + PATIENCE;
-            watch.ran.insert(time);
             watch.cover(address);
         }
     }
@@ -289,7 +299,7 @@ impl StackWatcher {
             let share = MOST_HISTORY_BYTES / state.watches.len().max(1);
             state.watches.retain(|_, watch| {
                 watch.forget(now.saturating_sub(HISTORY), share);
-                now < watch.until || !watch.readings.is_empty()
+                now < watch.until || !watch.readings.is_empty() || !watch.ran.is_empty()
             });
             if state.watches.is_empty() {
                 return false;

@@ -56,10 +56,7 @@ impl Emitter<'_> {
         if length == 0 {
             return;
         }
-        let not_taken = StackNote {
-            end: StackEnd::NotTaken,
-            inferred: false,
-        };
+        let not_taken = StackNote::new(StackEnd::NotTaken);
         // perf names address 0 "[unknown]", but shows no frame at all for an empty chain.
         let unknown = || WaitStack {
             misc: not_taken.into_misc(misc::USER),

@@ -29,12 +29,9 @@ impl Total {
     }
 
     fn note(self, preempted: bool, estimated: bool) -> WaitNote {
-        WaitNote {
-            preempted,
-            estimated,
-            count: self.count,
-            longest: self.longest,
-        }
+        let mut note = WaitNote::new(self.longest, preempted);
+        (note.estimated, note.count) = (estimated, self.count);
+        note
     }
 }
 

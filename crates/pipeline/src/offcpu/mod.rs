@@ -6,11 +6,14 @@
 mod emit;
 mod merge;
 
+use std::sync::Arc;
+
 use prec_format::{
-    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, WaitNote, misc,
+    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, WaitNote, misc, software,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::Live;
 use emit::Waiter;
 pub(crate) use emit::{Emitter, WaitStack};
 use merge::ShortWaits;
@@ -27,6 +30,7 @@ const FLUSH_INTERVAL: u64 = 250_000_000;
 /// The kernel reports a loss when it is over. So that no wait is stretched across it, the input
 /// marks its start too, with a LOST record whose count is 0.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct WaitEvents {
     /// Samples every switch, as long as switches are few.
     pub every_switch: usize,
@@ -37,18 +41,26 @@ pub struct WaitEvents {
 }
 
 impl WaitEvents {
+    /// From the three indexes.
+    pub const fn new(every_switch: usize, some_switches: usize, blocked: usize) -> Self {
+        Self {
+            every_switch,
+            some_switches,
+            blocked,
+        }
+    }
+
     pub(crate) fn first(self) -> usize {
         self.every_switch.min(self.some_switches).min(self.blocked)
     }
 
     /// The output event, made from the input's list. It keeps its dumps as long as the others do.
     pub(crate) fn output_event(self, input: &[Event]) -> Event {
-        // perf 5.10 aborts on the config that perf's own event of this name has.
-        const CONTEXT_SWITCHES: u64 = 3;
         let Event { attr, ids, .. } = &input[self.blocked];
         let attr = Attr {
             kind: Attr::SOFTWARE,
-            config: CONTEXT_SWITCHES,
+            // perf 5.10 aborts on the config that perf's own event of this name has.
+            config: software::CONTEXT_SWITCHES,
             sample_period: 1,
             sample_type: attr.sample_type | SampleType::RAW,
             flags: attr.flags - AttrFlags::FREQ,
@@ -103,12 +115,7 @@ impl Thread {
             None if self.short.add_unsampled(length, preempted, time) => {}
             Some(stack) if length < MERGE_BELOW => self.short.add(stack, length, preempted),
             stack => {
-                let note = WaitNote {
-                    preempted,
-                    estimated: false,
-                    count: 1,
-                    longest: length,
-                };
+                let note = WaitNote::new(length, preempted);
                 out.emit(self.waiter, time, length, note, stack.as_ref());
             }
         }
@@ -117,6 +124,7 @@ impl Thread {
 
 pub(crate) struct OffCpu {
     events: WaitEvents,
+    live: Arc<dyn Live>,
     own_pid: i32,
     /// When the events were enabled; `None` if every thread's start is on record.
     start: Option<u64>,
@@ -129,10 +137,11 @@ pub(crate) struct OffCpu {
 }
 
 impl OffCpu {
-    pub fn new(events: WaitEvents, own_pid: i32, start: Option<u64>) -> Self {
+    pub fn new(events: WaitEvents, live: Arc<dyn Live>, start: Option<u64>) -> Self {
         Self {
             events,
-            own_pid,
+            live,
+            own_pid: std::process::id() as i32,
             start,
             threads: FxHashMap::default(),
             unflushed: FxHashSet::default(),
@@ -160,7 +169,7 @@ impl OffCpu {
     }
 
     pub fn fork(&mut self, task: &Task, time: u64, out: &mut Emitter<'_>) {
-        if !self.follows(task.pid, task.tid) {
+        if !self.follows(task.pid, task.tid) || !self.live.is_recorded(task.tid) {
             return;
         }
         let state = match self.start {
@@ -213,12 +222,7 @@ impl OffCpu {
         if let State::Unseen { since } = thread.state {
             // Too early to have been read, and not like the waits that were sampled.
             let length = at.time.saturating_sub(since);
-            let note = WaitNote {
-                preempted: false,
-                estimated: false,
-                count: 1,
-                longest: length,
-            };
+            let note = WaitNote::new(length, false);
             out.emit(thread.waiter, at.time, length, note, None);
         }
         thread.wake(at.time, out);
@@ -307,7 +311,11 @@ impl OffCpu {
         let mut threads: Vec<_> = self.threads.drain().map(|(_, thread)| thread).collect();
         threads.sort_by_key(|thread| thread.waiter.tid);
         for mut thread in threads {
-            thread.wake(time, out);
+            if self.live.is_recorded(thread.waiter.tid) {
+                thread.wake(time, out);
+            } else if matches!(thread.state, State::Waiting { .. }) {
+                out.summary.waits.dropped += 1;
+            }
             thread.short.flush(thread.waiter, time, true, out);
         }
     }

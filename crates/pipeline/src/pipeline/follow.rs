@@ -11,9 +11,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::has_dump;
 use crate::binaries::{Backing, Binaries};
+use crate::mapped::{is_anonymous, is_jitdump};
 use crate::tasks::range_of;
 use crate::workers::{Job, Outcome};
-use crate::{Live, Summary, Tasks, is_anonymous};
+use crate::{Live, Summary, Tasks};
 
 const SWEEP_INTERVAL: u64 = 2_000_000_000;
 /// A process is read again from /proc no more often than this.
@@ -219,11 +220,7 @@ impl Follower {
 
     /// Where the jitdump file of a process in a container will be found later.
     fn jit_dump_copy(&mut self, mmap: &Mmap<'_>) -> Option<Vec<u8>> {
-        let path = Path::new(OsStr::from_bytes(mmap.path));
-        let name = path.file_name()?.as_bytes();
-        if !name.starts_with(b"jit-") || !name.ends_with(b".dump") {
-            return None;
-        }
+        let path = is_jitdump(mmap.path).then(|| Path::new(OsStr::from_bytes(mmap.path)))?;
         let copy = self.jit.as_mut()?.saw_dump(mmap.pid as u32, path)?;
         Some(copy.into_os_string().into_encoded_bytes())
     }

@@ -122,8 +122,9 @@ impl Pipeline {
         features
             .build_ids()
             .for_each(|entry| binaries.declare(&entry));
-        let attached_at = recording.as_ref().and_then(|it| it.attached_at);
-        let off_cpu = waits.map(|waits| OffCpu::new(waits, std::process::id() as i32, attached_at));
+        let off_cpu = recording
+            .as_ref()
+            .and_then(|it| Some(OffCpu::new(it.waits?, it.live.clone(), it.attached_at)));
         let joiner = recording
             .as_ref()
             .and_then(|it| it.watcher.clone())

@@ -23,6 +23,7 @@ pub(super) struct Output {
     off_cpu: Option<OffCpu>,
     joiner: Option<Joiner>,
     chain: Vec<u64>,
+    last_switch: u64,
 }
 
 impl Output {
@@ -40,6 +41,7 @@ impl Output {
             off_cpu,
             joiner,
             chain: Vec::new(),
+            last_switch: 0,
         }
     }
 
@@ -55,9 +57,10 @@ impl Output {
         let mut steps = plan.steps.iter().peekable();
         let mut jobs = plan.jobs.iter().enumerate().peekable();
         let mut chain = std::mem::take(&mut self.chain);
-        let mut last_time = 0;
         for (index, (time, raw)) in due.iter().enumerate() {
-            last_time = time;
+            if is_switch(raw.kind) {
+                self.last_switch = time;
+            }
             let (mut bytes, mut is_alive) = (raw.bytes, true);
             while let Some((_, step)) = steps.next_if(|(at, _)| *at == index) {
                 match step {
@@ -101,7 +104,9 @@ impl Output {
             }
         }
         self.chain = chain;
-        self.waits(|it, out| it.tick(last_time, out));
+        if let Some((time, _)) = due.iter().next_back() {
+            self.waits(|it, out| it.tick(time, out));
+        }
     }
 
     fn waits(&mut self, action: impl FnOnce(&mut OffCpu, &mut Emitter<'_>)) {
@@ -255,6 +260,8 @@ impl Output {
 
     pub fn finish(mut self, time: u64) -> (Vec<u8>, Summary) {
         self.bytes.clear();
+        // Switches are recorded for a moment after the recording has ended.
+        let time = time.max(self.last_switch);
         self.waits(|it, out| it.finish(time, out));
         (self.bytes, self.summary)
     }

@@ -81,6 +81,7 @@ impl Reader {
                 for (number, value) in arguments.chain([(sp_number, sp), (pc_number, pc)]) {
                     values[(mask & ((1 << number) - 1)).count_ones() as usize] = value;
                 }
+                self.memory.wait_until_ready(pid, sp);
                 let len = self.memory.read(pid, tid, sp, &mut self.stack);
                 let abi = if is_32_bit {
                     Regs::ABI_32

@@ -66,7 +66,7 @@ impl Kernel {
         let kernel = (
             self.text.clone(),
             self.text.start,
-            format!("[kernel.kallsyms]{}", self.anchor),
+            format!("{}{}", prec_format::KERNEL_NAME, self.anchor),
         );
         let modules = self
             .modules

@@ -32,6 +32,7 @@ pub struct Machine {
 
 /// `CLOCK_MONOTONIC` and the time of day at one moment, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct ClockReading {
     /// Since 1970.
     pub wall: u64,

@@ -14,7 +14,8 @@ pub use kernel::{Kernel, KernelModule};
 pub use machine::{ClockReading, Machine};
 pub(crate) use proc::status_field;
 use proc::{Stat, numbers_in};
-pub use proc::{Whereabouts, process_of, processes, threads};
+pub use proc::{Whereabouts, threads};
+pub(crate) use proc::{process_of, processes};
 
 /// The kernel's records hold no more of a thread's name, although /proc gives more for its workers.
 const LONGEST_NAME: usize = 15;
@@ -52,7 +53,7 @@ impl<'a> Describer<'a> {
     }
 
     /// Describes every process, and returns how many. Those that vanish meanwhile are left out.
-    pub fn all(&mut self) -> io::Result<usize> {
+    pub(crate) fn all(&mut self) -> io::Result<usize> {
         let pids = numbers_in(&self.proc)?;
         Ok(pids
             .into_iter()

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 /// The processes that run now, rising.
-pub fn processes() -> io::Result<Vec<u32>> {
+pub(crate) fn processes() -> io::Result<Vec<u32>> {
     numbers_in("/proc".as_ref())
 }
 
@@ -14,7 +14,7 @@ pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
 }
 
 /// The process that a thread belongs to.
-pub fn process_of(tid: u32) -> io::Result<u32> {
+pub(crate) fn process_of(tid: u32) -> io::Result<u32> {
     let status = fs::read(format!("/proc/{tid}/status"))?;
     let tgid = status_field(&status, "Tgid").and_then(|text| text.parse().ok());
     // A task that is being reaped has no ids left.
@@ -66,6 +66,7 @@ impl<'a> Stat<'a> {
 
 /// What `/proc/PID/task/TID/syscall` says of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Whereabouts {
     /// It runs or could run, so its registers are not to be had.
     Running,

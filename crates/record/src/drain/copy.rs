@@ -29,7 +29,9 @@ pub(super) struct Lane {
     pub cpu: u32,
     pub last_time: u64,
     /// Losses that the kernel has told of in records.
-    pub reported: u64,
+    reported: u64,
+    /// Losses that were counted, some of them before the kernel told.
+    counted: u64,
     /// Switches since the storm guard last looked.
     pub switches: u64,
 }
@@ -41,6 +43,7 @@ impl Lane {
             cpu,
             last_time: 0,
             reported: 0,
+            counted: 0,
             switches: 0,
         }
     }
@@ -57,7 +60,7 @@ pub(super) struct Copier {
     /// No record may be made up with a time before this, since the pipeline may be past it.
     pub promised: u64,
     own_pid: i32,
-    /// Samples dropped under pressure in this pass, by event.
+    /// Samples dropped under pressure that the stream has not told of, by event.
     dropped: Vec<u64>,
     /// Holds the record that wraps around the end of a ring.
     joined: Vec<u8>,
@@ -98,9 +101,18 @@ impl Copier {
             second = after;
         }
         self.losses.unreadable += u64::from(!self.copy_whole(lane, second).is_empty());
+        // At the worst pressure not even these records may pile up.
+        if self.outbox.pressure() < Pressure::Stop {
+            self.tell_of_drops(lane);
+        }
+    }
+
+    /// Leaves word in the stream of the samples that were dropped under pressure.
+    pub fn tell_of_drops(&mut self, lane: &Lane) {
         for event in 0..self.dropped.len() {
             if let count @ 1.. = std::mem::take(&mut self.dropped[event]) {
-                self.write_loss(lane, event, count, lane.last_time);
+                let loss = self.loss(lane, event, count, lane.last_time);
+                self.write(&Record::LostSamples(loss));
             }
         }
     }
@@ -204,29 +216,38 @@ impl Copier {
     fn lost(&mut self, lane: &mut Lane, raw: RawRecord<'_>, time: u64) {
         if let Ok(Record::Lost(lost)) = self.codec.decode(raw) {
             lane.reported += lost.count;
-            self.count_loss(lane, lost.trailer.event, lost.count, time);
+            self.count_losses(lane, lost.trailer.event, lane.reported, time);
         }
     }
 
-    /// Counts records that found no room in a ring, and leaves word of them in the stream.
-    pub fn count_loss(&mut self, lane: &Lane, event: usize, count: u64, time: u64) {
+    /// Given the `total` of records that have found no room in a ring, counts those that are news
+    /// and leaves word of them in the stream.
+    pub fn count_losses(&mut self, lane: &mut Lane, event: usize, total: u64, time: u64) {
+        let count @ 1.. = total.saturating_sub(lane.counted) else {
+            return;
+        };
+        lane.counted = total;
+        let loss = self.loss(lane, event, count, time);
         match lane.kind {
-            Kind::Samples => self.losses.samples_lost += count,
-            Kind::Sideband => self.losses.records_lost += count,
+            Kind::Samples => {
+                self.losses.samples_lost += count;
+                self.write(&Record::LostSamples(loss));
+            }
+            Kind::Sideband => {
+                self.losses.records_lost += count;
+                if let Some(news) = &mut self.news {
+                    news.gap_ended = Some(time);
+                }
+                // A count of 0 marks where the gap began.
+                self.write(&Record::Lost(self.loss(lane, event, 0, lane.last_time)));
+                self.write(&Record::Lost(loss));
+            }
             // Those waits are timed all the same, and get their stacks as in any storm.
-            Kind::Switches => return,
+            Kind::Switches => {}
         }
-        if let (Kind::Sideband, Some(news)) = (lane.kind, &mut self.news) {
-            news.gap_ended = Some(time);
-        }
-        if lane.kind == Kind::Sideband {
-            // A count of 0 marks where the gap began.
-            self.write_loss(lane, event, 0, lane.last_time);
-        }
-        self.write_loss(lane, event, count, time);
     }
 
-    fn write_loss(&mut self, lane: &Lane, event: usize, count: u64, time: u64) {
+    fn loss(&self, lane: &Lane, event: usize, count: u64, time: u64) -> Lost {
         let id = self.codec.events()[event].ids[0];
         let trailer = Trailer {
             event,
@@ -235,20 +256,18 @@ impl Copier {
             cpu: lane.cpu,
             ..Trailer::default()
         };
-        let lost = Lost {
+        Lost {
             id,
             count,
             trailer,
             ..Lost::default()
-        };
-        let record = if lane.kind == Kind::Samples {
-            Record::LostSamples(lost)
-        } else {
-            Record::Lost(lost)
-        };
+        }
+    }
+
+    fn write(&mut self, record: &Record<'_>) {
         self.outbox.reserve(128);
         self.losses.unreadable +=
-            u64::from(self.codec.encode(&record, &mut self.outbox.bytes).is_err());
+            u64::from(self.codec.encode(record, &mut self.outbox.bytes).is_err());
     }
 }
 

@@ -33,7 +33,7 @@ const SETTLE: u64 = 25 * MILLISECOND;
 const SLOW_TICK: u64 = 100 * MILLISECOND;
 /// Quick enough to find a thread still in a wait of 10 ms.
 const FAST_TICK: u64 = 2 * MILLISECOND;
-/// The kernel tells of a loss only ahead of the next record, which is awaited this long.
+/// Before 6.0 the kernel tells of a loss only ahead of the next record, which is awaited this long.
 const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
 /// A ring with less room than a mapping record can take may have refused one.
 const NEARLY_FULL: usize = 4352;
@@ -84,7 +84,7 @@ pub(crate) struct Wiring {
     pub news: Option<Sender<News>>,
     pub hint: Option<DumpHint>,
     pub losses: Arc<Mutex<Losses>>,
-    /// Becomes readable when the events have been disabled.
+    /// Becomes readable when the sampling has ended.
     pub stop: Arc<OwnedFd>,
     pub may_duplicate: bool,
 }
@@ -191,7 +191,11 @@ impl Drain {
         }
         let time = now();
         self.pass(time, true);
-        self.count_unreported_losses(time);
+        // A loss at the very end has no record after it to bring the news.
+        for Source { lane, .. } in &mut self.sources {
+            self.wiring.ask_for_losses(&mut self.copier, lane);
+            self.copier.tell_of_drops(lane);
+        }
         self.report(time, &mut had_news);
         self.copier.outbox.close((self.number, u64::MAX));
     }
@@ -224,6 +228,10 @@ impl Drain {
                     *full_at = is_full.then_some(time);
                     self.copier.copy(lane, first, second);
                 });
+                // The next record may never come, and until then the gap would pass for waiting.
+                if *full_at == Some(time) {
+                    self.wiring.ask_for_losses(&mut self.copier, lane);
+                }
             } else {
                 *full_at = Some(time);
             }
@@ -262,30 +270,32 @@ impl Drain {
             *total += std::mem::take(&mut self.copier.losses);
         }
     }
+}
 
-    /// A loss at the very end has no record after it to bring the news.
-    fn count_unreported_losses(&mut self, time: u64) {
-        for Source { lane, .. } in &self.sources {
-            let role = if lane.kind == Kind::Sideband {
-                Role::Sideband
-            } else {
-                Role::Samples
-            };
-            let instances = self.wiring.instances.iter();
-            let own: Vec<_> = instances
-                .filter(|it| it.role == role && it.cpu == lane.cpu)
-                .collect();
-            let lost: u64 = own.iter().map(|it| self.lost_by(it)).sum();
-            if let (Some(first), count @ 1..) = (own.first(), lost.saturating_sub(lane.reported)) {
-                self.copier.count_loss(lane, first.event, count, time);
-            }
+impl Wiring {
+    /// Counts what a ring's events have lost by their own account, which they keep since Linux 6.0.
+    fn ask_for_losses(&self, copier: &mut Copier, lane: &mut Lane) {
+        let role = match lane.kind {
+            Kind::Sideband => Role::Sideband,
+            Kind::Samples => Role::Samples,
+            Kind::Switches => return,
+        };
+        let cpu = lane.cpu;
+        let own = || {
+            self.instances
+                .iter()
+                .filter(|it| it.role == role && it.cpu == cpu)
+        };
+        if let Some(first) = own().next() {
+            let total = own().map(|it| self.lost_by(it)).sum();
+            copier.count_losses(lane, first.event, total, now());
         }
     }
 
     fn lost_by(&self, instance: &Instance) -> u64 {
         let format = match instance.role {
-            Role::Sideband => self.wiring.codec.events()[0].attr.read_format - ReadFormat::GROUP,
-            _ => self.wiring.codec.events()[instance.event].attr.read_format,
+            Role::Sideband => self.codec.events()[0].attr.read_format - ReadFormat::GROUP,
+            _ => self.codec.events()[instance.event].attr.read_format,
         };
         let readers = if format.contains(ReadFormat::GROUP) {
             &instance.fds[..1]

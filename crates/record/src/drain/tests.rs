@@ -194,6 +194,39 @@ fn a_loss_is_counted_by_its_ring_and_a_gap_is_marked_at_both_ends() {
 }
 
 #[test]
+fn a_loss_that_was_asked_for_is_not_counted_again_when_the_kernel_tells() {
+    let (mut copier, _receiver) = copier(4);
+    let mut lane = Lane::new(Kind::Sideband, 0);
+    copier.count_losses(&mut lane, 0, 5, 40);
+    for (count, total) in [(5, 5), (3, 8)] {
+        let lost = Lost {
+            id: 1,
+            count,
+            trailer: at(50),
+            misc: 0,
+        };
+        copier.copy(&mut lane, &encoded(Record::Lost(lost)), &[]);
+        assert_eq!(copier.losses.records_lost, total);
+    }
+}
+
+#[test]
+fn word_of_dropped_samples_does_not_pile_up_without_end() {
+    const ROUNDS: u64 = 200_000;
+    let (mut copier, receiver) = copier(1);
+    let (mut lane, ring) = (Lane::new(Kind::Samples, 0), sample(1, 1, ROOM));
+    (0..ROUNDS).for_each(|_| copier.copy(&mut lane, &ring, &[]));
+    copier.tell_of_drops(&lane);
+    let bytes = everything(copier, receiver);
+    assert!(bytes.len() < 4 << 20, "{} bytes", bytes.len());
+    let counts = decoded(&bytes).into_iter().map(|record| match record {
+        Record::LostSamples(lost) => lost.count,
+        _ => 1,
+    });
+    assert_eq!(counts.sum::<u64>(), ROUNDS);
+}
+
+#[test]
 fn a_thread_watched_twice_is_heard_once() {
     let (mut copier, receiver) = copier(4);
     copier.duplicates = Some(Default::default());

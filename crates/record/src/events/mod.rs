@@ -43,11 +43,11 @@ pub struct EventSpec {
     /// From a `period=` or `freq=` term, which overrides -c and -F.
     pub rate: Option<Rate>,
     /// Whether `:u`, `:k` or `:h` was given, so that falling back to user mode would defy the user.
-    pub levels_given: bool,
+    pub(crate) levels_given: bool,
     /// `:P`: `precise_ip` is 3, and is to be lowered until the kernel accepts it.
-    pub most_precise: bool,
+    pub(crate) most_precise: bool,
     /// `:S`: samples carry counter values. On a group's leader, it alone samples.
-    pub sample_read: bool,
+    pub(crate) sample_read: bool,
     tracepoint: Option<Tracepoint>,
     /// The CPUs that its PMU is limited to.
     cpus: Option<CpuSet>,
@@ -55,7 +55,7 @@ pub struct EventSpec {
 
 impl EventSpec {
     /// Whether every hit is worth a sample unless the user sets a rate, as with tracepoints.
-    pub fn samples_every_hit(&self) -> bool {
+    pub(crate) fn samples_every_hit(&self) -> bool {
         matches!(self.attr.kind, Attr::TRACEPOINT | Attr::BREAKPOINT)
     }
 }

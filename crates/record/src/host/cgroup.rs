@@ -87,7 +87,7 @@ impl Cgroup {
     }
 
     /// The processes now in it or below it, since its events count those too.
-    pub fn pids(&self) -> Vec<u32> {
+    pub(crate) fn pids(&self) -> Vec<u32> {
         let mut pids = Vec::new();
         let mut pending = vec![self.path.clone()];
         while let Some(directory) = pending.pop() {

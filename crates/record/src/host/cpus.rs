@@ -39,18 +39,13 @@ impl CpuSet {
             })
     }
 
-    /// The CPUs that are or could come online.
-    pub fn possible() -> Self {
-        Self::read("possible").unwrap_or_else(Self::online)
-    }
-
     /// The CPUs that the machine has, online or not.
     pub fn present() -> Self {
         Self::read("present").unwrap_or_else(Self::online)
     }
 
     /// Parses a list that the kernel wrote, which may be empty.
-    pub fn from_kernel(text: &str) -> Option<Self> {
+    pub(crate) fn from_kernel(text: &str) -> Option<Self> {
         let mut cpus = Vec::new();
         for item in items(text) {
             let range = range(item).filter(|range| *range.end() < MOST_CPUS)?;
@@ -92,7 +87,7 @@ impl CpuSet {
     }
 
     /// Whether `cpu` is one of them.
-    pub fn contains(&self, cpu: u32) -> bool {
+    pub(crate) fn contains(&self, cpu: u32) -> bool {
         self.0.binary_search(&cpu).is_ok()
     }
 

@@ -4,11 +4,11 @@ use std::{fmt, io};
 
 use prec_format::{Attr, AttrFlags};
 
-use super::{Capability, HostState};
+use super::state::{Capability, HostState};
 
 /// What an event was to watch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub(crate) enum Scope {
     /// Ourselves, or a command that we launched.
     Own,
     /// A thread that already ran.
@@ -21,6 +21,7 @@ pub enum Scope {
 
 /// Why something cannot be had, and what to do about it. It displays as two lines.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Refusal {
     /// The reason, as a clause.
     pub cause: String,
@@ -50,7 +51,7 @@ const USE_SOFTWARE: &str = "use `-e cpu-clock`, or another event that `prec list
 
 impl HostState {
     /// Explains an error from `perf_event_open`.
-    pub fn explain_open(&self, error: &io::Error, attr: &Attr, scope: Scope) -> Refusal {
+    pub(crate) fn explain_open(&self, error: &io::Error, attr: &Attr, scope: Scope) -> Refusal {
         let is_cpu_counter = matches!(attr.kind, Attr::HARDWARE | Attr::HW_CACHE | Attr::RAW);
         let is_too_fast =
             attr.flags.contains(AttrFlags::FREQ) && attr.sample_period > self.max_sample_rate;
@@ -147,7 +148,7 @@ impl HostState {
     }
 
     /// Explains an error from mapping a ring of `bytes`.
-    pub fn explain_mmap(&self, error: &io::Error, bytes: u64) -> Refusal {
+    pub(crate) fn explain_mmap(&self, error: &io::Error, bytes: u64) -> Refusal {
         let kb = bytes.div_ceil(1024);
         match (error.raw_os_error(), self.locked_memory_allowance()) {
             (Some(libc::EPERM), Some(allowance)) => Refusal::new(

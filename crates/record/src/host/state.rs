@@ -11,7 +11,7 @@ use super::CpuSet;
 /// A privilege that bears on profiling, by its number in the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Capability {
+pub(crate) enum Capability {
     /// Lifts the limit on locked memory.
     IpcLock = 14,
     /// Opens other users' processes.
@@ -33,27 +33,27 @@ pub struct HostState {
     /// `kernel.perf_event_max_sample_rate`, which the kernel lowers by itself when samples are slow.
     pub max_sample_rate: u64,
     /// `kernel.perf_event_max_stack`.
-    pub max_stack: u32,
+    pub(crate) max_stack: u32,
     /// `kernel.perf_event_mlock_kb`.
-    pub mlock_kb: u64,
+    pub(crate) mlock_kb: u64,
     /// `kernel.kptr_restrict`.
-    pub kptr_restrict: u32,
+    pub(crate) kptr_restrict: u32,
     /// The effective capabilities, a bit each.
-    pub capabilities: u64,
+    pub(crate) capabilities: u64,
     /// Whether we are in a user namespace, whose capabilities perf events ignore.
-    pub in_user_namespace: bool,
+    pub(crate) in_user_namespace: bool,
     /// Whether a seccomp filter is in force, as in most containers.
-    pub seccomp: bool,
+    pub(crate) seccomp: bool,
     /// `ulimit -l` in bytes, if limited.
-    pub memlock_limit: Option<u64>,
+    pub(crate) memlock_limit: Option<u64>,
     /// `ulimit -n`.
-    pub descriptor_limit: u64,
+    pub(crate) descriptor_limit: u64,
     /// The online CPUs.
     pub online: CpuSet,
     /// The kernel's major and minor version.
-    pub kernel: (u32, u32),
+    pub(crate) kernel: (u32, u32),
     /// Our own program, for advice that names it.
-    pub program: String,
+    pub(crate) program: String,
 }
 
 impl HostState {
@@ -89,7 +89,7 @@ impl HostState {
     }
 
     /// Whether we hold `capability` over the whole machine.
-    pub fn has(&self, capability: Capability) -> bool {
+    pub(crate) fn has(&self, capability: Capability) -> bool {
         !self.in_user_namespace && self.capabilities >> capability as u32 & 1 == 1
     }
 
@@ -100,7 +100,7 @@ impl HostState {
 
     /// The most bytes of rings, header pages included, that we can map; `None` if there is no limit.
     /// The user's other recorders draw on the same allowance, so a mapping within it can still fail.
-    pub fn locked_memory_allowance(&self) -> Option<u64> {
+    pub(crate) fn locked_memory_allowance(&self) -> Option<u64> {
         if self.has(Capability::IpcLock) || self.paranoid.is_some_and(|level| level < 0) {
             return None;
         }

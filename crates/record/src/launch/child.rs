@@ -75,7 +75,7 @@ impl Child {
     }
 
     /// Sends a signal, unless the process has been reaped and its id may be another's.
-    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+    pub(crate) fn signal(&self, signal: Signal) -> io::Result<()> {
         match self.exit {
             Some(_) => Ok(()),
             None => Ok(kill_process(self.pid, signal)?),
@@ -88,7 +88,7 @@ impl Child {
     }
 
     /// Waits for its end.
-    pub fn wait(&mut self) -> io::Result<Exit> {
+    pub(crate) fn wait(&mut self) -> io::Result<Exit> {
         loop {
             if let Some(exit) = self.reap(WaitOptions::empty())? {
                 return Ok(exit);

@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use rustix::io::{Errno, retry_on_intr};
 
 pub use child::{Child, Exit};
-pub use rustix::process::Signal;
 
 /// Where the command's stdout goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stdout {
     /// To ours.
     Inherit,

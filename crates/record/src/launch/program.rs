@@ -115,7 +115,20 @@ pub(super) fn escapes_events(path: &Path) -> Option<&'static str> {
         Some("is setuid")
     } else if mode.contains(Mode::SGID | Mode::XGRP) && metadata.gid() != getegid().as_raw() {
         Some("is setgid")
+    } else if gains_capabilities(path) {
+        Some("has file capabilities")
     } else {
         None
     }
+}
+
+/// Whether the file permits a capability that we do not have.
+fn gains_capabilities(path: &Path) -> bool {
+    let mut value = [0; 24];
+    if rustix::fs::getxattr(path, "security.capability", &mut value).is_err() {
+        return false;
+    }
+    let word = |index: usize| u64::from(u32::from_le_bytes(value.as_chunks().0[index]));
+    let permitted = word(1) | word(3) << 32;
+    rustix::thread::capabilities(None).is_ok_and(|ours| permitted & !ours.permitted.bits() != 0)
 }

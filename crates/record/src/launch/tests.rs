@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use prec_testkit::{Scratch, wait_until};
 
+use rustix::process::Signal;
+
 use super::*;
 
 const LONG: Duration = Duration::from_secs(60);

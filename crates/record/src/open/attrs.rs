@@ -1,5 +1,6 @@
 //! The attrs of the events that a recording opens.
 
+use prec_format::software::{CONTEXT_SWITCHES, DUMMY};
 use prec_format::{Attr, AttrFlags as Flag, ReadFormat, SampleType as Has};
 
 use crate::events::{EventSpec, Group, Rate};
@@ -9,8 +10,6 @@ use crate::{CallGraph, Settings, Target};
 pub(super) const DEFAULT_FREQUENCY: u64 = 999;
 /// One switch in this many is sampled in a storm. A prime does not fall into step with a program's cycle.
 const SPARSE_PERIOD: u64 = 61;
-const CONTEXT_SWITCHES: u64 = 3;
-const DUMMY: u64 = 9;
 
 /// The general registers, the flags and the program counter.
 const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
@@ -23,9 +22,6 @@ const COMMON: Has = Has::IDENTIFIER
     .union(Has::TID)
     .union(Has::TIME)
     .union(Has::CPU);
-pub(super) const USER_ONLY: Flag = Flag::EXCLUDE_KERNEL
-    .union(Flag::EXCLUDE_HV)
-    .union(Flag::EXCLUDE_CALLCHAIN_KERNEL);
 pub(super) const SIDEBAND: Flag = Flag::MMAP
     .union(Flag::MMAP2)
     .union(Flag::COMM)
@@ -38,7 +34,7 @@ pub(super) fn inert() -> Attr {
         kind: Attr::SOFTWARE,
         config: DUMMY,
         sample_type: COMMON,
-        flags: Flag::DISABLED | Flag::SAMPLE_ID_ALL | Flag::USE_CLOCKID | USER_ONLY,
+        flags: Flag::DISABLED | Flag::SAMPLE_ID_ALL | Flag::USE_CLOCKID | Flag::USER_ONLY,
         clockid: libc::CLOCK_MONOTONIC,
         ..Attr::default()
     }
@@ -68,7 +64,7 @@ impl<'a> Attrs<'a> {
         });
         base.read_format = ReadFormat::ID;
         base.read_format.set(ReadFormat::LOST, counts_losses);
-        base.flags -= USER_ONLY;
+        base.flags -= Flag::USER_ONLY;
         base.flags |= match &settings.target {
             Target::Command(_) => Flag::INHERIT | Flag::ENABLE_ON_EXEC,
             Target::Running { pids, .. } if !pids.is_empty() => Flag::INHERIT,
@@ -89,7 +85,7 @@ impl<'a> Attrs<'a> {
             sample_period: 1,
             ..self.base.clone()
         };
-        attr.flags |= SIDEBAND | USER_ONLY;
+        attr.flags |= SIDEBAND | Flag::USER_ONLY;
         attr.flags.set(Flag::BUILD_ID, self.has_build_ids);
         attr.flags.set(Flag::CONTEXT_SWITCH, with_switches);
         // perf's unwinder reads .eh_frame through the mappings that are not executable.

@@ -12,7 +12,7 @@ use std::os::fd::AsFd;
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event};
 
 use crate::events::{Catalog, Group};
-use crate::host::{HostState, Refusal};
+use crate::host::{Cgroup, HostState, Refusal};
 use crate::sys::{EventFd, Subject};
 use crate::{Settings, Target};
 use attrs::{Attrs, SIDEBAND};
@@ -150,8 +150,8 @@ impl Opened {
             ..
         } = opener;
         complete(&mut events, &settings);
-        let may_nest = matches!(&settings.target, Target::Cgroups(cgroups) if cgroups.len() > 1);
-        let may_duplicate = may_nest || covered.len() > tids.len();
+        let is_nested = matches!(&settings.target, Target::Cgroups(cgroups) if overlap(cgroups));
+        let may_duplicate = is_nested || covered.len() > tids.len();
         let codec = Codec::new(ByteOrder::NATIVE, &events);
         Ok(Self {
             target: settings.target,
@@ -208,9 +208,20 @@ fn subjects<'a>(target: &'a Target, tids: &[u32]) -> Vec<Subject<'a>> {
     }
 }
 
+/// An event on a cgroup also counts in those below it.
+fn overlap(cgroups: &[Cgroup]) -> bool {
+    let holders = |inner: &Cgroup| {
+        cgroups
+            .iter()
+            .filter(|it| inner.path().starts_with(it.path()))
+            .count()
+    };
+    cgroups.iter().any(|it| holders(it) > 1)
+}
+
 fn may_sample_kernel() -> bool {
     let attr = Attr {
-        flags: attrs::inert().flags - attrs::USER_ONLY,
+        flags: attrs::inert().flags - AttrFlags::USER_ONLY,
         ..attrs::inert()
     };
     EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()

@@ -2,9 +2,9 @@
 
 use std::io;
 
+use prec_format::software::{CGROUP_SWITCHES, CONTEXT_SWITCHES, CPU_MIGRATIONS};
 use prec_format::{Attr, AttrFlags as Flag, SampleType};
 
-use super::attrs::USER_ONLY;
 use crate::events::EventSpec;
 use crate::sys::{EventFd, Subject};
 
@@ -34,7 +34,7 @@ pub(super) fn negotiate(
             && may_leave_kernel
             && !attr.flags.contains(Flag::EXCLUDE_KERNEL)
         {
-            attr.flags |= USER_ONLY;
+            attr.flags |= Flag::USER_ONLY;
             concessions.user_only = true;
         } else if is_unsupported && spec.most_precise && attr.flags.precise_ip() > 0 {
             attr.flags.set_precise_ip(attr.flags.precise_ip() - 1);
@@ -57,9 +57,12 @@ pub(super) fn negotiate(
 
 /// Without the kernel such an event opens and stays silent, which would pass for an answer.
 fn fires_only_in_kernel(attr: &Attr) -> bool {
-    const SWITCHES_AND_MIGRATIONS: [u64; 3] = [3, 4, 11];
     attr.kind == Attr::TRACEPOINT
-        || attr.kind == Attr::SOFTWARE && SWITCHES_AND_MIGRATIONS.contains(&attr.config)
+        || attr.kind == Attr::SOFTWARE
+            && matches!(
+                attr.config,
+                CONTEXT_SWITCHES | CPU_MIGRATIONS | CGROUP_SWITCHES
+            )
 }
 
 pub(super) fn open_group(

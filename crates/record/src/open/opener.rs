@@ -194,7 +194,7 @@ impl<'a> Opener<'a> {
         let first = self.events.len();
         let roles = [Some(Role::EverySwitch), Some(Role::SomeSwitches), None];
         for (mut attr, role) in attrs.waits().into_iter().zip(roles) {
-            attr.flags.set(attrs::USER_ONLY, !samples_switches);
+            attr.flags.set(AttrFlags::USER_ONLY, !samples_switches);
             if let Some(role) = role.filter(|_| samples_switches) {
                 let cpus = self.settings.cpus.as_slice().to_vec();
                 self.templates.push(Template {

@@ -1,15 +1,12 @@
 //! Chooses the events that a view shows.
 
+use prec_format::software::{BPF_OUTPUT, CPU_CLOCK, DUMMY, TASK_CLOCK};
 use prec_format::{Attr, AttrFlags, Event, OFF_CPU_EVENT};
 use prec_symbols::names::plain;
 
 use super::Error;
 use crate::{Options, View};
 
-const CPU_CLOCK: u64 = 0;
-const TASK_CLOCK: u64 = 1;
-const DUMMY: u64 = 9;
-const BPF_OUTPUT: u64 = 10;
 const CYCLES: u64 = 0;
 const REF_CYCLES: u64 = 9;
 

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use prec_format::{FileId, Ksymbol, Mmap};
+use prec_format::{FileId, KERNEL_NAME, Ksymbol, Mmap};
 use prec_symbols::BuildId;
 use prec_symbols::names::{RecordedKernel, plain};
 
 use super::sites::Source;
-
-pub(super) const IMAGE: &str = "[kernel.kallsyms]";
 
 #[derive(Default)]
 pub(super) struct KernelSpace {
@@ -24,7 +22,7 @@ impl KernelSpace {
             FileId::BuildId(id) => BuildId::new(id.as_bytes()),
             _ => None,
         };
-        if let Some(anchor) = mmap.path.strip_prefix(IMAGE.as_bytes()) {
+        if let Some(anchor) = mmap.path.strip_prefix(KERNEL_NAME.as_bytes()) {
             self.recorded.build_id = build_id;
             self.recorded.end = end;
             // The offset holds the anchor's address, or zero if that was hidden from the recorder.

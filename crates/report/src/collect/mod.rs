@@ -178,7 +178,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector<'_>, features: &Featur
         };
         // perf lists the kernel under the path of its vmlinux, if it found one.
         let name = entry.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
-        let is_image = name == kernel::IMAGE.as_bytes() || name.starts_with(b"vmlinu");
+        let is_image = name == prec_format::KERNEL_NAME.as_bytes() || name.starts_with(b"vmlinu");
         if is_image && entry.misc & misc::MODE_MASK == misc::KERNEL {
             kernel.build_id.get_or_insert(id);
         }

@@ -1,18 +1,17 @@
 //! Names every site that the profile's stacks hold, and says what could not be named.
 
 use std::cmp::Reverse;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Mutex;
 
+use prec_format::KERNEL_NAME;
+use prec_pipeline::mapped::{listed_name, wanted};
 use prec_symbols::names::{
     self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel, plain,
 };
-use prec_symbols::{BuildId, Finder, Missing, Wanted};
+use prec_symbols::{BuildId, Finder, Missing};
 use rustc_hash::FxHashMap;
 
-use super::kernel::{IMAGE, module_name};
+use super::kernel::module_name;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
 use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
@@ -132,23 +131,16 @@ impl Namer<'_> {
     fn name_file(&self, batch: &mut Batch) {
         let Source::File {
             path,
-            build_id,
-            file_id,
+            id,
             mapped,
             is_low,
         } = self.sites.source(batch.source)
         else {
             return;
         };
-        let mut wanted = Wanted::new(Path::new(OsStr::from_bytes(path)));
-        let listed_as: &[u8] = if path == b"[vdso]" && *is_low {
-            b"[vdso32]"
-        } else {
-            path
-        };
-        wanted.build_id = self.build_id(listed_as, *build_id);
-        wanted.file_id = *file_id;
-        wanted.range = Some(if *is_low { 0..0 } else { u64::MAX..u64::MAX });
+        let (mut wanted, address) = (wanted(path, *id), if *is_low { 0 } else { u64::MAX });
+        wanted.build_id = self.build_id(listed_name(path, address), wanted.build_id);
+        wanted.range = Some(address..address);
         match self
             .finder
             .name_offsets(&wanted, mapped.clone(), &batch.offsets, self.detail)
@@ -199,11 +191,7 @@ impl Namer<'_> {
                     Some(kernel),
                 ) => {
                     let build_id = self.build_id(path, *build_id);
-                    let module = KernelModule {
-                        name: module_name(path),
-                        build_id,
-                        range: range.clone(),
-                    };
+                    let module = KernelModule::new(module_name(path), build_id, range.clone());
                     kernel.name_module(&module, &batch.offsets)
                 }
                 (Source::KernelMade(name), _) => Ok(vec![named(name); batch.offsets.len()]),
@@ -238,10 +226,12 @@ impl Namer<'_> {
 
     fn binary(&self, source: &Source) -> Binary {
         let (path, build_id, kind) = match source {
-            Source::File { path, build_id, .. } => {
-                (plain(path), self.build_id(path, *build_id), Kind::User)
-            }
-            Source::Kernel => (IMAGE.into(), self.kernel.build_id, Kind::Kernel),
+            Source::File { path, id, .. } => (
+                plain(path),
+                self.build_id(path, wanted(path, *id).build_id),
+                Kind::User,
+            ),
+            Source::Kernel => (KERNEL_NAME.into(), self.kernel.build_id, Kind::Kernel),
             Source::Module { path, build_id, .. } => (
                 format!("[{}]", module_name(path)),
                 self.build_id(path, *build_id),

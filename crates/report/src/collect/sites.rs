@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use prec_format::{Mmap, misc};
-use prec_pipeline::is_anonymous;
+use prec_format::{FileId, Mmap, misc};
+use prec_pipeline::mapped::{is_anonymous, is_jitdump, is_memfd};
 use prec_symbols::names::JitNames;
-use prec_symbols::{BuildId, FileId, Finder};
+use prec_symbols::{BuildId, Finder};
 use rustc_hash::FxHashMap;
 
 use super::kernel::KernelSpace;
@@ -20,7 +20,7 @@ pub(super) type Tasks = prec_pipeline::Tasks<Rc<Mapped>>;
 /// What a mapping's record says about its file.
 pub(super) struct Mapped {
     pub(super) path: Vec<u8>,
-    pub(super) file: prec_format::FileId,
+    pub(super) file: FileId,
 }
 
 /// Where some code comes from, which also says what a [`Site`]'s offset means.
@@ -29,8 +29,7 @@ pub(super) enum Source {
     /// The offset is in the file.
     File {
         path: Vec<u8>,
-        build_id: Option<BuildId>,
-        file_id: Option<FileId>,
+        id: FileId,
         /// The offsets that were mapped.
         mapped: Range<u64>,
         /// It lay in the first 4 GiB, which tells the vdso of 32-bit processes from the other.
@@ -130,9 +129,7 @@ impl<'a> Locator<'a> {
         }
         let process = self.processes.entry(mmap.pid).or_default();
         process.known.clear();
-        let name = mmap.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
-        let name = name.strip_suffix(b" (deleted)").unwrap_or(name);
-        if name.starts_with(b"jit-") && name.ends_with(b".dump") {
+        if is_jitdump(mmap.path) {
             let dump = Some(PathBuf::from(OsStr::from_bytes(mmap.path)));
             if process.dump != dump {
                 (process.dump, process.jit) = (dump, None);
@@ -184,7 +181,7 @@ impl<'a> Locator<'a> {
         let Some(mapping) = tasks.space(pid).and_then(|space| space.find(address)) else {
             return self.nowhere("[unknown]");
         };
-        if is_anonymous(&mapping.backing.path) || mapping.backing.path.starts_with(b"/memfd:") {
+        if is_anonymous(&mapping.backing.path) || is_memfd(&mapping.backing.path) {
             let load = || {
                 JitNames::load(
                     self.finder,
@@ -206,28 +203,9 @@ impl<'a> Locator<'a> {
                 return self.sites.add(Source::UnnamedJit { has_file }, 0);
             }
         }
-        let (build_id, file_id) = match mapping.backing.file {
-            prec_format::FileId::BuildId(id) => (BuildId::new(id.as_bytes()), None),
-            prec_format::FileId::Inode {
-                major,
-                minor,
-                inode,
-                generation,
-            } => (
-                None,
-                Some(FileId {
-                    major,
-                    minor,
-                    inode,
-                    generation,
-                }),
-            ),
-            _ => (None, None),
-        };
         let source = Source::File {
             path: mapping.backing.path.to_vec(),
-            build_id,
-            file_id,
+            id: mapping.backing.file,
             mapped: mapping.offset..mapping.offset.saturating_add(mapping.end - mapping.start),
             is_low: mapping.start <= u32::MAX.into(),
         };

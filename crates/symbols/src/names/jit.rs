@@ -214,7 +214,7 @@ impl Finder {
         pid: u32,
         address: u64,
         dump: Option<&Path>,
-    ) -> Vec<(PathBuf, MappedFile)> {
+    ) -> Vec<(PathBuf, impl AsRef<[u8]> + use<>)> {
         // A process that still runs may have its files in a container.
         let alive = has_code_at(pid, address);
         let open = |recorded: &Path, inside: &Path| {

@@ -32,6 +32,7 @@ pub struct RecordedKernel {
 
 /// A kernel module as it was recorded.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct KernelModule {
     /// Its name, as in /proc/modules.
     pub name: String,
@@ -39,6 +40,17 @@ pub struct KernelModule {
     pub build_id: Option<BuildId>,
     /// Where it was loaded.
     pub range: Range<u64>,
+}
+
+impl KernelModule {
+    /// From its name, its build id and its addresses.
+    pub fn new(name: String, build_id: Option<BuildId>, range: Range<u64>) -> Self {
+        Self {
+            name,
+            build_id,
+            range,
+        }
+    }
 }
 
 /// Why kernel addresses have no names.

@@ -82,11 +82,8 @@ fn a_truncated_or_endless_file_is_not_stored() {
     let file = fs::File::options().write(true).open(&app).unwrap();
     let whole = Finder::new().find(&Wanted::new(&app)).unwrap();
     file.set_len(Cache::BUDGET + 1).unwrap();
-    let endless = Finder::new().find(&Wanted::new(&app)).unwrap();
-    assert!(matches!(
-        cache.store(&app, &endless),
-        Err(StoreError::TooLarge)
-    ));
+    let endless = Finder::new().find(&Wanted::new(&app));
+    assert!(endless.is_err_and(|it| it.to_string().contains("holes")));
     file.set_len(4096).unwrap();
     assert!(matches!(
         cache.store(&app, &whole),

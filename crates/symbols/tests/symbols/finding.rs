@@ -3,7 +3,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use prec_symbols::{Binary, Cache, FileId, Finder, Missing, Origin, Wanted};
+use prec_symbols::{Binary, Cache, Finder, Inode, Missing, Origin, Wanted};
 use prec_testkit::{NOBODY, Need, Run, Running, Scratch, require};
 
 use crate::{id_of, with_id};
@@ -33,10 +33,10 @@ fn find_live(process: u32, name: &str) -> (Result<Binary, Missing>, PathBuf) {
     };
     let ([start, end], [major, minor]) = (pair(fields[0]), pair(fields[3]).map(|n| n as u32));
     let mut wanted = Wanted::new(Path::new(fields[5].trim_start()));
-    wanted.file_id = Some(FileId {
+    wanted.inode = Some(Inode {
         major,
         minor,
-        inode: fields[4].parse().unwrap(),
+        number: fields[4].parse().unwrap(),
         generation: 0,
     });
     wanted.range = Some(start..end);
@@ -78,10 +78,10 @@ fn without_a_build_id_the_inode_decides() {
     let file = fs::metadata(&app).unwrap();
     let (major, minor) = (rustix::fs::major(file.dev()), rustix::fs::minor(file.dev()));
     let mut wanted = Wanted::new(&app);
-    wanted.file_id = Some(FileId {
+    wanted.inode = Some(Inode {
         major,
         minor,
-        inode: file.ino(),
+        number: file.ino(),
         generation: 0,
     });
     assert!(Finder::new().find(&wanted).is_ok());
