@@ -61,9 +61,14 @@ impl Bench {
 
     /// A command from words with spaces between them; the one after `sh -c` takes the rest.
     pub fn command(&self, line: &str) -> Command {
+        // perf writes to its stdout if that is a pipe.
+        let line = match line.contains(" -o ") {
+            true => line.into(),
+            false => line.replace("perf record", "perf record -o perf.data"),
+        };
         let (words, script) = line
             .split_once(" sh -c ")
-            .map_or((line, None), |(words, script)| (words, Some(script)));
+            .map_or((&*line, None), |(words, script)| (words, Some(script)));
         let mut words = words.split(' ').map(|word| match word {
             "prec" => env!("CARGO_BIN_EXE_prec").into(),
             "samply" => std::env::var("SAMPLY").unwrap_or_else(|_| word.into()),

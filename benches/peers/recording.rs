@@ -4,12 +4,15 @@ use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
+use prec_testkit::Run;
+
 use crate::measure::{Bench, anonymous_megabytes, compare, quartiles};
 
 const PYWORK: &str = "/usr/bin/python3 pywork.py";
 const PERF_DWARF: &str = "perf record -F 999 --call-graph dwarf";
 const BOTH: &str = "sh -c g++ -O2 -c heavy.cpp & /usr/bin/python3 pywork.py 40; wait";
 
+/// The file's size and its whole stacks. perf's dumps are judged by how far prec can unwind them.
 fn remark(bench: &Bench, recorder: &str) -> String {
     match recorder.split(' ').next() {
         Some("prec") => format!(
@@ -17,6 +20,14 @@ fn remark(bench: &Bench, recorder: &str) -> String {
             bench.megabytes("perf.data"),
             bench.whole("perf.data")
         ),
+        Some("perf") if recorder.contains("dwarf") => {
+            let size = bench.megabytes("perf.data");
+            bench
+                .command("prec unwind -q -o chains.data")
+                .run()
+                .success();
+            format!("({size:.1} MB, {})", bench.whole("chains.data"))
+        }
         Some("perf") => format!("({:.1} MB)", bench.megabytes("perf.data")),
         _ => String::new(),
     }
@@ -24,13 +35,12 @@ fn remark(bench: &Bench, recorder: &str) -> String {
 
 /// The recorder's own CPU time while attached to Python for five seconds.
 pub fn recorder_cpu(bench: &Bench) {
-    let mut python = bench.command(&format!("{PYWORK} 1000000")).spawn().unwrap();
+    let python = bench.command(&format!("{PYWORK} 1000000")).start();
     sleep(Duration::from_millis(300));
     compare("s CPU", 5, &["prec record", PERF_DWARF], |recorder| {
-        let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.id()));
+        let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.pid()));
         (cost.cpu, remark(bench, recorder))
     });
-    python.kill().and_then(|()| python.wait()).unwrap();
 }
 
 /// Python's own measure of its time, in many short paired runs.
@@ -163,7 +173,7 @@ pub fn off_cpu(bench: &Bench) {
 
 /// The share of whole stacks beyond the kernel's 64 KiB.
 pub fn deep(bench: &Bench) {
-    compare("% whole", 5, &["./deep 40", "./deep 200"], |program| {
+    let shares = compare("% whole", 5, &["./deep 40", "./deep 200"], |program| {
         bench.run(&format!("prec record -- {program}"));
         let whole = bench.whole("perf.data");
         (
@@ -171,4 +181,8 @@ pub fn deep(bench: &Bench) {
             String::new(),
         )
     });
+    assert!(
+        quartiles(&shares[1])[1] >= 95.0,
+        "deep 200 is under its target"
+    );
 }

@@ -30,6 +30,7 @@
 
 #![forbid(unsafe_code)]
 
+mod ahead;
 mod attr;
 mod bytes;
 mod codec;
@@ -48,6 +49,7 @@ mod sort;
 mod trim;
 mod write;
 
+pub use ahead::ReadAhead;
 pub use attr::{Attr, Event, software};
 pub use bytes::{ByteOrder, Words};
 pub use codec::Codec;

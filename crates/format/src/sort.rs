@@ -238,28 +238,42 @@ impl Sorter {
         loop {
             let mut bytes = self.spare_buffer().unwrap_or_default();
             let stop = read_batch(reader, &mut bytes);
-            if bytes.len() < bytes.capacity() / 4 {
-                bytes.shrink_to_fit();
-            }
             self.push_records(reader.codec(), bytes);
             match stop? {
-                Stop::Round => return Ok(Some(self.finish_round())),
+                Stop::Filled if !self.is_full() => {}
                 Stop::End if self.entries.is_empty() => return Ok(None),
-                Stop::End => return Ok(Some(self.flush_until(u64::MAX))),
-                Stop::Filled if self.is_full() => return Ok(Some(self.make_room())),
-                Stop::Filled => {}
+                stop => return Ok(Some(self.due_at(stop))),
             }
+        }
+    }
+
+    /// What is due once a batch that ended at `stop` has been pushed.
+    pub(crate) fn due_at(&mut self, stop: Stop) -> Due<'_> {
+        match stop {
+            Stop::Round => self.finish_round(),
+            Stop::End => self.flush_until(u64::MAX),
+            Stop::Filled => self.make_room(),
         }
     }
 }
 
-enum Stop {
+/// Why a batch ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
     Round,
     End,
     Filled,
 }
 
-fn read_batch(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
+pub(crate) fn read_batch(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
+    let stop = fill(reader, bytes);
+    if bytes.len() < bytes.capacity() / 4 {
+        bytes.shrink_to_fit();
+    }
+    stop
+}
+
+fn fill(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
     // Stopping a record short of the size keeps the buffer from doubling once more.
     while bytes.len() + usize::from(u16::MAX) < BATCH_SIZE {
         let start = bytes.len();

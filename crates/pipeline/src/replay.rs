@@ -1,6 +1,8 @@
 //! Running a file through the pipeline.
 
-use prec_format::{Codec, ReadError, Reader, Sorter};
+use std::num::NonZeroUsize;
+
+use prec_format::{Codec, Due, ReadAhead, ReadError, Reader};
 
 use crate::{Options, Pipeline, Summary};
 
@@ -9,20 +11,23 @@ const SORT_BYTES: usize = 128 << 20;
 
 /// The records of a file in time order, with chains in place of dumps.
 pub struct Replay {
-    reader: Reader,
-    sorter: Sorter,
+    input: ReadAhead,
+    reads_in_parallel: bool,
     pipeline: Pipeline,
+    records: Vec<u8>,
 }
 
 impl Replay {
     /// Starts at the reader's first record.
-    pub fn new(reader: Reader, options: Options) -> Self {
-        let pipeline = Pipeline::new(reader.codec(), reader.features(), options);
-        let sorter = Sorter::new(reader.byte_order(), SORT_BYTES);
+    pub fn new(reader: Reader, mut options: Options) -> Self {
+        // Reading dumps costs as much as unwinding them, so it gets one of the threads.
+        let others = NonZeroUsize::new(options.threads.get() - 1);
+        options.threads = others.unwrap_or(options.threads);
         Self {
-            reader,
-            sorter,
-            pipeline,
+            pipeline: Pipeline::new(reader.codec(), reader.features(), options),
+            input: ReadAhead::new(reader, SORT_BYTES),
+            reads_in_parallel: others.is_some(),
+            records: Vec::new(),
         }
     }
 
@@ -33,18 +38,20 @@ impl Replay {
 
     /// The input, for its features, warnings and progress.
     pub fn reader(&self) -> &Reader {
-        &self.reader
+        self.input.reader()
     }
 
     /// The next records, back to back and possibly none; `None` at the end.
     pub fn next_records(&mut self) -> Result<Option<&[u8]>, ReadError> {
-        let due = self.sorter.next_from(&mut self.reader)?;
-        Ok(due.map(|due| self.pipeline.process(due)))
+        self.records.clear();
+        let process = |due: Due<'_>| self.records.extend_from_slice(self.pipeline.process(due));
+        let goes_on = self.input.step(self.reads_in_parallel, process)?;
+        Ok(goes_on.then_some(&self.records))
     }
 
     /// How many records came too late to be put in order.
     pub fn late_records(&self) -> u64 {
-        self.sorter.late_records()
+        self.input.late_records()
     }
 
     /// The counts.

@@ -21,6 +21,7 @@ impl Window<'_> {
         let lines = self.bytes.iter().step_by(CACHE_LINE).take(LINES);
         std::hint::black_box(lines.fold(0, |all, byte| all | byte));
     }
+
     /// The little-endian number of `size` bytes, at most 8, at `address`.
     #[inline(always)]
     pub(crate) fn read(&self, address: u64, size: u8) -> Option<u64> {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use prec_format::{Codec, Features, Sorter, StackEnd, Writer, Written};
-use prec_pipeline::{Pipeline, Summary};
+use prec_pipeline::{Pipeline, StackWatcher, Summary};
 use prec_record::Batches;
 
 use super::header;
@@ -34,6 +34,7 @@ pub struct Flow {
     pub cpus: usize,
     pub batches: Batches,
     pub pipeline: Pipeline,
+    pub watcher: Option<StackWatcher>,
     pub writer: Writer,
     pub features: Features,
 }
@@ -57,9 +58,10 @@ impl Flow {
             sorter.push_records(&self.input, batch.bytes);
             // At the end it is u64::MAX, while the reader of blocked threads may have more to send.
             let complete = self.batches.complete_until();
-            let due = if complete != u64::MAX && complete >= flushed + STRIDE {
-                flushed = complete;
-                sorter.flush_until(complete)
+            let until = complete.saturating_sub(self.watcher.as_ref().map_or(0, StackWatcher::lag));
+            let due = if complete != u64::MAX && until >= flushed + STRIDE {
+                flushed = until;
+                sorter.flush_until(until)
             } else if sorter.is_full() {
                 sorter.make_room()
             } else {

@@ -64,8 +64,8 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
     let waits = opened.waits();
     recording.waits =
         waits.map(|it| WaitEvents::new(it.every_switch, it.some_switches, it.blocked));
-    let hint = recording
-        .watcher
+    let watcher = recording.watcher.clone();
+    let hint = watcher
         .clone()
         .map(|it| Arc::new(move |tid, time, address| it.hint(tid, time, address)) as DumpHint);
     let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
@@ -107,6 +107,7 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
         cpus: host.online.as_slice().len(),
         batches,
         pipeline,
+        watcher,
         writer,
         features,
     };

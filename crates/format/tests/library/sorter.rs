@@ -63,6 +63,47 @@ fn a_file_without_rounds_is_sorted_in_bounded_memory() {
     assert_eq!((times.len(), sorter.late_records()), (samples.len(), 0));
 }
 
+#[test]
+fn reading_ahead_gives_the_same_runs_and_the_same_error() {
+    let mut records = Vec::new();
+    for round in 0..40 {
+        let times = (0..round * round * 11).map(|index| (round * 50_000 + (index ^ 63) + 1, index));
+        records.extend(batch(&times.collect::<Vec<_>>()));
+        records.extend(record(RecordKind::FINISHED_ROUND, &[]));
+    }
+    let corrupt = [
+        &records[..],
+        &batch(&[(1 << 40, 0)]),
+        &record(RecordKind::SAMPLE, &[]),
+    ]
+    .concat();
+    for records in [records, corrupt] {
+        let file = PIPE.write(codec().events(), &Features::default(), &[]);
+        let open = || Reader::from_bytes([&file[..], &records].concat()).unwrap();
+        let (mut reader, mut sorter) = (open(), Sorter::new(ByteOrder::NATIVE, 64 << 20));
+        let mut expected: Vec<_> = std::iter::from_fn(|| {
+            sorter
+                .next_from(&mut reader)
+                .transpose()
+                .map(|it| it.ok().map(contents))
+        })
+        .collect();
+        expected.retain(|run| run != &Some(Vec::new()));
+        for in_parallel in [false, true] {
+            let (mut ahead, mut runs) = (ReadAhead::new(open(), 64 << 20), Vec::new());
+            loop {
+                match ahead.step(in_parallel, |due| runs.push(Some(contents(due)))) {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(_) => runs.push(None),
+                }
+            }
+            runs.retain(|run| run != &Some(Vec::new()));
+            assert!(runs == expected && runs.len() > 30);
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(cases(200))]
 

@@ -18,11 +18,14 @@ const INTERVAL: u64 = 2 * MILLISECOND;
 const REST: u64 = 25;
 /// The readings just before and after a sample must be this near to it.
 const REACH: u64 = 100 * MILLISECOND;
-const READINGS_EACH_SIDE: usize = 12;
+/// A sample is judged by this many, as evenly around it as they are to be had.
+const READINGS: usize = 24;
+/// With the usual delay of samples, this leaves time for a dozen readings after each.
+const LAG: u64 = 25 * MILLISECOND;
 /// A watch ends this long after the last sample that needed it.
 const PATIENCE: u64 = 300 * MILLISECOND;
 /// It takes this many within that time. A compiler's brief plunges could never be joined anyway.
-const LEAST_SAMPLES: usize = 4;
+const LEAST_SAMPLES: usize = 3;
 /// Readings are kept until the pipeline, which runs behind, has seen their samples.
 const HISTORY: u64 = 1000 * MILLISECOND;
 const MOST_HISTORY_BYTES: usize = 16 << 20;
@@ -121,7 +124,7 @@ impl Watch {
             if telling.last().is_none_or(ran_since) {
                 telling.push(reading.clone());
             }
-            if telling.len() == READINGS_EACH_SIDE {
+            if telling.len() == READINGS - 1 {
                 break;
             }
         }
@@ -199,6 +202,11 @@ impl StackWatcher {
         }
     }
 
+    /// How many nanoseconds longer than usual samples should now be held back.
+    pub fn lag(&self) -> u64 {
+        if self.is_reading() { LAG } else { 0 }
+    }
+
     pub(super) fn want(&self, tid: i32, time: u64, address: u64) {
         let mut state = self.state();
         state.shallow.remove(&tid);
@@ -271,12 +279,14 @@ impl StackWatcher {
             .range(..all.partition_point(|it| it.ended <= time))
             .rev();
         let after = all.range(all.partition_point(|it| it.begun < time)..);
-        let (mut readings, after) = (
+        let (mut readings, mut after) = (
             watch.telling(before, address),
             watch.telling(after, address),
         );
         let is_near =
             time - readings.first()?.begun <= REACH && after.first()?.ended - time <= REACH;
+        readings.truncate(READINGS - after.len().min(READINGS / 2));
+        after.truncate(READINGS - readings.len());
         let first_after = readings.len();
         readings.reverse();
         readings.extend(after);

@@ -2,6 +2,7 @@
 
 mod header;
 mod program;
+mod quick;
 
 use std::ops::Range;
 

@@ -1,6 +1,6 @@
 //! Runs an entry's instructions up to an address.
 //!
-//! gimli decodes them. Its own table is not used because it is slow to set up, and cannot say
+//! gimli decodes all but the commonest. Its own table is not used because it is slow to set up, and cannot say
 //! whether a slot below the stack pointer was popped or lies in the red zone.
 
 use gimli::{
@@ -9,6 +9,7 @@ use gimli::{
 };
 
 use super::Slice;
+use super::quick::Decoder;
 use crate::arch::{Arch, Reg};
 use crate::module::ElfAddress;
 use crate::row::{Cfa, Row, Rule};
@@ -60,26 +61,22 @@ pub(super) fn run<'a, const COLUMNS: usize, S: UnwindSection<Slice<'a>>>(
     address: ElfAddress,
 ) -> Option<Row> {
     let cie = fde.cie();
-    let mut program = Program::<COLUMNS>::new(arch, cie.data_alignment_factor());
-    let mut instructions = cie.instructions(section, bases);
-    while let Some(instruction) = instructions.next().ok()? {
-        program.execute(instruction)?;
-    }
-    program.initial = program.state.columns;
-
-    let mut location = fde.initial_address();
-    let mut instructions = fde.instructions(section, bases);
-    while location <= address.0
-        && let Some(instruction) = instructions.next().ok()?
-    {
-        match instruction {
-            Instruction::SetLoc { address } => location = address,
-            Instruction::AdvanceLoc { delta } => {
-                let distance = cie.code_alignment_factor().checked_mul(delta.into())?;
-                location = location.checked_add(distance)?;
-            }
-            _ => program.execute(instruction)?,
+    let start = || {
+        let mut program = Program::<COLUMNS>::new(arch, cie.data_alignment_factor());
+        let mut instructions = cie.instructions(section, bases);
+        while let Some(instruction) = instructions.next().ok()? {
+            program.execute(instruction)?;
         }
+        program.initial = program.state.columns;
+        Some(program)
+    };
+    let mut program = start()?;
+    let quickly = Decoder::new(section, fde)
+        .and_then(|mut it| program.advance(fde, address, || it.next().ok()));
+    if quickly.is_none() {
+        program = start()?;
+        let mut instructions = fde.instructions(section, bases);
+        program.advance(fde, address, || instructions.next().ok())?;
     }
 
     let expression = |offset: u32, length: u16| {
@@ -117,6 +114,29 @@ impl<const COLUMNS: usize> Program<COLUMNS> {
             initial: columns,
             remembered: Vec::new(),
         }
+    }
+
+    /// Runs the entry up to `address`. `next` gives `None` if it cannot decode an instruction.
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        fde: &FrameDescriptionEntry<Slice<'_>>,
+        address: ElfAddress,
+        mut next: impl FnMut() -> Option<Option<Instruction<usize>>>,
+    ) -> Option<()> {
+        let (mut location, factor) = (fde.initial_address(), fde.cie().code_alignment_factor());
+        while location <= address.0
+            && let Some(instruction) = next()?
+        {
+            match instruction {
+                Instruction::SetLoc { address } => location = address,
+                Instruction::AdvanceLoc { delta } => {
+                    location = location.checked_add(factor.checked_mul(delta.into())?)?;
+                }
+                _ => self.execute(instruction)?,
+            }
+        }
+        Some(())
     }
 
     /// `None` for vector and system registers, which no walk needs.
