@@ -8,7 +8,7 @@ use crate::sort::{Stop, read_batch};
 use crate::{Codec, Due, ReadError, Reader, Sorter};
 
 /// Enough to make up for starting a thread, and little enough to stay in the CPU's last cache.
-const STEP_BYTES: usize = 4 << 20;
+const STEP_BYTES: usize = 8 << 20;
 /// What a batch counts for at least, since a round can be empty.
 const LEAST_BYTES: usize = 1024;
 

@@ -7,8 +7,6 @@ use std::os::unix::fs::FileExt;
 use crate::layout::Section;
 
 const MAX_READ: usize = 256 << 10;
-/// After a leap, read about the head of one sample: the next leap probably follows it.
-const MIN_READ: usize = 1024;
 
 pub(super) enum Source {
     File(File),
@@ -140,11 +138,11 @@ impl Input {
         self.offset += count as u64;
     }
 
-    /// Moves on by more than is buffered.
-    pub(super) fn leap(&mut self, count: usize) {
+    /// Moves on by more than is buffered, to where about `expected` bytes precede the next leap.
+    pub(super) fn leap(&mut self, count: usize, expected: usize) {
         (self.start, self.filled) = (0, 0);
         self.offset += count as u64;
-        self.read_size = MIN_READ;
+        self.read_size = expected.min(MAX_READ);
     }
 
     /// Moves `len` bytes to `out`, which grows only as they arrive. False if the input ends first.

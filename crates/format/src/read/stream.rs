@@ -5,8 +5,10 @@ use super::input::Input;
 use crate::raw::Header;
 use crate::{Codec, Malformed, RawRecord, ReadError, limits};
 
-/// Leaping costs two system calls, which is about what copying this much does.
+/// Leaping costs a system call or two, which is about what copying this much does.
 const WORTH_A_LEAP: usize = 4096;
+/// A dump is mostly about as long as the last. One that is this much longer takes another read.
+const SLACK: usize = 2048;
 
 pub(super) enum Step {
     /// A record was appended. It, or the compressed record around it, is at this offset.
@@ -23,6 +25,8 @@ pub(super) struct Stream {
     compressed_at: u64,
     /// The part of a sample that was buffered before a leap.
     head: Vec<u8>,
+    /// How much of the last dump was used.
+    last_used: usize,
 }
 
 /// Appends a whole record, without the unused part of its stack dump if `trim`.
@@ -56,6 +60,7 @@ impl Stream {
             inflater: None,
             compressed_at: 0,
             head: Vec::new(),
+            last_used: 0,
         }
     }
 
@@ -141,12 +146,13 @@ impl Stream {
         if leap <= self.head.len() || input.remaining() < size as u64 {
             return Ok(None);
         }
-        input.leap(leap);
+        input.leap(leap, self.last_used + SLACK);
         let tail = input.peek(size - leap)?.get(..size - leap);
         let Some(&word) = tail.and_then(<[u8]>::first_chunk) else {
             return Ok(Some(false));
         };
         let used = layout.used(word).map_err(|cause| cause.at(offset))?;
+        self.last_used = used;
         let mut whole = Ok(true);
         layout.append_trimmed(used, out, |range, out| {
             if range.start > leap {
