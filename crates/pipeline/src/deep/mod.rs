@@ -157,6 +157,10 @@ fn fill_hole(context: Context<'_>, sample: &Sample<'_>) {
     if let (Some(live), Some(position)) = (context.live, context.machine.position(sample.regs_user))
     {
         let end = position.sp.saturating_add(sample.stack_user.len() as u64);
-        live.read_stack(sample.tid, end, &mut vec![0; prec_format::MAX_RECORD_SIZE]);
+        let mut buffer = vec![0; prec_format::MAX_RECORD_SIZE];
+        // A program that has one such frame tends to have more below it.
+        for start in [end, position.sp.saturating_sub(buffer.len() as u64)] {
+            live.read_stack(sample.tid, start, &mut buffer);
+        }
     }
 }

@@ -16,6 +16,8 @@ const MILLISECOND: u64 = 1_000_000;
 const INTERVAL: u64 = 2 * MILLISECOND;
 /// The thread sleeps this many times as long as it read, which bounds its share of a CPU.
 const REST: u64 = 25;
+/// Rest can be put off for this long, since a stack's first readings are its widest.
+const CREDIT: u64 = 1000 * MILLISECOND;
 /// The readings just before and after a sample must be this near to it.
 const REACH: u64 = 100 * MILLISECOND;
 /// A sample is judged by this many, as evenly around it as they are to be had.
@@ -30,8 +32,9 @@ const LEAST_SAMPLES: usize = 3;
 const HISTORY: u64 = 1000 * MILLISECOND;
 const MOST_HISTORY_BYTES: usize = 16 << 20;
 const MOST_WATCHES: usize = 64;
-/// Reading stops by itself at the end of most stacks, so a first guess can be generous.
-const GUESS: u64 = 256 << 10;
+/// Reading stops by itself at the end of most stacks, so a first guess can be generous. rustc
+/// has a frame of half a megabyte.
+const GUESS: u64 = 1 << 20;
 /// How often the joiner may look for the parts of one stack that its walk needs.
 const SURVEY_INTERVAL: u64 = 30 * MILLISECOND;
 
@@ -352,7 +355,7 @@ impl StackWatcher {
 
 fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
     let mut buffer = Vec::new();
-    let mut costs = [0; 3];
+    let (mut costs, mut rested_at) = ([0; 3], 0);
     while let Some(watcher) = shared.upgrade().map(StackWatcher) {
         let begun = watcher.0.live.now();
         let has_watches = watcher.read_all(&mut buffer);
@@ -362,7 +365,8 @@ fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
         if is_reading {
             // The least of a few, since one that was preempted says nothing about the cost.
             costs = [costs[1], costs[2], ended - begun];
-            let pause = INTERVAL.max(REST * costs.into_iter().min().unwrap_or(0));
+            rested_at = begun.max(rested_at) + REST * costs.into_iter().min().unwrap_or(0);
+            let pause = INTERVAL.max(rested_at.saturating_sub(ended + CREDIT));
             // An uneven pace cannot fall into step with the program's own.
             let jitter = ended.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
             std::thread::sleep(Duration::from_nanos(pause / 2 + jitter % pause));
