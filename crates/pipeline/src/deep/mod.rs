@@ -4,6 +4,7 @@
 //! samples need it. Frames that match at the seam prove nothing, since two callers with frames of
 //! one size look alike. The evidence is that readings from before and after the sample agree.
 
+mod reading;
 mod watcher;
 
 use prec_format::{Sample, StackEnd};

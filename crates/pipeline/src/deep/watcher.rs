@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use prec_unwind::Window;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::reading::Reading;
 use crate::Live;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -43,36 +43,6 @@ pub(super) fn page_of_frame(address: u64) -> u64 {
     address.saturating_sub(256) & !4095
 }
 
-/// A thread's outer stack at one moment.
-#[derive(Clone)]
-pub(super) struct Reading {
-    begun: u64,
-    ended: u64,
-    parts: Arc<[(u64, Vec<u8>)]>,
-}
-
-impl Reading {
-    pub fn windows(&self) -> impl Iterator<Item = Window<'_>> {
-        self.parts.iter().map(|(start, bytes)| Window {
-            start: *start,
-            bytes,
-        })
-    }
-
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.parts, &other.parts)
-    }
-
-    fn holds(&self, address: u64) -> bool {
-        self.windows()
-            .any(|it| address.wrapping_sub(it.start) < it.bytes.len() as u64)
-    }
-
-    fn size(&self) -> usize {
-        self.windows().map(|it| it.bytes.len()).sum()
-    }
-}
-
 #[derive(Default)]
 struct Watch {
     ranges: Vec<Range<u64>>,
@@ -83,7 +53,7 @@ struct Watch {
     /// The highest seam at which the outer frames were seen to flicker, and until when that counts.
     flicker: (u64, u64),
     readings: VecDeque<Reading>,
-    /// The bytes of the readings, of which equal neighbours share theirs.
+    /// The bytes of the readings, of which neighbours share the equal ones.
     held: usize,
 }
 
@@ -103,11 +73,8 @@ impl Watch {
         }
     }
 
-    fn push(&mut self, mut reading: Reading) {
-        match self.readings.back() {
-            Some(last) if last.parts == reading.parts => reading.parts = last.parts.clone(),
-            _ => self.held += reading.size(),
-        }
+    fn push(&mut self, reading: Reading) {
+        self.held += reading.size_beside(self.readings.back());
         self.readings.push_back(reading);
     }
 
@@ -141,13 +108,7 @@ impl Watch {
         while let Some(oldest) = self.readings.front()
             && (oldest.ended < before || self.held > most_bytes)
         {
-            if !self
-                .readings
-                .get(1)
-                .is_some_and(|next| next.is_same_as(oldest))
-            {
-                self.held -= oldest.size();
-            }
+            self.held -= oldest.size_beside(self.readings.get(1));
             self.readings.pop_front();
         }
     }
@@ -319,23 +280,11 @@ impl StackWatcher {
             }
             let active = state.watches.iter().filter(|(_, watch)| now < watch.until);
             active
-                .map(|(&tid, watch)| (tid, watch.ranges.clone()))
+                .map(|(&tid, watch)| (tid, watch.ranges.clone(), watch.readings.back().cloned()))
                 .collect()
         };
-        for (tid, ranges) in active {
-            let begun = live.now();
-            let parts = ranges.into_iter().map(|range| {
-                let len = (range.end - range.start) as usize;
-                buffer.resize(len.max(buffer.len()), 0);
-                let read = live.read_stack(tid, range.start, &mut buffer[..len]);
-                (range.start, buffer[..read].to_vec())
-            });
-            let parts = parts.collect();
-            let reading = Reading {
-                begun,
-                ended: live.now(),
-                parts,
-            };
+        for (tid, ranges, last) in active {
+            let reading = Reading::take(live, tid, &ranges, &last.unwrap_or_default(), buffer);
             if let Some(watch) = self.state().watches.get_mut(&tid) {
                 watch.push(reading);
             }

@@ -1,0 +1,147 @@
+//! A thread's outer stack at one moment.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use prec_unwind::Window;
+
+use crate::Live;
+
+/// Readings share the pieces that have not changed, which in a huge frame is nearly all of them.
+const PIECE: u64 = 32 << 10;
+
+/// An address and the bytes there.
+type Piece = (u64, Arc<[u8]>);
+
+#[derive(Clone, Default)]
+pub(super) struct Reading {
+    pub begun: u64,
+    pub ended: u64,
+    pieces: Arc<[Piece]>,
+}
+
+impl Reading {
+    /// Reads `ranges` of thread `tid`, each as far as it can be.
+    pub fn take(
+        live: &dyn Live,
+        tid: i32,
+        ranges: &[Range<u64>],
+        last: &Self,
+        buffer: &mut Vec<u8>,
+    ) -> Self {
+        let (begun, mut pieces) = (live.now(), Vec::new());
+        for range in ranges {
+            let len = (range.end - range.start) as usize;
+            buffer.resize(len.max(buffer.len()), 0);
+            let read = live.read_stack(tid, range.start, &mut buffer[..len]);
+            let (mut start, mut rest) = (range.start, &buffer[..read]);
+            while !rest.is_empty() {
+                let (bytes, after) =
+                    rest.split_at(rest.len().min((PIECE - start % PIECE) as usize));
+                let known = last
+                    .pieces
+                    .iter()
+                    .find(|it| it.0 == start && *it.1 == *bytes);
+                pieces.push(known.cloned().unwrap_or_else(|| (start, bytes.into())));
+                (start, rest) = (start.wrapping_add(bytes.len() as u64), after);
+            }
+        }
+        let is_unchanged =
+            pieces.len() == last.pieces.len() && pieces.iter().all(|it| last.shares(it));
+        let pieces = if is_unchanged {
+            last.pieces.clone()
+        } else {
+            pieces.into()
+        };
+        Self {
+            begun,
+            ended: live.now(),
+            pieces,
+        }
+    }
+
+    pub fn windows(&self) -> impl Iterator<Item = Window<'_>> {
+        self.pieces.iter().map(|(start, bytes)| Window {
+            start: *start,
+            bytes,
+        })
+    }
+
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.pieces, &other.pieces)
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        self.windows()
+            .any(|it| address.wrapping_sub(it.start) < it.bytes.len() as u64)
+    }
+
+    /// The bytes that it does not share with its `neighbour`.
+    pub fn size_beside(&self, neighbour: Option<&Self>) -> usize {
+        let own = self
+            .pieces
+            .iter()
+            .filter(|piece| neighbour.is_none_or(|it| !it.shares(piece)));
+        own.map(|(_, bytes)| bytes.len()).sum()
+    }
+
+    fn shares(&self, piece: &Piece) -> bool {
+        self.pieces.iter().any(|it| Arc::ptr_eq(&it.1, &piece.1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    struct Memory(Mutex<Vec<u8>>);
+
+    impl Live for Memory {
+        fn now(&self) -> u64 {
+            0
+        }
+
+        fn read(&self, _: i32, _: u64, _: &mut [u8]) -> usize {
+            0
+        }
+
+        fn read_stack(&self, _: i32, address: u64, buffer: &mut [u8]) -> usize {
+            std::io::Read::read(&mut &self.0.lock().unwrap()[address as usize..], buffer).unwrap()
+        }
+
+        fn describe(&self, _: i32, _: u64, _: &mut Vec<u8>) {}
+    }
+
+    #[test]
+    fn a_change_in_a_huge_frame_costs_one_piece() {
+        let memory = Memory(Mutex::new((0..600_000).map(|it| it as u8).collect()));
+        let range = 4096..1 << 20;
+        let take = |last| {
+            Reading::take(
+                &memory,
+                1,
+                std::slice::from_ref(&range),
+                last,
+                &mut Vec::new(),
+            )
+        };
+        let none = Reading::default();
+        let first = take(&none);
+        assert!(take(&first).is_same_as(&first));
+        memory.0.lock().unwrap()[100_000] = 0xff;
+        let second = take(&first);
+        assert!(!second.is_same_as(&first));
+        assert_eq!(
+            (first.size_beside(None), second.size_beside(Some(&first))),
+            (600_000 - 4096, PIECE as usize)
+        );
+        let bytes: Vec<u8> = second.windows().flat_map(|it| it.bytes).copied().collect();
+        assert!(
+            bytes == memory.0.lock().unwrap()[4096..]
+                && second.holds(599_999)
+                && !second.holds(600_000)
+        );
+    }
+}
