@@ -19,6 +19,8 @@ use crate::{MissingBinary, Summary};
 
 /// A compiler is gone between two runs, and its rules are worth keeping for the next.
 const MOST_IDLE: usize = 256;
+/// A build machine can run new programs and delete them for days on end.
+const MOST_MISSING: usize = 4096;
 /// The copies that fail are many only if they fail alike.
 const MOST_COPY_FAILURES: usize = 32;
 
@@ -232,10 +234,11 @@ impl Binaries {
                 .err()
                 .map_or(other, String::as_str)
                 .to_owned();
-            *self
-                .missing
-                .entry((object.path().into(), reason))
-                .or_default() += cut;
+            let mut key = (object.path().into(), reason);
+            if self.missing.len() >= MOST_MISSING && !self.missing.contains_key(&key) {
+                key = ("...".into(), "too many others to list".into());
+            }
+            *self.missing.entry(key).or_default() += cut;
         }
         if !self.is_live || !object.is_sampled.load(Relaxed) {
             return;

@@ -216,8 +216,12 @@ fn describe(
         .context("cannot list the processes in /proc")?;
     if let hidden @ 1.. = describer.not_permitted() {
         let noun = if hidden == 1 { "process" } else { "processes" };
+        let cause = match rustix::process::geteuid().is_root() {
+            true => "even root needs CAP_SYS_PTRACE, and the leave of any security module",
+            false => "that takes root or CAP_SYS_PTRACE",
+        };
         warn(format_args!(
-            "the mappings of {hidden} running {noun} may not be read, so stacks will be cut; that takes root or CAP_SYS_PTRACE"
+            "the mappings of {hidden} running {noun} may not be read, so stacks there will be cut; {cause}"
         ));
     }
     Ok(records)

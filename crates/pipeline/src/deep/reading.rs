@@ -67,6 +67,12 @@ impl Reading {
         })
     }
 
+    /// The address after its last byte.
+    pub fn end(&self) -> Option<u64> {
+        let (start, bytes) = self.pieces.last()?;
+        start.checked_add(bytes.len() as u64)
+    }
+
     pub fn is_same_as(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.pieces, &other.pieces)
     }

@@ -14,7 +14,8 @@ use crate::Live;
 const MILLISECOND: u64 = 1_000_000;
 /// The mean time between readings, unless they are so costly that `REST` asks for more.
 const INTERVAL: u64 = 2 * MILLISECOND;
-/// The thread sleeps this many times as long as it read, which bounds its share of a CPU.
+/// The thread sleeps this many times as long as it took to read a stack, which bounds its CPU
+/// time to a small share of that of the threads it watches.
 const REST: u64 = 25;
 /// Rest can be put off for this long, since a stack's first readings are its widest.
 const CREDIT: u64 = 1000 * MILLISECOND;
@@ -35,6 +36,9 @@ const MOST_WATCHES: usize = 64;
 /// Reading stops by itself at the end of most stacks, so a first guess can be generous. rustc
 /// has a frame of half a megabyte.
 const GUESS: u64 = 1 << 20;
+/// Of a guess that turns out wider than twice this, only this much at each end is read again. A
+/// range grows down by no more at a time, since what lies further may be one huge frame.
+const STRETCH: u64 = 96 << 10;
 /// How often the joiner may look for the parts of one stack that its walk needs.
 const SURVEY_INTERVAL: u64 = 30 * MILLISECOND;
 
@@ -46,6 +50,8 @@ pub(super) fn page_of_frame(address: u64) -> u64 {
 #[derive(Default)]
 struct Watch {
     ranges: Vec<Range<u64>>,
+    /// The ranges are what a walk needed, and no longer a guess.
+    is_focused: bool,
     until: u64,
     next_survey: u64,
     /// The times of the thread's samples, which show that it ran.
@@ -67,13 +73,20 @@ impl Watch {
             && let Some(above) = self
                 .ranges
                 .iter_mut()
-                .find(|it| it.start.wrapping_sub(start) < GUESS)
+                .find(|it| it.start.wrapping_sub(start) < STRETCH)
         {
             above.start = start;
         }
     }
 
     fn push(&mut self, reading: Reading) {
+        if let ([guess], Some(end)) = (&self.ranges[..], reading.end())
+            && guess.end - guess.start >= GUESS
+            && end.saturating_sub(guess.start) > 2 * STRETCH
+            && !self.is_focused
+        {
+            self.ranges = vec![guess.start..guess.start + STRETCH, end - STRETCH..end];
+        }
         self.held += reading.size_beside(self.readings.back());
         self.readings.push_back(reading);
     }
@@ -168,7 +181,7 @@ impl StackWatcher {
 
     /// How many nanoseconds longer than usual samples should now be held back.
     pub fn lag(&self) -> u64 {
-        if self.is_reading() { LAG } else { 0 }
+        if self.active() > 0 { LAG } else { 0 }
     }
 
     pub(super) fn want(&self, tid: i32, time: u64, address: u64) {
@@ -193,13 +206,17 @@ impl StackWatcher {
     /// From now on, only these ranges are read.
     pub(super) fn focus(&self, tid: i32, ranges: Vec<Range<u64>>) {
         if let Some(watch) = self.state().watches.get_mut(&tid) {
-            watch.ranges = ranges;
+            (watch.ranges, watch.is_focused) = (ranges, true);
         }
     }
 
     /// A full dump of this thread held its whole stack.
     pub(crate) fn dismiss(&self, tid: i32) {
         self.state().shallow.insert(tid);
+    }
+
+    pub(crate) fn exited(&self, tid: i32) {
+        self.state().watches.remove(&tid);
     }
 
     /// The thread has exited or become another program.
@@ -216,7 +233,7 @@ impl StackWatcher {
             let stays_deep = lately.nth(LEAST_SAMPLES - 1).is_some();
             let was_idle = watch.until <= now;
             if was_idle {
-                watch.ranges.clear();
+                (watch.ranges, watch.is_focused) = (Vec::new(), false);
             }
             if stays_deep {
                 watch.until = now + PATIENCE;
@@ -292,9 +309,14 @@ impl StackWatcher {
         true
     }
 
-    fn is_reading(&self) -> bool {
+    /// How many stacks are being read.
+    fn active(&self) -> u64 {
         let now = self.0.live.now();
-        self.state().watches.values().any(|watch| now < watch.until)
+        self.state()
+            .watches
+            .values()
+            .filter(|watch| now < watch.until)
+            .count() as u64
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -309,11 +331,11 @@ fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
         let begun = watcher.0.live.now();
         let has_watches = watcher.read_all(&mut buffer);
         let ended = watcher.0.live.now();
-        let is_reading = watcher.is_reading();
+        let active = watcher.active();
         drop(watcher);
-        if is_reading {
+        if active > 0 {
             // The least of a few, since one that was preempted says nothing about the cost.
-            costs = [costs[1], costs[2], ended - begun];
+            costs = [costs[1], costs[2], (ended - begun) / active];
             rested_at = begun.max(rested_at) + REST * costs.into_iter().min().unwrap_or(0);
             let pause = INTERVAL.max(rested_at.saturating_sub(ended + CREDIT));
             // An uneven pace cannot fall into step with the program's own.

@@ -136,6 +136,9 @@ impl Output {
             }
             Ok(Record::Exit(task)) => {
                 self.forget_thread(task.tid);
+                if let Some(joiner) = &self.joiner {
+                    joiner.watcher.exited(task.tid);
+                }
                 self.waits(|it, out| it.exit(task.tid, time, out));
             }
             Ok(Record::Comm(comm)) if comm.is_exec() => {
