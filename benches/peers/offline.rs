@@ -18,7 +18,7 @@ pub fn unwind(bench: &Bench) {
     } else {
         println!("samply is left out: `cargo install samply`, or set SAMPLY");
     }
-    compare("s", 5, &names, |line| {
+    compare("s", 9, &names, |line| {
         let cost = bench.run_with(line, Stdio::null());
         let whole = if line.starts_with("prec") {
             format!(", {}", bench.whole("perf.data"))

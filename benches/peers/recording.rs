@@ -76,7 +76,7 @@ pub fn file_size(bench: &Bench) {
     let perf = format!("{PERF_DWARF} -a --switch-events");
     compare(
         "MB",
-        1,
+        3,
         &["prec record -a", &perf, "prec record -a -z"],
         |recorder| {
             bench.run(&format!("{recorder} -- {BOTH}"));

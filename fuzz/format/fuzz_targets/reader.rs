@@ -1,4 +1,5 @@
 //! Any file is read, sorted and rewritten without a panic, and all that is delivered decodes.
+//! Seed it with small recordings.
 
 #![no_main]
 

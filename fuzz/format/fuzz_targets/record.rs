@@ -1,4 +1,5 @@
 //! Under any attr, encoding a decoded record is stable, and trimming a sample does not change it.
+//! Run it with `-- -max_len=1024 -len_control=0`.
 
 #![no_main]
 

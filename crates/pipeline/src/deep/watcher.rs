@@ -333,9 +333,9 @@ fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
         let ended = watcher.0.live.now();
         let active = watcher.active();
         drop(watcher);
-        if active > 0 {
+        if let Some(cost) = (ended - begun).checked_div(active) {
             // The least of a few, since one that was preempted says nothing about the cost.
-            costs = [costs[1], costs[2], (ended - begun) / active];
+            costs = [costs[1], costs[2], cost];
             rested_at = begun.max(rested_at) + REST * costs.into_iter().min().unwrap_or(0);
             let pause = INTERVAL.max(rested_at.saturating_sub(ended + CREDIT));
             // An uneven pace cannot fall into step with the program's own.
