@@ -45,19 +45,27 @@ pub fn recorder_cpu(bench: &Bench) {
 
 /// Python's own measure of its time, in many short paired runs.
 pub fn slowdown(bench: &Bench) {
-    let names = ["env", "perf record -N -B -F 999 -g --", "prec record --"];
-    let times = compare("s", 41, &names, |recorder| {
+    // The machine's speed drifts, so pairs must be close. BPF events would hold perf up a second.
+    let names = [
+        "env",
+        "perf record -N -B --no-bpf-event -F 999 -g --",
+        "prec record --",
+    ];
+    let times = compare("s", 601, &names, |recorder| {
         (
-            bench.run(&format!("{recorder} {PYWORK} 4")).printed(),
+            bench.run(&format!("{recorder} {PYWORK} 2")).printed(),
             remark(bench, recorder),
         )
     });
-    let points: Vec<f64> = (0..times[0].len())
-        .map(|it| (times[2][it] - times[1][it]) / times[0][it] * 100.0)
-        .collect();
-    let [low, median, high] = quartiles(&points);
-    let doubt = 1.57 * (high - low) / (points.len() as f64).sqrt();
-    println!("prec beyond perf, paired: {median:+.2} points, give or take {doubt:.2} at 95%");
+    for (label, more, less) in [("perf", 1, 0), ("prec", 2, 0), ("prec beyond perf", 2, 1)] {
+        let pairs = times[more].iter().zip(&times[less]);
+        let points: Vec<f64> = pairs
+            .map(|(more, less)| (more / less - 1.0) * 100.0)
+            .collect();
+        let [low, median, high] = quartiles(&points);
+        let doubt = 1.57 * (high - low) / (points.len() as f64).sqrt();
+        println!("{label}, paired: {median:+.2} points, give or take {doubt:.2} at 95%");
+    }
 }
 
 pub fn start_up(bench: &Bench) {

@@ -94,7 +94,7 @@ pub struct Args {
     #[arg(short = 'g', help_heading = "Stacks")]
     stacks: bool,
 
-    /// dwarf[,BYTES] copies the stack and unwinds it; fp leaves the kernel to follow frame pointers; none
+    /// dwarf, or dwarf,BYTES, copies the stack and unwinds it; fp leaves the kernel to follow frame pointers; none
     #[arg(long, help_heading = "Stacks", value_name = "MODE", default_value = "dwarf", value_parser = call_graph)]
     pub call_graph: CallGraph,
 

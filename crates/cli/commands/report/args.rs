@@ -67,7 +67,7 @@ pub struct Args {
     /// What the root of each stack names
     #[arg(long, value_enum, default_value = "comm", help_heading = LAYOUT)]
     group_by: GroupName,
-    /// Gather stacks with inferred frames under the root [inferred]
+    /// Gather stacks with inferred frames under the root `[inferred]`
     #[arg(long, help_heading = LAYOUT)]
     mark_inferred: bool,
     /// Weigh each sample by its period, as perf's percentages do
