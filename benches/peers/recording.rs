@@ -37,7 +37,7 @@ fn remark(bench: &Bench, recorder: &str) -> String {
 pub fn recorder_cpu(bench: &Bench) {
     let python = bench.command(&format!("{PYWORK} 1000000")).start();
     sleep(Duration::from_millis(300));
-    compare("s CPU", 5, &["prec record", PERF_DWARF], |recorder| {
+    compare("s CPU", 9, &["prec record", PERF_DWARF], |recorder| {
         let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.pid()));
         (cost.cpu, remark(bench, recorder))
     });
@@ -95,7 +95,7 @@ pub fn file_size(bench: &Bench) {
 
 /// The whole machine with two CPUs kept busy, at rising rates.
 pub fn loss_free_rate(bench: &Bench) {
-    for rate in [5000, 10_000, 20_000, 30_000] {
+    for rate in [10_000, 10_000, 10_000, 15_000, 20_000, 30_000] {
         let cost = bench.run(&format!("prec record -a -F {rate} -- {BOTH}"));
         println!(
             "prec {rate:6} Hz: {}, {}",

@@ -17,6 +17,7 @@ use super::flow::Shared;
 use crate::words::{count, percent, size, warn};
 
 const TICK: Duration = Duration::from_millis(250);
+const SLOW_TICK: Duration = Duration::from_secs(1);
 /// `timeout` and impatient fingers signal twice, which is no reason to abandon a file.
 const REPEAT_GRACE: Duration = Duration::from_secs(2);
 
@@ -75,11 +76,17 @@ impl Control {
     ) -> Reason {
         let elapsed = || Duration::from_nanos(prec_record::now() - recorder.started_at());
         let reason = loop {
-            let left = duration.map_or(TICK, |it| it.saturating_sub(elapsed()));
+            // Each look at /proc and /sys costs as much as dozens of samples.
+            let tick = if self.shows_status {
+                TICK
+            } else {
+                (elapsed() / 2).clamp(TICK, SLOW_TICK)
+            };
+            let left = duration.map_or(tick, |it| it.saturating_sub(elapsed()));
             if left.is_zero() {
                 break Reason::Duration;
             }
-            if let Some(reason) = self.poll(child, left.min(TICK)) {
+            if let Some(reason) = self.poll(child, left.min(tick)) {
                 break reason;
             }
             if !recorder.has_targets() {

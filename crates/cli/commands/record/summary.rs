@@ -140,6 +140,11 @@ fn loss_lines(losses: Losses, summary: &Summary) -> Vec<String> {
             "in full rings; lower -F, or raise -m".into(),
         ),
         (
+            losses.samples_withheld,
+            "sample",
+            "in the kernel, although the rings had room".into(),
+        ),
+        (
             losses.samples_dropped,
             "sample",
             "while unwinding or writing was behind; lower -F".into(),

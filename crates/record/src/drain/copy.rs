@@ -28,6 +28,8 @@ pub(super) struct Lane {
     pub kind: Kind,
     pub cpu: u32,
     pub last_time: u64,
+    /// Whether its last records left no room for more.
+    pub was_full: bool,
     /// Losses that the kernel has told of in records.
     reported: u64,
     /// Losses that were counted, some of them before the kernel told.
@@ -42,6 +44,7 @@ impl Lane {
             kind,
             cpu,
             last_time: 0,
+            was_full: false,
             reported: 0,
             counted: 0,
             switches: 0,
@@ -59,6 +62,8 @@ pub(super) struct Copier {
     pub news: Option<News>,
     /// No record may be made up with a time before this, since the pipeline may be past it.
     pub promised: u64,
+    /// A mapping or a full dump was seen, which are best handled while their process is still so.
+    pub saw_urgent: bool,
     own_pid: i32,
     /// Samples dropped under pressure that the stream has not told of, by event.
     dropped: Vec<u64>,
@@ -77,6 +82,7 @@ impl Copier {
             hint: None,
             news: None,
             promised: 0,
+            saw_urgent: false,
             own_pid: std::process::id() as i32,
             joined: Vec::new(),
         }
@@ -170,6 +176,7 @@ impl Copier {
         if let (Some(hint), Some(sp)) = (&self.hint, dump.regs.get(STACK_POINTER))
             && keep + FULL_WITHIN > dump.room().len()
         {
+            self.saw_urgent = true;
             hint(dump.tid, time, sp.saturating_add(keep as u64));
         }
         if pressure == Pressure::ShortenDumps && keep > SHORT_DUMP {
@@ -197,6 +204,7 @@ impl Copier {
         if lane.kind == Kind::Switches {
             return;
         }
+        self.saw_urgent |= raw.kind == RecordKind::MMAP2;
         self.losses.throttles += u64::from(raw.kind == RecordKind::THROTTLE);
         if let Some(news) = &mut self.news {
             match self.codec.decode(raw) {
@@ -230,7 +238,11 @@ impl Copier {
         let loss = self.loss(lane, event, count, time);
         match lane.kind {
             Kind::Samples => {
-                self.losses.samples_lost += count;
+                // Linux 7.3 counts a few at high rates that no record tells of, for perf too.
+                match total == lane.reported || lane.was_full {
+                    true => self.losses.samples_lost += count,
+                    false => self.losses.samples_withheld += count,
+                }
                 self.write(&Record::LostSamples(loss));
             }
             Kind::Sideband => {

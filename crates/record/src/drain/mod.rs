@@ -31,12 +31,16 @@ const MILLISECOND: u64 = 1_000_000;
 const SETTLE: u64 = 25 * MILLISECOND;
 /// A quiet ring never wakes its reader.
 const SLOW_TICK: u64 = 100 * MILLISECOND;
+/// For a while after something that the pipeline should see soon, as more of it tends to follow.
+const BRISK_TICK: u64 = 20 * MILLISECOND;
+const BRISK_FOR: u64 = 300 * MILLISECOND;
 /// Quick enough to find a thread still in a wait of 10 ms.
 const FAST_TICK: u64 = 2 * MILLISECOND;
 /// Before 6.0 the kernel tells of a loss only ahead of the next record, which is awaited this long.
 const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
-/// A ring with less room than a mapping record can take may have refused one.
-const NEARLY_FULL: usize = 4352;
+/// A ring with less room than such a record takes may have refused one.
+const LARGEST_MAPPING: usize = 4352;
+const LARGEST_SAMPLE: usize = 65 << 10;
 const STOP: u64 = u64::MAX;
 
 /// Called for each dump that was full, with its thread, its time and the address where it ended.
@@ -48,6 +52,8 @@ pub type DumpHint = Arc<dyn Fn(i32, u64, u64) + Send + Sync>;
 pub struct Losses {
     /// Samples for which a ring had no room.
     pub samples_lost: u64,
+    /// Samples that the kernel counts as lost although their ring had room.
+    pub samples_withheld: u64,
     /// Samples dropped because the pipeline was behind.
     pub samples_dropped: u64,
     /// Dumps cut to 8 KiB because the pipeline was behind.
@@ -65,6 +71,7 @@ pub struct Losses {
 impl AddAssign for Losses {
     fn add_assign(&mut self, other: Self) {
         self.samples_lost += other.samples_lost;
+        self.samples_withheld += other.samples_withheld;
         self.samples_dropped += other.samples_dropped;
         self.dumps_shortened += other.dumps_shortened;
         self.records_lost += other.records_lost;
@@ -108,7 +115,11 @@ pub(crate) struct Drain {
 
 impl Drain {
     pub fn new(number: usize, cpus: Vec<CpuRings>, wiring: Wiring) -> std::io::Result<Self> {
-        let backlog_per_level = cpus.len().max(4) * (2 << 20);
+        // Large rings mean a high rate, at which a short stall is many megabytes.
+        let rings: usize = cpus.iter().flat_map(|it| &it.samples).map(Ring::size).sum();
+        let backlog_per_level = (rings / 2)
+            .clamp(8 << 20, 32 << 20)
+            .max(cpus.len() * (2 << 20));
         let mut sources = Vec::new();
         for CpuRings {
             cpu,
@@ -164,7 +175,7 @@ impl Drain {
         hurry_this_thread();
         let started = now();
         let mut ready = Vec::with_capacity(self.sources.len() + 1);
-        let mut had_news = false;
+        let (mut had_news, mut brisk_until) = (false, 0);
         while !ready
             .iter()
             .any(|event: &epoll::Event| event.data.u64() == STOP)
@@ -172,11 +183,19 @@ impl Drain {
             let time = now();
             self.pass(time, self.copier.outbox.pressure() < Pressure::Stop);
             self.report(time, &mut had_news);
+            if std::mem::take(&mut self.copier.saw_urgent) {
+                brisk_until = time + BRISK_FOR;
+            }
+            let slowest = if time < brisk_until {
+                BRISK_TICK
+            } else {
+                SLOW_TICK
+            };
             // Early on the pace is quick, so that a short program's deep stack is noticed in time.
             let tick = if self.is_in_a_hurry() {
                 FAST_TICK
             } else {
-                ((time - started) / 2).clamp(FAST_TICK, SLOW_TICK)
+                ((time - started) / 2).clamp(FAST_TICK, slowest)
             };
             let timeout = Timespec {
                 tv_sec: 0,
@@ -223,9 +242,14 @@ impl Drain {
             let size = ring.size();
             if has_room || lane.kind != Kind::Sideband {
                 ring.consume(|first, second| {
-                    let is_full = lane.kind == Kind::Sideband
-                        && first.len() + second.len() + NEARLY_FULL > size;
-                    *full_at = is_full.then_some(time);
+                    let is_sideband = lane.kind == Kind::Sideband;
+                    let largest = if is_sideband {
+                        LARGEST_MAPPING
+                    } else {
+                        LARGEST_SAMPLE
+                    };
+                    lane.was_full = first.len() + second.len() + largest > size;
+                    *full_at = (is_sideband && lane.was_full).then_some(time);
                     self.copier.copy(lane, first, second);
                 });
                 // The next record may never come, and until then the gap would pass for waiting.

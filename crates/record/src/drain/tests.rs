@@ -211,6 +211,19 @@ fn a_loss_that_was_asked_for_is_not_counted_again_when_the_kernel_tells() {
 }
 
 #[test]
+fn an_untold_loss_is_blamed_on_the_ring_only_if_that_was_full() {
+    let (mut copier, _receiver) = copier(4);
+    let mut lane = Lane::new(Kind::Samples, 0);
+    copier.count_losses(&mut lane, 0, 2, 40);
+    lane.was_full = true;
+    copier.count_losses(&mut lane, 0, 9, 50);
+    assert_eq!(
+        (copier.losses.samples_withheld, copier.losses.samples_lost),
+        (2, 7)
+    );
+}
+
+#[test]
 fn word_of_dropped_samples_does_not_pile_up_without_end() {
     const ROUNDS: u64 = 200_000;
     let (mut copier, receiver) = copier(1);

@@ -17,7 +17,7 @@ use crate::{CallGraph, Settings};
 const MIB: usize = 1 << 20;
 /// A ring of samples lasts this fraction of a second, since each takes the full size of a dump.
 const RING_LAPS_PER_SECOND: u64 = 8;
-const LARGEST_RING: usize = 32 * MIB;
+const LARGEST_RING: usize = 64 * MIB;
 /// 50 000 switch records: a tenth of a second of the worst storm.
 const SIDEBAND_RING: usize = 2 * MIB;
 const SWITCH_RING: usize = 8 * MIB;
@@ -28,6 +28,8 @@ pub(super) struct Sizes {
     pub samples: usize,
     pub sideband: usize,
     pub switches: usize,
+    /// The ring of samples lasts as long as it should, so its reader can sleep through half of it.
+    is_ample: bool,
 }
 
 impl Sizes {
@@ -36,21 +38,24 @@ impl Sizes {
             CallGraph::Dwarf(dump) => u64::from(dump).max(1024),
             _ => 1024,
         };
-        let specs = settings.groups.iter().flat_map(|group| &group.events);
+        let mut specs = settings.groups.iter().flat_map(|group| &group.events);
         // Nobody knows how often a fixed period will come round.
-        let rates = specs.map(|spec| match rate_of(spec, settings) {
+        let rates = specs.clone().map(|spec| match rate_of(spec, settings) {
             Rate::Frequency(frequency) => frequency,
             Rate::Period(_) => 4000,
         });
         let per_second = rates.fold(0, u64::saturating_add).saturating_mul(sample);
         let samples =
             (per_second / RING_LAPS_PER_SECOND).clamp(MIB as u64, LARGEST_RING as u64) as usize;
+        let samples = settings
+            .ring_size
+            .unwrap_or(samples)
+            .max(rustix::param::page_size())
+            .next_power_of_two();
+        let is_steady = specs.all(|spec| matches!(rate_of(spec, settings), Rate::Frequency(_)));
         Self {
-            samples: settings
-                .ring_size
-                .unwrap_or(samples)
-                .max(rustix::param::page_size())
-                .next_power_of_two(),
+            samples,
+            is_ample: is_steady && samples as u64 >= per_second / RING_LAPS_PER_SECOND,
             sideband: SIDEBAND_RING,
             switches: if samples_switches { SWITCH_RING } else { 0 },
         }
@@ -67,6 +72,7 @@ impl Sizes {
             samples: self.samples.min(limit),
             sideband: self.sideband.min(limit / 4),
             switches: self.switches.min(limit),
+            is_ample: false,
         })
     }
 
@@ -102,15 +108,16 @@ pub(super) fn map_all(
 ) -> Result<Vec<CpuRings>, MapError> {
     loop {
         let rings = online.as_slice().iter().map(|&cpu| {
-            let optional = |size| {
+            let optional = |size, part| {
                 (size > 0 && sampled.contains(cpu))
-                    .then(|| map(cpu, size))
+                    .then(|| map(cpu, size, size / part))
                     .transpose()
             };
-            let (samples, switches) = (optional(sizes.samples)?, optional(sizes.switches)?);
+            let samples = optional(sizes.samples, if sizes.is_ample { 2 } else { 4 })?;
+            let switches = optional(sizes.switches, 4)?;
             Ok(CpuRings {
                 cpu,
-                sideband: map(cpu, sizes.sideband)?,
+                sideband: map(cpu, sizes.sideband, sizes.sideband / 4)?,
                 samples,
                 switches,
             })
@@ -124,9 +131,9 @@ pub(super) fn map_all(
 
 /// A ring belongs to an idle event on ourselves: that of a target would hang up when its thread
 /// exits, and could no longer be polled.
-fn map(cpu: u32, size: usize) -> Result<Ring, MapError> {
+fn map(cpu: u32, size: usize, wake_at: usize) -> Result<Ring, MapError> {
     let mut attr = Attr {
-        wakeup: (size / 4).min(u32::MAX as usize) as u32,
+        wakeup: wake_at.min(u32::MAX as usize) as u32,
         ..inert()
     };
     attr.flags |= AttrFlags::WATERMARK;
@@ -143,6 +150,7 @@ mod tests {
         samples: 8 * MIB,
         sideband: 2 * MIB,
         switches: 8 * MIB,
+        is_ample: true,
     };
 
     #[test]
@@ -154,7 +162,8 @@ mod tests {
             Sizes {
                 samples: MIB / 2,
                 sideband: MIB / 8,
-                switches: MIB / 2
+                switches: MIB / 2,
+                is_ample: false
             }
         );
     }
