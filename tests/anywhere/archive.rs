@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use prec_testkit::{Need, Perf, Run, Scratch, require};
 use tar::EntryType::{self, Fifo, Link, Regular, Symlink};
 
-use crate::{assert_spins, clock_reader, prec, record, shell, spin};
+use crate::{assert_spins, prec, record, shell, spin};
 
 /// Packs the recording, and unpacks it as `run` where neither the program nor the cache is.
 fn elsewhere(here: Scratch) -> Scratch {
@@ -42,13 +42,17 @@ fn dumps_of_a_stripped_program_are_unwound_and_named_elsewhere() {
         Need::Perf
     );
     let here = Scratch::new();
-    here.compile("gcc", "faults/spin.c", &["-O2", "-g", "-Wl,--build-id"]);
+    // Not a second program, since perf's unwinder is unreliable after an exec.
+    here.write("vdso.c", "#include <time.h>\n__attribute__((constructor)) void early(void) { while (clock() < 50000) {} }");
+    here.compile(
+        "gcc",
+        "faults/spin.c",
+        &["vdso.c", "-O2", "-g", "-Wl,--build-id"],
+    );
     shell(&here, "objcopy --only-keep-debug spin spin.debug; objcopy --strip-all --add-gnu-debuglink=spin.debug spin").success();
-    clock_reader(&here);
-    here.write("both", "./spin 100; ./clock");
     record(
         &here,
-        "--no-unwind -e cpu-clock -e page-faults/period=1/k -- sh both",
+        "--no-unwind -e cpu-clock -e page-faults/period=1/k -- ./spin 150",
     )
     .success();
     let there = elsewhere(here);

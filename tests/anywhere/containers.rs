@@ -5,7 +5,7 @@ use std::fs;
 use prec_testkit::{Need, Perf, Run, Scratch, require};
 
 use crate::targets::LET_IT_RUN;
-use crate::{assert_spins, clock_reader, prec, ready, record, shell, spin};
+use crate::{assert_spins, prec, ready, record, shell, spin};
 
 /// Both perf and prec name `spin`'s functions, with only the cache to go by.
 #[track_caller]
@@ -89,7 +89,11 @@ fn a_program_in_a_memfd_is_unwound_and_named() {
 fn the_cache_gets_the_kernel_and_the_vdso_but_no_binary_that_stays() {
     require!(Need::Root, Need::Tool("gcc"));
     let dir = Scratch::new();
-    clock_reader(&dir);
+    let source = dir.write(
+        "clock.c",
+        "#include <time.h>\nint main() { while (clock() < 100000) {} }",
+    );
+    dir.compile("gcc", source, &["-O2"]);
     record(&dir, "-N -- ./clock").success();
     assert!(!dir.home().join(".debug").exists());
     record(&dir, "-- ./clock").success();

@@ -44,15 +44,6 @@ fn spin(dir: &Scratch) -> PathBuf {
     )
 }
 
-/// Builds `clock`, which spends a tenth of a second under the vdso.
-fn clock_reader(dir: &Scratch) {
-    let source = dir.write(
-        "clock.c",
-        "#include <time.h>\nint main() { while (clock() < 100000) {} }",
-    );
-    dir.compile("gcc", source, &["-O2"]);
-}
-
 /// Starts a fixture and waits for its "ready".
 #[track_caller]
 fn ready(command: &mut Command) -> Running {
