@@ -5,11 +5,14 @@ use std::sync::{Mutex, OnceLock};
 use prec_format::Codec;
 use prec_pipeline::Live;
 use prec_record::describe::Describer;
-use prec_record::{Recorder, StackReader};
+use prec_record::{Recorder, StackReader, read_memory};
+
+use super::code::RecentCode;
 
 pub struct System {
     codec: Codec,
     stacks: Mutex<StackReader>,
+    code: Mutex<RecentCode>,
     /// Sorted; unset while every thread on record is taken to be followed.
     recorded_threads: OnceLock<Vec<u32>>,
 }
@@ -19,6 +22,7 @@ impl System {
         Self {
             codec,
             stacks: Mutex::default(),
+            code: Mutex::default(),
             recorded_threads: OnceLock::new(),
         }
     }
@@ -37,7 +41,17 @@ impl Live for System {
     }
 
     fn read(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
-        prec_record::read_memory(tid, address, buffer)
+        let (len, time) = (read_memory(tid, address, buffer), self.now());
+        let Ok(mut code) = self.code.lock() else {
+            return len;
+        };
+        if len == 0 {
+            return code.recall(tid, address, time, buffer);
+        }
+        code.keep(tid, address, time, |start, bytes| {
+            read_memory(tid, start, bytes)
+        });
+        len
     }
 
     fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {

@@ -1,6 +1,7 @@
 //! `prec record`.
 
 mod args;
+mod code;
 mod control;
 mod flow;
 mod header;
