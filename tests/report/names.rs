@@ -13,6 +13,9 @@ type Counts = BTreeMap<(String, String), u64>;
 fn count(counts: &mut Counts, samples: &str, binary: &str, name: &str) {
     let name = if name.contains("0x") {
         "?"
+    } else if name == "_init" {
+        // perf stretches this symbol, which has no size, over the PLT that follows it.
+        "stub"
     } else {
         name.split('@').next().unwrap()
     };
