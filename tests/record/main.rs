@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use prec_format::{RawRecord, Reader, Record};
-use prec_testkit::{Perf, Sample, Scratch};
+use prec_testkit::{Perf, Run, Sample, Scratch};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 const OPTIMISED: &[&str] = &["-O2", "-fomit-frame-pointer", "-pthread"];
@@ -19,6 +19,15 @@ fn record(dir: &Scratch, args: &[&str]) -> Command {
     let mut command = dir.command(PREC);
     command.arg("record").args(args);
     command
+}
+
+/// Turns dumps.data into perf.data.
+#[track_caller]
+fn unwind_dumps(dir: &Scratch) {
+    dir.command(PREC)
+        .args(["unwind", "-i", "dumps.data", "-o", "perf.data"])
+        .run()
+        .success();
 }
 
 fn build(dir: &Scratch, source: &str) -> PathBuf {

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use prec_format::{Record, WaitNote};
 use prec_testkit::{Need, Outcome, Perf, Run, Sample, Scratch, require};
 
-use crate::{OPTIMISED, PREC, build, for_each_record, from_main, record, samples};
+use crate::{OPTIMISED, PREC, build, for_each_record, from_main, record, samples, unwind_dumps};
 
 fn waits(all: &[Sample]) -> impl Iterator<Item = &Sample> {
     all.iter().filter(|it| it.event == "offcpu-time")
@@ -80,10 +80,7 @@ fn waits_are_unwound_later_too() {
             .arg(build(&dir, "programs/sleeper.c"))
             .run()
             .success();
-        dir.command(PREC)
-            .args(["unwind", "-i", "dumps.data", "-o", "perf.data"])
-            .run()
-            .success();
+        unwind_dumps(&dir);
         assert_near("inner", in_inner(&samples(&dir)), 1.0, 0.03);
     }
 }

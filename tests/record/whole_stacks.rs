@@ -6,7 +6,7 @@ use std::fs;
 use prec_format::{Record, StackEnd, StackNote};
 use prec_testkit::{Need, Perf, Run, Scratch, fixture, require};
 
-use crate::{PREC, build, ending_in, for_each_record, from_main, record, samples};
+use crate::{build, ending_in, for_each_record, from_main, record, samples, unwind_dumps};
 
 #[test]
 fn a_compiler_and_python_have_whole_stacks_in_a_twentieth_of_perfs_file() {
@@ -149,10 +149,7 @@ fn perf_unwinds_kept_dumps_to_the_same_stacks_and_gets_no_padding() {
     .arg("40")
     .run()
     .success();
-    dir.command(PREC)
-        .args(["unwind", "-i", "dumps.data", "-o", "perf.data"])
-        .run()
-        .success();
+    unwind_dumps(&dir);
     let ours = samples(&dir);
     let theirs = dir.samples_with(&Perf::installed(), "dumps.data", &["--no-inline"]);
     assert_eq!(ours.len(), theirs.len());
