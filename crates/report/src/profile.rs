@@ -156,8 +156,8 @@ pub(crate) struct Totals {
     pub(crate) count: u64,
     pub(crate) period: u64,
     pub(crate) longest: u64,
-    /// Some of the period is a share of waits of which only a few were sampled.
-    pub(crate) estimated: bool,
+    /// The part of the period that is a share of waits of which only a few were sampled.
+    pub(crate) estimated: u64,
 }
 
 impl AddAssign for Totals {
@@ -165,7 +165,7 @@ impl AddAssign for Totals {
         self.count = self.count.saturating_add(other.count);
         self.period = self.period.saturating_add(other.period);
         self.longest = self.longest.max(other.longest);
-        self.estimated = self.estimated || other.estimated;
+        self.estimated = self.estimated.saturating_add(other.estimated);
     }
 }
 

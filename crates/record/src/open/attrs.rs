@@ -1,6 +1,6 @@
 //! The attrs of the events that a recording opens.
 
-use prec_format::software::{CONTEXT_SWITCHES, DUMMY};
+use prec_format::software::DUMMY;
 use prec_format::{Attr, AttrFlags as Flag, ReadFormat, SampleType as Has};
 
 use crate::events::{EventSpec, Group, Rate};
@@ -8,8 +8,6 @@ use crate::sys::{EventFd, Subject};
 use crate::{CallGraph, Settings, Target};
 
 pub(super) const DEFAULT_FREQUENCY: u64 = 999;
-/// One switch in this many is sampled in a storm. A prime does not fall into step with a program's cycle.
-const SPARSE_PERIOD: u64 = 61;
 
 /// The general registers, the flags and the program counter.
 const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
@@ -18,7 +16,7 @@ const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
     0xff_0fff
 };
 /// With these in every event, all records end alike and any id tells its event.
-const COMMON: Has = Has::IDENTIFIER
+pub(super) const COMMON: Has = Has::IDENTIFIER
     .union(Has::TID)
     .union(Has::TIME)
     .union(Has::CPU);
@@ -45,7 +43,7 @@ pub(super) struct Attrs<'a> {
     /// The bytes of stack that fit the rings.
     dump: u32,
     max_frequency: u64,
-    base: Attr,
+    pub base: Attr,
     has_build_ids: bool,
 }
 
@@ -157,28 +155,7 @@ impl<'a> Attrs<'a> {
         attr
     }
 
-    /// The events that sample every switch and some switches, and the layout for blocked threads.
-    pub fn waits(&self) -> [Attr; 3] {
-        let mut every = Attr {
-            config: CONTEXT_SWITCHES,
-            sample_period: 1,
-            sample_type: COMMON | Has::IP,
-            ..self.base.clone()
-        };
-        self.add_dump(&mut every);
-        every.flags |= Flag::EXCLUDE_CALLCHAIN_USER;
-        let some = Attr {
-            sample_period: SPARSE_PERIOD,
-            ..every.clone()
-        };
-        let blocked = Attr {
-            sample_type: every.sample_type | Has::PERIOD,
-            ..every.clone()
-        };
-        [every, some, blocked]
-    }
-
-    fn add_dump(&self, attr: &mut Attr) {
+    pub fn add_dump(&self, attr: &mut Attr) {
         attr.sample_type |= Has::CALLCHAIN | Has::REGS_USER | Has::STACK_USER;
         (attr.sample_regs_user, attr.sample_stack_user) = (USER_REGISTERS, self.dump);
     }

@@ -1,10 +1,12 @@
 //! Opening a recording's events, on every CPU and for every target.
 
 mod attrs;
+mod instance;
 mod negotiate;
 mod opener;
 mod rings;
 mod threads;
+mod waits;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -16,9 +18,11 @@ use crate::host::{Cgroup, HostState, Refusal};
 use crate::sys::{EventFd, Subject};
 use crate::{Settings, Target};
 use attrs::{Attrs, SIDEBAND};
+pub(crate) use instance::{Instance, Role};
 use opener::Opener;
 pub(crate) use rings::CpuRings;
 pub(crate) use threads::{is_alive, running_threads, state_of};
+pub use waits::WaitSources;
 
 /// Threads started during an attach are looked for this often; later ones have a covered parent.
 const ATTACH_PASSES: usize = 8;
@@ -39,37 +43,6 @@ pub enum OpenError {
     /// A call on an open event failed.
     #[error("cannot set up the events: {0}")]
     Io(#[from] io::Error),
-}
-
-/// The last three events of an off-CPU recording, by their index.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct WaitSources {
-    /// Samples every switch, unless there is a storm.
-    pub every_switch: usize,
-    /// Samples one switch in so many.
-    pub some_switches: usize,
-    /// Stands for the readings of blocked threads.
-    pub blocked: usize,
-    /// Whether the first two could be opened, which takes access to the kernel.
-    pub samples_switches: bool,
-}
-
-/// What a set of descriptors is for, which decides its ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Sideband,
-    Samples,
-    EverySwitch,
-    SomeSwitches,
-}
-
-/// One group on one CPU for one target, the leader first.
-pub(crate) struct Instance {
-    pub role: Role,
-    pub cpu: u32,
-    pub event: usize,
-    pub fds: Vec<EventFd>,
 }
 
 /// A recording's events, open and not yet counting.

@@ -7,27 +7,26 @@ use prec_format::{Attr, AttrFlags, Event};
 use super::attrs::{self, Attrs};
 use super::negotiate::{negotiate, open_group};
 use super::rings::{self, CpuRings, MapError, Sizes};
-use super::{Instance, OpenError, Role, WaitSources};
+use super::{Instance, OpenError, Role};
 use crate::describe::Machine;
 use crate::events::{Group, Rate};
 use crate::host::{CpuSet, HostState, Scope};
-use crate::ring::Ring;
 use crate::sys::Subject;
 use crate::{CallGraph, Settings, Target};
 
 /// A group as it is opened once for each CPU and target.
-struct Template {
-    role: Role,
-    attrs: Vec<Attr>,
+pub(super) struct Template {
+    pub role: Role,
+    pub attrs: Vec<Attr>,
     /// The index of the leader's event.
-    event: usize,
-    cpus: Vec<u32>,
+    pub event: usize,
+    pub cpus: Vec<u32>,
 }
 
 pub(super) struct Opener<'a> {
-    settings: &'a Settings,
+    pub settings: &'a Settings,
     host: &'a HostState,
-    templates: Vec<Template>,
+    pub templates: Vec<Template>,
     pub notices: Vec<String>,
     pub events: Vec<Event>,
     pub is_user_only: bool,
@@ -190,34 +189,6 @@ impl<'a> Opener<'a> {
         Ok(())
     }
 
-    pub fn add_waits(&mut self, attrs: &Attrs<'_>, samples_switches: bool) -> WaitSources {
-        let first = self.events.len();
-        let roles = [Some(Role::EverySwitch), Some(Role::SomeSwitches), None];
-        for (mut attr, role) in attrs.waits().into_iter().zip(roles) {
-            attr.flags.set(AttrFlags::USER_ONLY, !samples_switches);
-            if let Some(role) = role.filter(|_| samples_switches) {
-                let cpus = self.settings.cpus.as_slice().to_vec();
-                self.templates.push(Template {
-                    role,
-                    attrs: vec![attr.clone()],
-                    event: self.events.len(),
-                    cpus,
-                });
-            }
-            self.events.push(Event {
-                attr,
-                ids: Vec::new(),
-                name: "context-switches".into(),
-            });
-        }
-        WaitSources {
-            every_switch: first,
-            some_switches: first + 1,
-            blocked: first + 2,
-            samples_switches,
-        }
-    }
-
     pub fn instantiate(
         &mut self,
         subject: Subject<'_>,
@@ -290,15 +261,4 @@ impl<'a> Opener<'a> {
 
 fn has_vanished(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ESRCH)
-}
-
-impl CpuRings {
-    fn of(&self, role: Role) -> &Ring {
-        let ring = match role {
-            Role::Sideband => None,
-            Role::Samples => self.samples.as_ref(),
-            Role::EverySwitch | Role::SomeSwitches => self.switches.as_ref(),
-        };
-        ring.unwrap_or(&self.sideband)
-    }
 }

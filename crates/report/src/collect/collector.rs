@@ -275,19 +275,20 @@ impl<'a> Collector<'a> {
             count: 1,
             period,
             longest: period,
-            estimated: false,
+            estimated: 0,
         };
         match WaitNote::from_raw(sample.raw) {
             Some(note) => {
                 key.preempted = note.preempted;
                 totals.count = note.count.into();
                 totals.longest = note.longest.min(period);
-                totals.estimated = note.estimated;
+                if note.estimated || period < sample.period && note.count > 1 {
+                    totals.estimated = period;
+                }
                 // Merged waits are clipped as if they were one, so their number shrinks in step.
                 if period < sample.period {
                     totals.count = (u128::from(note.count) * u128::from(period))
                         .div_ceil(sample.period.into()) as u64;
-                    totals.estimated |= note.count > 1;
                 }
             }
             None => self.gaps.uncounted_waits |= !Window::is_real(time),

@@ -1,6 +1,7 @@
 //! Reads a recording into a profile.
 
 mod collector;
+mod doubts;
 mod events;
 mod kernel;
 mod naming;
@@ -10,7 +11,7 @@ mod switches;
 mod weigh;
 mod window;
 
-use prec_format::{AttrFlags, Event, Feature, Features, Reader, SampleType, misc};
+use prec_format::{Event, Feature, Features, Reader, SampleType, misc};
 use prec_pipeline::Replay;
 use prec_symbols::names::{KernelMissing, plain};
 use prec_symbols::{BuildId, Finder};
@@ -21,6 +22,7 @@ use crate::wait_kind::WaitKind;
 use crate::words::counted;
 use crate::{Options, View};
 use collector::Collector;
+use doubts::doubts;
 use naming::Namer;
 use window::Window;
 
@@ -236,46 +238,4 @@ fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Windo
             .and_then(|at| at.wall.checked_add(window.origin())?.checked_sub(at.clock)),
         has_stacks: first.is_none_or(|attr| attr.sample_type.intersects(with_stacks)),
     }
-}
-
-/// What the recording lacks, or cannot be sure of.
-fn doubts(
-    collector: &Collector<'_>,
-    events: &[Event],
-    chosen: &[usize],
-    view: View,
-) -> Vec<String> {
-    let gaps = &collector.gaps;
-    let mut notes = Vec::new();
-    let lost = [(gaps.lost_records, "record"), (gaps.lost_samples, "sample")];
-    let lost: Vec<_> = lost
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|&(count, noun)| counted(count, noun))
-        .collect();
-    if !lost.is_empty() {
-        notes.push(format!(
-            "The recorder lost {}, so totals are low. Record at a lower rate (-F).",
-            lost.join(" and ")
-        ));
-    }
-    if gaps.throttled > 0 {
-        notes.push(format!(
-            "The kernel throttled sampling {}, so totals are low. Record at a lower rate (-F).",
-            counted(gaps.throttled, "time")
-        ));
-    }
-    if chosen
-        .iter()
-        .any(|&i| events[i].attr.flags.contains(AttrFlags::EXCLUDE_KERNEL))
-    {
-        notes.push("Only user space was sampled, so time in the kernel has no stacks.".into());
-    }
-    if gaps.uncounted_waits && view != View::Cpu {
-        notes.push("perf sums short waits without their number or time: each sum counts as one wait, and is on no timeline.".into());
-    }
-    if collector.locator.ambiguous_jit {
-        notes.push("The runtime reused JIT addresses, and the last name of each is shown. A jitdump on CLOCK_MONOTONIC tells them apart.".into());
-    }
-    notes
 }

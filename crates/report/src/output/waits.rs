@@ -31,8 +31,8 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     let mut table = Table::new(headings, 5);
     let mut any_estimated = false;
     for ((kind, (caller, call)), (totals, threads)) in groups.iter().take(style.rows) {
-        any_estimated |= totals.estimated;
-        let about = if totals.estimated { "~" } else { "" };
+        any_estimated |= totals.estimated > 0;
+        let about = if totals.estimated > 0 { "~" } else { "" };
         table.rows.push([
             format!("{about}{}", number(totals.count)),
             format!("{about}{}", duration(totals.period)),
