@@ -171,9 +171,9 @@ impl Destination {
                         AtFlags::SYMLINK_FOLLOW,
                     )?)
                 };
-                let named = Builder::new()
-                    .prefix(".prec")
-                    .make_in(directory_of(&self.path), link);
+                // tempfile would spell out our directory, which after `nsenter` may name another.
+                let directory = Path::new("/proc/self/cwd").join(directory_of(&self.path));
+                let named = Builder::new().prefix(".prec").make_in(directory, link);
                 named.with_context(context)?.into_temp_path()
             }
         };

@@ -159,3 +159,56 @@ fn a_seccomp_filter_is_named_as_the_cause() {
     assert!(verdict(&run(&["check"]).stdout, "own processes").contains("--cap-add PERFMON"));
     run(&["record", "--", "true"]).says("seccomp");
 }
+
+#[test]
+fn check_list_and_record_agree_on_apple_silicon() {
+    require!(
+        Need::Root,
+        Need::Tool("gcc"),
+        Need::Tool("unshare"),
+        Need::Cpus(2),
+        Need::Perf
+    );
+    let dir = Scratch::new();
+    spin(&dir);
+    dir.compile("gcc", "faults/apple.c", &["-shared", "-fPIC", "-ldl"]);
+    for (pmu, kind, cpus) in [("icestorm", "8", "0"), ("firestorm", "9", "1-4095")] {
+        dir.write(format!("pmus/apple_{pmu}_pmu/type"), kind);
+        dir.write(format!("pmus/apple_{pmu}_pmu/cpus"), cpus);
+    }
+    dir.write(
+        "there",
+        r#"mount --bind pmus /sys/bus/event_source/devices; LD_PRELOAD=./apple exec "$PREC" "$@""#,
+    );
+    let there = |args: &str| shell(&dir, &format!("unshare -m sh -e there {args}"));
+
+    let report = there("check").success().stdout;
+    assert!(
+        verdict(&report, "hardware counters").starts_with("ok "),
+        "{report}"
+    );
+    let listed = there("list hw cache").success().stdout;
+    let listed: Vec<_> = listed.lines().flat_map(|it| it.split(' ').next()).collect();
+    assert_eq!(listed, ["cycles", "instructions"]);
+    there("record -e instructions -- true").success();
+    there("record -e cache-misses -- true")
+        .failure()
+        .says("no such hardware counter");
+    there("record -- ./spin 100")
+        .success()
+        .says("apple_firestorm_pmu/cycles/, apple_icestorm_pmu/cycles/");
+    assert_spins(&dir.samples(&Perf::installed(), "perf.data"));
+}
+
+#[test]
+fn list_leaves_out_what_this_user_would_be_refused() {
+    require!(Need::Nobody);
+    let dir = Scratch::new();
+    let listed = names(dir.command_as_nobody(PREC).args(["list", "sw"]));
+    for (event, is_permitted) in [("page-faults", true), ("context-switches", false)] {
+        let mut record = dir.command_as_nobody(PREC);
+        let recorded = record.args(["record", "-e", event, "true"]).run();
+        assert_eq!(recorded.status.success(), is_permitted, "{event}");
+        assert_eq!(listed.contains(&event.into()), is_permitted, "{event}");
+    }
+}

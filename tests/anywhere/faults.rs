@@ -5,14 +5,8 @@ use std::io::Read;
 use std::process::Stdio;
 
 use prec_testkit::{Need, Perf, Run, Running, Scratch, Signal, parse_script, require, wait_until};
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::{assert_spins, count, prec, ready, record, shell, spin};
-
-fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
+use crate::{assert_spins, count, now, prec, ready, record, shell, spin};
 
 /// A recorder of `spin` whose file already holds some samples.
 fn under_way(dir: &Scratch, flags: &str) -> Running {

@@ -6,12 +6,15 @@ mod check;
 mod containers;
 mod events;
 mod faults;
+mod limits;
+mod namespaces;
 mod targets;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use prec_testkit::{Outcome, Run, Running, Sample, Scratch};
+use rustix::time::{ClockId, clock_gettime};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 
@@ -34,6 +37,11 @@ fn shell(dir: &Scratch, script: &str) -> Outcome {
         .args(["-ec", script])
         .env("PREC", dir.within_reach(PREC.as_ref()))
         .run()
+}
+
+fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 fn spin(dir: &Scratch) -> PathBuf {

@@ -29,6 +29,10 @@ impl EventFd {
         cpu: Option<u32>,
         leader: Option<&Self>,
     ) -> io::Result<Self> {
+        #[cfg(test)]
+        if let Some(opened) = crate::open::tests::stand_in::open(attr, subject, cpu, leader) {
+            return opened;
+        }
         let (pid, flags) = match subject {
             Subject::Everything => (-1, 0),
             Subject::Thread(tid) => (tid as i32, 0),
@@ -87,10 +91,11 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     }
 }
 
-/// The time on the events' clock, in nanoseconds.
+/// The time on the events' clock, in nanoseconds: `CLOCK_MONOTONIC` outside any time namespace.
 pub fn now() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    (time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+        .saturating_add_signed(-crate::host::monotonic_offset())
 }
 
 /// Copies memory of the process that thread `tid` belongs to, without stopping it. Returns the

@@ -1,16 +1,18 @@
 //! Each capability, tried by recording something.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
-use std::{hint, io, thread};
+use std::{hint, io, iter, thread};
 
 use prec_format::software::{CONTEXT_SWITCHES, CPU_CLOCK};
 use prec_format::{
     Attr, AttrFlags as Flag, ByteOrder, Codec, Event, RawRecords, Record, SampleType, context,
 };
 use prec_record::describe::{Kernel, Whereabouts};
-use prec_record::events::{Catalog, EventError};
-use prec_record::host::{HostState, Refusal};
+use prec_record::events::{Catalog, EventError, Rate};
+use prec_record::host::{HostState, Refusal, check_namespaces};
 use prec_record::launch::{Gated, Stdout};
+use prec_record::{CallGraph, OpenError, Opened, Recorder, Settings, Target};
 
 use super::Verdict;
 
@@ -49,16 +51,23 @@ fn expect(
     );
     for _ in 0..20 {
         let bytes = host.try_recording(attr, cpu, SMALL_RING, &work)?;
-        if RawRecords::new(ByteOrder::NATIVE, &bytes)
-            .any(|raw| codec.decode(raw).is_ok_and(|it| wanted(&it)))
-        {
+        if holds(&codec, &bytes, &wanted) {
             return Ok(());
         }
     }
-    Err(Refusal::new(
+    Err(yields_nothing())
+}
+
+fn holds(codec: &Codec, records: &[u8], wanted: impl Fn(&Record<'_>) -> bool) -> bool {
+    RawRecords::new(ByteOrder::NATIVE, records)
+        .any(|raw| codec.decode(raw).is_ok_and(|it| wanted(&it)))
+}
+
+fn yields_nothing() -> Refusal {
+    Refusal::new(
         "the event opens, but yields nothing",
         "look in `dmesg`; a hypervisor or a security module may be withholding it",
-    ))
+    )
 }
 
 fn is_sample(record: &Record<'_>) -> bool {
@@ -81,6 +90,7 @@ fn nap() {
 }
 
 pub fn own_processes(host: &HostState) -> Outcome {
+    check_namespaces()?;
     let attr = Attr {
         sample_stack_user: 512,
         ..software(CPU_CLOCK, Flag::USER_ONLY, SampleType::STACK_USER)
@@ -130,24 +140,30 @@ pub fn whole_machine(host: &HostState) -> Outcome {
     )))
 }
 
+/// A real recording of this thread, since each kind of PMU needs its own fallbacks.
 pub fn hardware_counters(host: &HostState) -> Outcome {
-    let groups = Catalog::system()
-        .parse(&["cycles:u"])
-        .map_err(|error| Refusal::new(error.to_string(), "use `-e cpu-clock`"))?;
-    // On a hybrid machine, only the event of the core that we happen to run on gives samples.
-    let mut outcome = Ok(());
-    for event in groups.iter().flat_map(|group| &group.events) {
-        let attr = Attr {
-            sample_period: 200_000,
-            sample_type: SampleType::IP,
-            ..event.attr.clone()
-        };
-        outcome = expect(host, &attr, None, compute, is_sample);
-        if outcome.is_ok() {
-            break;
-        }
+    let failed = |error: &dyn Display| Refusal::new(error.to_string(), "use `-e cpu-clock`");
+    let catalog = Catalog::system();
+    let mut settings = Settings::new(Target::Running {
+        pids: Vec::new(),
+        tids: vec![rustix::thread::gettid().as_raw_pid().unsigned_abs()],
+    });
+    settings.groups = catalog.parse(&["cycles:u"]).map_err(|it| failed(&it))?;
+    settings.rate = Some(Rate::Period(200_000));
+    settings.call_graph = CallGraph::None;
+    let opened = Opened::new(settings, &catalog, host).map_err(|error| match error {
+        OpenError::Refused(_, refusal) => refusal,
+        other => failed(&other),
+    })?;
+    let codec = opened.codec().clone();
+    let (recorder, mut batches) = Recorder::start(opened, None).map_err(|it| failed(&it))?;
+    (0..4).for_each(|_| compute());
+    recorder.stop(drop);
+    let mut batches = iter::from_fn(|| batches.receive());
+    match batches.any(|batch| holds(&codec, &batch.bytes, is_sample)) {
+        true => Ok(Verdict::Works("`cycles` can be sampled".into())),
+        false => Err(yields_nothing()),
     }
-    outcome.map(|()| Verdict::Works("`cycles` can be sampled".into()))
 }
 
 pub fn tracepoints(host: &HostState) -> Outcome {

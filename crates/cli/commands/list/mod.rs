@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use prec_record::events::{Catalog, Offer, Source, glob_matches};
 use prec_record::host::HostState;
+use prec_record::{OpenError, Opened, Settings, Target};
 
 use crate::words::say;
 
@@ -92,20 +93,17 @@ fn attempt(
     let groups = catalog
         .parse(&[&offer.name])
         .map_err(|error| error.to_string())?;
-    let group = &groups[0];
-    let attr = &group.events[0].attr;
-    host.try_open(attr, None).map(|()| None).or_else(|refusal| {
-        let cpu = group
-            .cpus
-            .as_ref()
-            .unwrap_or(&host.online)
-            .as_slice()
-            .first();
-        match cpu.map(|&cpu| host.try_open(attr, Some(cpu))) {
-            Some(Ok(())) => Ok(Some("needs -a")),
-            _ => Err(refusal.cause),
-        }
-    })
+    let probe = |target| {
+        let mut settings = Settings::new(target);
+        settings.groups = groups.clone();
+        Opened::probe(&settings, host)
+    };
+    match probe(Target::Command(std::process::id())) {
+        Ok(()) => Ok(None),
+        Err(_) if probe(Target::System).is_ok() => Ok(Some("needs -a")),
+        Err(OpenError::Refused(_, refusal)) => Err(refusal.cause),
+        Err(other) => Err(other.to_string()),
+    }
 }
 
 /// A source's label, then perf's other words for it.

@@ -14,6 +14,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
+use prec_record::host::check_namespaces;
 use prec_record::launch::LaunchError;
 
 pub use args::Args;
@@ -23,6 +24,7 @@ use crate::destination::with_suffix;
 use crate::words::{quoted, say};
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    check_namespaces()?;
     let result = if report::is_report_path(&args.output) {
         record_and_report(&args)
     } else {

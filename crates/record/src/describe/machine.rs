@@ -36,7 +36,7 @@ pub struct Machine {
 pub struct ClockReading {
     /// Since 1970.
     pub wall: u64,
-    /// Since boot.
+    /// Since boot, as records are stamped: a time namespace does not shift it.
     pub monotonic: u64,
     /// The monotonic clock's resolution.
     pub resolution: u64,
@@ -65,8 +65,8 @@ impl Machine {
             memory_kb: status_field(&meminfo, "MemTotal")
                 .and_then(|text| text.strip_suffix(" kB")?.parse().ok()),
             clock: ClockReading {
+                monotonic: crate::now(),
                 wall: nanos(clock_gettime(ClockId::Realtime)),
-                monotonic: nanos(clock_gettime(ClockId::Monotonic)),
                 resolution: nanos(clock_getres(ClockId::Monotonic)),
             },
         }

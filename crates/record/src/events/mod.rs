@@ -44,6 +44,8 @@ pub struct EventSpec {
     pub rate: Option<Rate>,
     /// Whether `:u`, `:k` or `:h` was given, so that falling back to user mode would defy the user.
     pub(crate) levels_given: bool,
+    /// Whether `:G` or `:H` was given, so that `exclude_guest` is the user's choice.
+    pub(crate) side_given: bool,
     /// `:P`: `precise_ip` is 3, and is to be lowered until the kernel accepts it.
     pub(crate) most_precise: bool,
     /// `:S`: samples carry counter values. On a group's leader, it alone samples.
@@ -57,6 +59,11 @@ impl EventSpec {
     /// Whether every hit is worth a sample unless the user sets a rate, as with tracepoints.
     pub(crate) fn samples_every_hit(&self) -> bool {
         matches!(self.attr.kind, Attr::TRACEPOINT | Attr::BREAKPOINT)
+    }
+
+    /// Whether it will be opened only on the CPUs of its PMU.
+    pub(crate) fn is_bound_to_pmu(&self) -> bool {
+        self.cpus.is_some()
     }
 }
 
@@ -157,6 +164,11 @@ impl Catalog {
             .map(Some)
     }
 
+    /// Whether sysfs shows hardware counters.
+    pub(crate) fn has_core_pmu(&self) -> bool {
+        self.pmus.iter().any(|pmu| pmu.is_core)
+    }
+
     fn tracefs(&self) -> Result<&Tracefs, TracefsError> {
         let found = self.tracefs.get_or_init(|| match &self.tracefs_at {
             Some(root) => Tracefs::among([root.clone()]),
@@ -167,6 +179,10 @@ impl Catalog {
 }
 
 impl Group {
+    pub(crate) fn runs_on(&self, cpu: u32) -> bool {
+        self.cpus.as_ref().is_none_or(|only| only.contains(cpu))
+    }
+
     /// A group cannot span two kinds of core, so there is one for each, and each has the members
     /// that run anywhere.
     fn per_pmu(name: &str, events: &[EventSpec]) -> Vec<Self> {

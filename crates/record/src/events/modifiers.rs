@@ -33,15 +33,15 @@ pub(super) fn apply(letters: &str, event: &mut EventSpec) -> Result<(), String> 
         ('k', Flag::EXCLUDE_KERNEL),
         ('h', Flag::EXCLUDE_HV),
     ]);
-    let side_given = only(&[('H', Flag::EXCLUDE_HOST), ('G', Flag::EXCLUDE_GUEST)]);
+    event.side_given = only(&[('H', Flag::EXCLUDE_HOST), ('G', Flag::EXCLUDE_GUEST)]);
 
     let precision = letters.matches('p').count();
     if precision > 3 {
         return Err("the highest precision is `ppp`".into());
     }
     flags.set_precise_ip(if has('P') { 3 } else { precision as u8 });
-    // PEBS and IBS cannot follow a guest, and some kernels want that spelled out.
-    if flags.precise_ip() > 0 && !side_given {
+    // PEBS cannot follow a guest, and some kernels want that spelled out.
+    if flags.precise_ip() > 0 && !event.side_given {
         flags.insert(Flag::EXCLUDE_GUEST);
     }
     flags.set(Flag::EXCLUDE_IDLE, has('I'));

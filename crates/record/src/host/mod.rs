@@ -3,6 +3,7 @@
 mod cgroup;
 mod cpus;
 mod mounts;
+mod namespaces;
 mod probe;
 mod refusal;
 mod state;
@@ -10,6 +11,8 @@ mod state;
 pub use cgroup::{Cgroup, CgroupError};
 pub use cpus::{CpuError, CpuSet};
 pub(crate) use mounts::Mount;
+pub use namespaces::check_namespaces;
+pub(crate) use namespaces::monotonic_offset;
 pub use refusal::Refusal;
 pub(crate) use refusal::Scope;
 pub(crate) use state::original_descriptor_limit;

@@ -73,10 +73,10 @@ impl HostState {
             ),
             (libc::EMFILE, _) => Refusal::new(
                 format!(
-                    "the limit of {} open descriptors is reached: each event takes one per thread and CPU",
+                    "the limit of {} open descriptors is reached",
                     self.descriptor_limit
                 ),
-                "raise the hard limit (`ulimit -Hn`), or record fewer events, or use -a or -G",
+                "raise the hard limit (`ulimit -Hn`), which takes root",
             ),
             (libc::ENODEV, Scope::Cpu(cpu) | Scope::Cgroup(cpu)) if !self.online.contains(cpu) => {
                 Refusal::new(
@@ -109,7 +109,12 @@ impl HostState {
             ),
             (libc::EOPNOTSUPP | libc::EINVAL, _) if attr.flags.precise_ip() > 0 => Refusal::new(
                 "the CPU cannot sample this event that precisely",
-                "use fewer `p` modifiers, or `:P` for the most that it can",
+                match attr.flags.contains(AttrFlags::EXCLUDE_KERNEL) {
+                    true => {
+                        "use `:P` for the most that it can; on AMD, precise events must include the kernel"
+                    }
+                    false => "use fewer `p` modifiers, or `:P` for the most that it can",
+                },
             ),
             (libc::ENOENT | libc::ENODEV, _) if is_cpu_counter => Refusal::new(
                 "this machine has no such hardware counter; most virtual machines have none",

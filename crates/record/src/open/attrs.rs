@@ -40,22 +40,15 @@ pub(super) fn inert() -> Attr {
 
 pub(super) struct Attrs<'a> {
     settings: &'a Settings,
-    /// The bytes of stack that fit the rings.
-    dump: u32,
     max_frequency: u64,
     pub base: Attr,
-    has_build_ids: bool,
 }
 
 impl<'a> Attrs<'a> {
-    pub fn new(settings: &'a Settings, dump: u32, max_frequency: u64) -> Self {
+    pub fn new(settings: &'a Settings, max_frequency: u64) -> Self {
         let opens = |attr: Attr| EventFd::open(&attr, Subject::Thread(0), None, None).is_ok();
         let mut base = inert();
-        // Linux 5.12 and 6.0 brought these.
-        let has_build_ids = opens(Attr {
-            flags: base.flags | Flag::BUILD_ID,
-            ..inert()
-        });
+        // Linux 6.0 brought this.
         let counts_losses = opens(Attr {
             read_format: ReadFormat::LOST,
             ..inert()
@@ -70,21 +63,21 @@ impl<'a> Attrs<'a> {
         };
         Self {
             settings,
-            dump,
             max_frequency,
             base,
-            has_build_ids,
         }
     }
 
     /// The event that reports tasks, mappings and switches.
+    ///
+    /// It does not ask for build ids: many kernels leave that mark on the record that the next event
+    /// gets, so another recorder would read an inode as a build id. The pipeline adds them from the files.
     pub fn sideband(&self, with_switches: bool) -> Attr {
         let mut attr = Attr {
             sample_period: 1,
             ..self.base.clone()
         };
         attr.flags |= SIDEBAND | Flag::USER_ONLY;
-        attr.flags.set(Flag::BUILD_ID, self.has_build_ids);
         attr.flags.set(Flag::CONTEXT_SWITCH, with_switches);
         // perf's unwinder reads .eh_frame through the mappings that are not executable.
         attr.flags.set(Flag::MMAP_DATA, !self.settings.unwinds);
@@ -155,9 +148,19 @@ impl<'a> Attrs<'a> {
         attr
     }
 
+    /// The dump is cut later if the rings turn out too small for it.
     pub fn add_dump(&self, attr: &mut Attr) {
         attr.sample_type |= Has::CALLCHAIN | Has::REGS_USER | Has::STACK_USER;
-        (attr.sample_regs_user, attr.sample_stack_user) = (USER_REGISTERS, self.dump);
+        (attr.sample_regs_user, attr.sample_stack_user) =
+            (USER_REGISTERS, dump_size(self.settings));
+    }
+}
+
+/// The bytes of stack that are asked for. Waits have dumps even if other samples do not.
+pub(super) fn dump_size(settings: &Settings) -> u32 {
+    match settings.call_graph {
+        CallGraph::Dwarf(dump) => dump,
+        _ => CallGraph::LARGEST_DUMP,
     }
 }
 

@@ -1,10 +1,14 @@
 //! Opening a recording's events, on every CPU and for every target.
 
 mod attrs;
+mod default_event;
+mod descriptors;
 mod instance;
 mod negotiate;
 mod opener;
 mod rings;
+#[cfg(test)]
+pub(crate) mod tests;
 mod threads;
 mod waits;
 
@@ -13,11 +17,12 @@ use std::os::fd::AsFd;
 
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event};
 
-use crate::events::{Catalog, Group};
+use crate::events::Catalog;
 use crate::host::{Cgroup, HostState, Refusal};
 use crate::sys::{EventFd, Subject};
 use crate::{Settings, Target};
 use attrs::{Attrs, SIDEBAND};
+use descriptors::Descriptors;
 pub(crate) use instance::{Instance, Role};
 use opener::Opener;
 pub(crate) use rings::CpuRings;
@@ -67,14 +72,12 @@ impl Opened {
         host: &HostState,
     ) -> Result<Self, OpenError> {
         let tids = threads::initial(&settings.target)?;
-        let mut notices = Vec::new();
-        choose_default_event(&mut settings, catalog, &mut notices);
+        let notices = Vec::from_iter(default_event::choose(&mut settings, catalog, host));
         let subjects = subjects(&settings.target, &tids);
         let mut opener = Opener::new(&settings, host, notices);
 
         let samples_switches = settings.off_cpu && may_sample_kernel();
-        let (rings, dump) = opener.map_rings(samples_switches)?;
-        let attrs = Attrs::new(&settings, dump, host.max_sample_rate);
+        let attrs = Attrs::new(&settings, host.max_sample_rate);
         opener.add_sideband(&attrs);
         let mut groups = Vec::new();
         for group in &settings.groups {
@@ -93,6 +96,12 @@ impl Opened {
             .off_cpu
             .then(|| opener.add_waits(&attrs, samples_switches));
 
+        let descriptors = Descriptors::count(&opener.templates, host.online.as_slice().len());
+        let too_many = |refusal| OpenError::Refused("this target".into(), refusal);
+        descriptors
+            .check(subjects.len(), tids.len())
+            .map_err(too_many)?;
+        let rings = opener.map_rings(samples_switches)?;
         let mut instances = Vec::new();
         for &subject in &subjects {
             opener.instantiate(subject, &rings, &mut instances)?;
@@ -105,6 +114,9 @@ impl Opened {
             if late.is_empty() {
                 break;
             }
+            descriptors
+                .check(covered.len(), covered.len())
+                .map_err(too_many)?;
             for (_, tid) in late {
                 opener.instantiate(Subject::Thread(tid), &rings, &mut instances)?;
             }
@@ -137,6 +149,16 @@ impl Opened {
             notices,
             is_user_only,
         })
+    }
+
+    /// Whether the kernel takes the events of `settings`, with the fallbacks of [`new`](Self::new) but
+    /// no other event in place of one that is named. It maps no rings, so it is quick.
+    pub fn probe(settings: &Settings, host: &HostState) -> Result<(), OpenError> {
+        let subjects = subjects(&settings.target, &threads::initial(&settings.target)?);
+        let attrs = Attrs::new(settings, host.max_sample_rate);
+        let mut opener = Opener::new(settings, host, Vec::new());
+        let mut groups = settings.groups.iter();
+        groups.try_for_each(|group| opener.add_group(group, &attrs, &subjects))
     }
 
     /// The events, and the layout of their records.
@@ -198,32 +220,6 @@ fn may_sample_kernel() -> bool {
         ..attrs::inert()
     };
     EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()
-}
-
-/// `cycles` where the machine can sample it, which most virtual ones cannot, and else `cpu-clock`.
-fn choose_default_event(settings: &mut Settings, catalog: &Catalog, notices: &mut Vec<String>) {
-    let cycles = catalog.parse(&["cycles"]).unwrap_or_default();
-    let is_named = !settings.groups.is_empty();
-    if is_named && settings.groups != cycles {
-        return;
-    }
-    let samples = |group: &Group| {
-        let attr = Attr {
-            sample_period: 1 << 30,
-            flags: attrs::inert().flags,
-            clockid: libc::CLOCK_MONOTONIC,
-            ..group.events[0].attr.clone()
-        };
-        EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()
-    };
-    if cycles.iter().any(samples) {
-        settings.groups = cycles;
-        return;
-    }
-    settings.groups = catalog.parse(&["cpu-clock"]).unwrap_or_default();
-    if is_named {
-        notices.push("this machine cannot sample cycles, so cpu-clock is recorded instead".into());
-    }
 }
 
 /// Makes the list read like perf's own, where the first event brings the other records.

@@ -1,12 +1,19 @@
 //! Finding the nearest thing to what was asked for that the kernel will open.
+//!
+//! EINVAL does not say which field was at fault. So what depends on the kernel alone is settled first, each by
+//! a probe of its own, and nothing is given up for an error that had another cause.
 
 use std::io;
 
 use prec_format::software::{CGROUP_SWITCHES, CONTEXT_SWITCHES, CPU_MIGRATIONS};
 use prec_format::{Attr, AttrFlags as Flag, SampleType};
 
+use super::attrs::{COMMON, inert};
 use crate::events::EventSpec;
 use crate::sys::{EventFd, Subject};
+
+/// The half of a generic event's config that may hold its PMU's type.
+const EXTENDED_TYPE: u64 = !0 << 32;
 
 /// What had to be given up.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,37 +29,147 @@ pub(super) fn negotiate(
     subject: Subject<'_>,
     cpu: u32,
 ) -> Result<Concessions, (usize, io::Error)> {
-    let mut concessions = Concessions::default();
+    let no_inherit = attrs.iter().any(cannot_inherit);
+    for (spec, attr) in specs.iter().zip(&mut *attrs) {
+        if no_inherit {
+            attr.flags -= Flag::INHERIT;
+        }
+        // The plain config reaches the same PMU, since each declines the CPUs of the others.
+        if spec.is_bound_to_pmu() && lacks_extended_type(attr, cpu) {
+            attr.config &= !EXTENDED_TYPE;
+        }
+    }
+    // A member may be refused for its leader's precision, which on AMD puts that on another PMU.
+    let mut ceiling = if specs.iter().any(|it| it.most_precise) {
+        3
+    } else {
+        0
+    };
     loop {
-        let Err((member, error)) = open_group(attrs, subject, cpu) else {
-            return Ok(concessions);
+        match open_members(specs, attrs, ceiling, subject, cpu) {
+            Ok(()) => break,
+            Err((_, error)) if ceiling > 0 && is_unsupported(&error) => ceiling -= 1,
+            Err(refused) => return Err(refused),
+        }
+    }
+    let lost_kernel = |(spec, attr): (&EventSpec, &Attr)| {
+        (attr.flags - spec.attr.flags).contains(Flag::EXCLUDE_KERNEL)
+    };
+    Ok(Concessions {
+        user_only: specs.iter().zip(&*attrs).any(lost_kernel),
+        no_inherit,
+    })
+}
+
+/// Linux 6.12 was the first to read the counters of inherited events into samples.
+fn cannot_inherit(attr: &Attr) -> bool {
+    let probe = Attr {
+        flags: inert().flags | Flag::INHERIT,
+        sample_type: COMMON | SampleType::READ,
+        read_format: attr.read_format,
+        ..inert()
+    };
+    attr.flags.contains(Flag::INHERIT)
+        && attr.sample_type.contains(SampleType::READ)
+        && EventFd::open(&probe, Subject::Thread(0), None, None)
+            .is_err_and(|error| is_unsupported(&error))
+}
+
+/// Arm's PMUs take their type in the config only since Linux 6.6.
+fn lacks_extended_type(attr: &Attr, cpu: u32) -> bool {
+    let pmu = attr.config & EXTENDED_TYPE;
+    // Config 0 is `cycles`, which every core PMU has.
+    let mut cycles = Attr {
+        kind: Attr::HARDWARE,
+        config: pmu,
+        ..inert()
+    };
+    matches!(attr.kind, Attr::HARDWARE | Attr::HW_CACHE)
+        && pmu != 0
+        && open_either_way(&mut cycles, |it| {
+            EventFd::open(it, Subject::Thread(0), Some(cpu), None)
+        })
+        .is_err_and(|error| is_unsupported(&error))
+}
+
+/// Opens the members in turn, those with `:P` as precisely as they can be up to `ceiling`.
+fn open_members(
+    specs: &[EventSpec],
+    attrs: &mut [Attr],
+    ceiling: u8,
+    subject: Subject<'_>,
+    cpu: u32,
+) -> Result<(), (usize, io::Error)> {
+    let mut fds = Vec::with_capacity(attrs.len());
+    for (member, (spec, attr)) in specs.iter().zip(attrs).enumerate() {
+        if spec.most_precise {
+            attr.flags.set_precise_ip(ceiling);
+        }
+        let open = |attr: &Attr| EventFd::open(attr, subject, Some(cpu), fds.first());
+        fds.push(open_member(spec, attr, open).map_err(|error| (member, error))?);
+    }
+    Ok(())
+}
+
+fn open_member(
+    spec: &EventSpec,
+    attr: &mut Attr,
+    open: impl Fn(&Attr) -> io::Result<EventFd>,
+) -> io::Result<EventFd> {
+    let open = |attr: &mut Attr| {
+        if spec.side_given {
+            return open(attr);
+        }
+        let is_precise = attr.flags.precise_ip() > 0;
+        attr.flags.set(Flag::EXCLUDE_GUEST, is_precise);
+        open_either_way(attr, &open)
+    };
+    loop {
+        let error = match open(attr) {
+            Ok(fd) => return Ok(fd),
+            Err(error) => error,
         };
-        let (spec, attr) = (&specs[member], &mut attrs[member]);
-        let is_unsupported = matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP));
-        let may_leave_kernel = !spec.levels_given && !fires_only_in_kernel(attr);
+        let precision = attr.flags.precise_ip();
         if error.kind() == io::ErrorKind::PermissionDenied
-            && may_leave_kernel
+            && !spec.levels_given
+            && !fires_only_in_kernel(attr)
             && !attr.flags.contains(Flag::EXCLUDE_KERNEL)
         {
             attr.flags |= Flag::USER_ONLY;
-            concessions.user_only = true;
-        } else if is_unsupported && spec.most_precise && attr.flags.precise_ip() > 0 {
-            attr.flags.set_precise_ip(attr.flags.precise_ip() - 1);
-        } else if is_unsupported && attr.flags.contains(Flag::EXCLUDE_GUEST) {
-            attr.flags -= Flag::EXCLUDE_GUEST;
-        } else if is_unsupported
-            && attr.flags.contains(Flag::INHERIT)
-            && attr.sample_type.contains(SampleType::READ)
-        {
-            // Linux 6.12 was the first to read the counters of inherited events into samples.
-            attrs
-                .iter_mut()
-                .for_each(|attr| attr.flags -= Flag::INHERIT);
-            concessions.no_inherit = true;
+        } else if !is_unsupported(&error) || precision == 0 {
+            return Err(error);
+        } else if spec.most_precise {
+            attr.flags.set_precise_ip(precision - 1);
         } else {
-            return Err((member, error));
+            // The precision is to blame only if the event opens without it.
+            attr.flags.set_precise_ip(0);
+            open(attr)?;
+            attr.flags.set_precise_ip(precision);
+            return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
     }
+}
+
+/// Apple's PMUs demand `exclude_guest`, and AMD's IBS refuses it.
+fn open_either_way(
+    attr: &mut Attr,
+    open: impl Fn(&Attr) -> io::Result<EventFd>,
+) -> io::Result<EventFd> {
+    match open(attr) {
+        Err(error) if is_unsupported(&error) => {
+            attr.flags.toggle(Flag::EXCLUDE_GUEST);
+            open(attr)
+        }
+        opened => opened,
+    }
+}
+
+/// AMD answers ENOENT for a precise event that IBS does not have.
+fn is_unsupported(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOENT)
+    )
 }
 
 /// Without the kernel such an event opens and stays silent, which would pass for an answer.

@@ -1,4 +1,4 @@
-//! The steps of opening: rings, then a template for each group, then its copies.
+//! The steps of opening: a template for each group, then the rings, then each template's copies.
 
 use std::io;
 
@@ -44,8 +44,8 @@ impl<'a> Opener<'a> {
         }
     }
 
-    /// Returns the rings, and the size of dump that they have room for.
-    pub fn map_rings(&mut self, samples_switches: bool) -> Result<(Vec<CpuRings>, u32), OpenError> {
+    /// Maps the rings, and cuts the templates' dumps to what those have room for.
+    pub fn map_rings(&mut self, samples_switches: bool) -> Result<Vec<CpuRings>, OpenError> {
         let (settings, online) = (self.settings, &self.host.online);
         let mut wanted = Sizes::wanted(settings, samples_switches);
         if settings.ring_size.is_none() {
@@ -64,10 +64,7 @@ impl<'a> Opener<'a> {
             };
             OpenError::Refused("anything".into(), refusal)
         })?;
-        let asked = match settings.call_graph {
-            CallGraph::Dwarf(dump) => dump,
-            _ => CallGraph::LARGEST_DUMP,
-        };
+        let asked = attrs::dump_size(settings);
         // Whole samples are worth more than long dumps, unless the user chose the size.
         let is_chosen = settings.ring_size.is_some() && sizes == wanted;
         let dump = asked.min(
@@ -89,7 +86,11 @@ impl<'a> Opener<'a> {
                 "the rings hold {ring} KiB{cut}; a larger -m avoids that"
             ));
         }
-        Ok((rings, dump))
+        let templates = self.templates.iter_mut().flat_map(|it| &mut it.attrs);
+        for attr in templates.chain(self.events.iter_mut().map(|it| &mut it.attr)) {
+            attr.sample_stack_user = attr.sample_stack_user.min(dump);
+        }
+        Ok(rings)
     }
 
     /// A process may map its code on any CPU, also one that is not sampled.
@@ -117,16 +118,12 @@ impl<'a> Opener<'a> {
         subjects: &[Subject<'_>],
     ) -> Result<(), OpenError> {
         let mut cpus = self.settings.cpus.as_slice().to_vec();
-        cpus.retain(|&cpu| group.cpus.as_ref().is_none_or(|only| only.contains(cpu)));
+        cpus.retain(|&cpu| group.runs_on(cpu));
         let Some(&cpu) = cpus.first() else {
             // On a hybrid machine the other kind of core has a group of the same events.
-            let has_twin = self
-                .settings
-                .groups
-                .iter()
-                .filter(|it| it.cpus.is_some())
-                .count()
-                > 1;
+            let chosen = self.settings.cpus.as_slice();
+            let mut bound = self.settings.groups.iter().filter(|it| it.cpus.is_some());
+            let has_twin = bound.any(|it| chosen.iter().any(|&cpu| it.runs_on(cpu)));
             let events = group.events.iter().zip(all.group(group));
             self.events.extend(events.map(|(spec, attr)| Event {
                 attr,

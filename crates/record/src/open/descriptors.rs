@@ -1,0 +1,54 @@
+//! Whether a recording fits the limit on open descriptors.
+
+use rustix::process::{Resource, getrlimit};
+
+use super::opener::Template;
+use crate::host::Refusal;
+
+/// For each CPU: its three rings, and what its share of the drains and the unwinding threads holds.
+const PER_CPU: u64 = 6;
+/// For the output, and for the binaries, caches and /proc files that are open for a moment.
+const SPARE: u64 = 24;
+
+/// The descriptors that a recording takes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Descriptors {
+    /// For each thread or cgroup, or for the machine as a whole.
+    per_subject: u64,
+    others: u64,
+}
+
+impl Descriptors {
+    /// To be called before any ring or event is open.
+    pub fn count(templates: &[Template], online_cpus: usize) -> Self {
+        let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+        let events = templates.iter().map(|it| it.attrs.len() * it.cpus.len());
+        Self {
+            per_subject: events.sum::<usize>() as u64,
+            others: open as u64 + PER_CPU * online_cpus as u64 + SPARE,
+        }
+    }
+
+    /// Refuses early what would run out later, when a binary that cannot be opened only cuts stacks.
+    /// `threads` is how many of the `subjects` are threads that already run.
+    pub fn check(self, subjects: usize, threads: usize) -> Result<(), Refusal> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let needed = self.per_subject * subjects as u64 + self.others;
+        if needed <= limit {
+            return Ok(());
+        }
+        let (each, fewer) = match threads {
+            0 | 1 => (String::new(), "record fewer events"),
+            _ => (
+                format!(", {} for each of {threads} threads", self.per_subject),
+                "record with -a or -G, which take none for threads",
+            ),
+        };
+        // Threads come and go.
+        let ample = (needed + needed / 8).next_multiple_of(64);
+        Err(Refusal::new(
+            format!("it takes {needed} open descriptors{each}, and the limit is {limit}"),
+            format!("raise the hard limit with `ulimit -Hn {ample}`, which takes root, or {fewer}"),
+        ))
+    }
+}
