@@ -42,7 +42,10 @@ impl Window<'_> {
 #[derive(Clone, Copy, Debug)]
 pub struct Stack<'a> {
     pub(crate) dump: Window<'a>,
+    /// Memory that serves where the dump has nothing.
     pub(crate) live: &'a [Window<'a>],
+    /// Whether that memory is from another moment than the dump.
+    pub(crate) is_late: bool,
     pub(crate) chain: &'a [u64],
 }
 
@@ -52,6 +55,7 @@ impl<'a> Stack<'a> {
         Self {
             dump,
             live: &[],
+            is_late: false,
             chain: &[],
         }
     }
@@ -60,7 +64,23 @@ impl<'a> Stack<'a> {
     /// and a walk that uses it is inferred.
     #[must_use]
     pub fn with_live(self, live: &'a [Window<'a>]) -> Self {
-        Self { live, ..self }
+        let is_late = true;
+        Self {
+            live,
+            is_late,
+            ..self
+        }
+    }
+
+    /// Adds memory that is known to have been the same at the moment of the dump. It takes the
+    /// place of any [live](Self::with_live) memory, and a walk that uses it is not inferred.
+    #[must_use]
+    pub fn with_extension(self, extension: &'a [Window<'a>]) -> Self {
+        Self {
+            live: extension,
+            is_late: false,
+            ..self
+        }
     }
 
     /// Adds the kernel's frame-pointer walk of the same sample: the pc, then return addresses.
@@ -97,12 +117,12 @@ impl<'a> Memory<'a> {
         self.stack.dump.read(address, size).or_else(|| {
             let mut windows = self.stack.live.iter();
             let value = windows.find_map(|window| window.read(address, size))?;
-            self.used_live.set(true);
+            self.used_live.set(self.stack.is_late);
             Some(value)
         })
     }
 
-    /// Whether a live window was read since the last call.
+    /// Whether memory from another moment was read since the last call.
     pub(crate) fn take_used_live(&self) -> bool {
         self.used_live.take()
     }

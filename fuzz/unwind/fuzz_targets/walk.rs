@@ -72,7 +72,16 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             .flat_map(|_| value().to_le_bytes())
             .collect::<Vec<_>>();
         let chain = [value(), value(), value()];
-        let stack = Stack::new(Window { start: SP, bytes }).with_frame_pointer_chain(&chain);
+        // Half of the stacks go on beyond their dump, in windows that overlap and come out of order.
+        let window = |from: usize, to: usize| Window {
+            start: SP + from as u64,
+            bytes: &bytes[from..to],
+        };
+        let dump = window(0, if round < WALKS / 2 { bytes.len() } else { 64 });
+        let beyond = [window(196, bytes.len()), window(56, 200)];
+        let stack = Stack::new(dump)
+            .with_extension(&beyond)
+            .with_frame_pointer_chain(&chain);
 
         let (mut first, mut second) = (Vec::new(), Vec::new());
         let walk = used.walk(&registers, &stack, &mut space, 64, &mut first);

@@ -57,9 +57,12 @@ impl Walker<'_> {
                     .zip(window.read(at(step.fp), arch.word())),
             };
             let Some((return_address, saved_fp)) = loaded else {
-                // Once the dump is used up, a deep stack goes on in a live window.
-                match self.memory.stack.live_window_after_dump(base) {
-                    Some(next) if !live => (window, live) = (next, true),
+                // Once the dump is used up, a deep stack goes on from window to window.
+                let stack = self.memory.stack;
+                match stack.live_window_after_dump(at(step.return_address)) {
+                    Some(next) if next.start != window.start => {
+                        (window, live) = (next, stack.is_late)
+                    }
                     _ => break,
                 }
                 continue;
@@ -77,6 +80,7 @@ impl Walker<'_> {
             frames.push(caller);
             self.inferred |= live;
             (address, key) = (caller, keys.key(caller, false));
+            self.large_frames.note(sp..at(step.cfa));
             sp = at(step.cfa);
             fp = std::hint::select_unpredictable(step.restores_fp, Some(saved_fp), fp);
         }

@@ -35,6 +35,9 @@ impl Walker<'_> {
         self.check_progress(&caller)?;
         self.push(caller.address)?;
         self.inferred |= caller.inferred;
+        if let (Some(start), Some(end)) = (self.registers.sp(), caller.registers.sp()) {
+            self.large_frames.note(start..end);
+        }
         (self.registers, self.exact) = (caller.registers, caller.exact);
         Ok(())
     }

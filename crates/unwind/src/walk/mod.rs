@@ -13,6 +13,7 @@ mod regions;
 mod steps;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -64,6 +65,23 @@ pub struct Walk {
     pub stop: Stop,
     /// Some frame was not computed from tables and the dump alone.
     pub inferred: bool,
+    /// The stack pointer of the last frame, or 0 if that is not known.
+    pub sp: u64,
+}
+
+/// The frames that are so large that a copy of the stack had better leave out their middle.
+#[derive(Default)]
+struct LargeFrames(Vec<Range<u64>>);
+
+impl LargeFrames {
+    const MIN_SIZE: u64 = 32 << 10;
+
+    #[inline(always)]
+    fn note(&mut self, frame: Range<u64>) {
+        if frame.end.saturating_sub(frame.start) >= Self::MIN_SIZE {
+            self.0.push(frame);
+        }
+    }
 }
 
 /// What was worked out for the addresses that need more than a compact step.
@@ -93,6 +111,7 @@ struct Caches {
 pub struct Unwinder {
     caches: Caches,
     regions: RegionCache,
+    large_frames: LargeFrames,
 }
 
 impl Unwinder {
@@ -105,6 +124,7 @@ impl Unwinder {
                 repairs: Memo(FxHashMap::default()),
             },
             regions: RegionCache::default(),
+            large_frames: LargeFrames::default(),
         }
     }
 
@@ -125,11 +145,13 @@ impl Unwinder {
         let first = frames.len();
         let mut attempt = |fast| {
             frames.truncate(first);
+            self.large_frames.0.clear();
             let mut walker = Walker {
                 caches: &mut self.caches,
                 regions: self.regions.of(space, registers.arch()),
                 memory: Memory::new(stack),
                 frames,
+                large_frames: &mut self.large_frames,
                 first,
                 limit: first.saturating_add(max_frames),
                 registers: registers.clone(),
@@ -142,14 +164,20 @@ impl Unwinder {
                 jit_traces_left: jit::MAX_TRACES,
             };
             let Err(stop) = walker.run(fast);
-            let inferred = walker.inferred;
+            let (inferred, sp) = (walker.inferred, walker.registers.sp().unwrap_or(0));
             let retry = stop == Stop::UnknownRegister && walker.dropped_registers;
-            (Walk { stop, inferred }, retry)
+            (Walk { stop, inferred, sp }, retry)
         };
         match attempt(true) {
             (walk, false) => walk,
             (_, true) => attempt(false).0,
         }
+    }
+
+    /// Where the last walk crossed frames of 32 KiB or more, innermost first. A step up to another
+    /// stack counts as such a frame.
+    pub fn large_frames(&self) -> &[Range<u64>] {
+        &self.large_frames.0
     }
 }
 
@@ -171,6 +199,7 @@ struct Walker<'a> {
     regions: Regions<'a>,
     memory: Memory<'a>,
     frames: &'a mut Vec<u64>,
+    large_frames: &'a mut LargeFrames,
     /// Where this walk's frames start.
     first: usize,
     /// The length that `frames` may reach.
