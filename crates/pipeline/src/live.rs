@@ -1,5 +1,7 @@
 //! What only the running system can tell.
 
+use std::ops::Range;
+
 /// Access to the processes that are being recorded.
 pub trait Live: Send + Sync {
     /// The time on the records' clock, in nanoseconds.
@@ -14,6 +16,16 @@ pub trait Live: Send + Sync {
     fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
         let _ = (tid, address, buffer);
         0
+    }
+
+    /// Called once on the thread that reads stacks, which should get a CPU as soon as it wakes.
+    fn prioritise_this_thread(&self) {}
+
+    /// Says which memory the [`StackExtension`](prec_format::StackExtension)s of a thread should
+    /// hold: the ascending `ranges` while its stack pointer is within their bounds, and on any
+    /// other stack as much as there is if it `guesses`, or else none.
+    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+        let _ = (kernel_tid, ranges, guesses);
     }
 
     /// Whether the events follow thread `tid`. A thread's children are on record even when they

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use prec_format::{BuildIdEntry, StackEnd, StackNote};
+use prec_format::{BuildIdEntry, StackEnd, StackNote, Words, context};
 
 /// An amount, of samples or nanoseconds, split by how its stacks end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,6 +100,13 @@ pub struct Summary {
 }
 
 impl Summary {
+    pub(crate) fn saw_chain(&mut self, chain: Words<'_>) {
+        if chain.len() > self.longest_chain {
+            let frames = chain.iter().filter(|&it| !context::is_marker(it)).count();
+            self.longest_chain = self.longest_chain.max(frames);
+        }
+    }
+
     pub(crate) fn saw_sample_at(&mut self, time: u64) {
         let (first, last) = self.sample_times.get_or_insert((time, time));
         (*first, *last) = (time.min(*first), time.max(*last));

@@ -5,10 +5,13 @@
 
 use std::ops::Range;
 
-use prec_format::{Codec, Due, MAX_RECORD_SIZE, Sample, StackEnd, StackNote, context, misc};
+use prec_format::{
+    Attr, Codec, Due, MAX_RECORD_SIZE, Sample, StackEnd, StackExtension, StackNote, context, misc,
+};
 use prec_unwind::{AddressSpace, Code, Region, Stack, Stop, Unwinder, Window};
 
 use crate::binaries::Backing;
+use crate::deep::Extent;
 use crate::registers::Machine;
 use crate::{Live, Space};
 
@@ -19,6 +22,8 @@ const LEAST_JOBS_PER_THREAD: usize = 256;
 pub(crate) struct Job {
     /// Its place among the due records.
     pub index: usize,
+    /// The places of the records that extend its dump.
+    pub extensions: Vec<usize>,
     pub space: Space<Backing>,
     pub has_exited: bool,
     /// The mappings were read from /proc after the sample was taken.
@@ -34,6 +39,9 @@ pub(crate) struct Outcome {
     pub wanted: Option<u64>,
     /// The user frames, among those of the worker.
     pub frames: Range<usize>,
+    pub extent: Extent,
+    /// Known if the sample came with extensions.
+    pub kernel_tid: Option<u32>,
 }
 
 impl Default for Outcome {
@@ -42,8 +50,20 @@ impl Default for Outcome {
             note: StackNote::new(StackEnd::NoUserStack),
             wanted: None,
             frames: 0..0,
+            extent: Extent::default(),
+            kernel_tid: None,
         }
     }
+}
+
+/// The stack memory that a walk has besides the dump.
+#[derive(Clone, Copy)]
+pub(crate) enum Beyond<'a> {
+    Nothing,
+    /// As it was at the moment of the sample.
+    Unchanged(&'a [Window<'a>]),
+    /// From another moment, so that the walk is inferred.
+    Later(&'a [Window<'a>]),
 }
 
 /// What all walks share.
@@ -65,9 +85,10 @@ impl Worker {
     pub fn walk(
         &mut self,
         context: Context<'_>,
+        attr: &Attr,
         sample: &Sample<'_>,
         job: &Job,
-        live: &[Window<'_>],
+        beyond: Beyond<'_>,
     ) -> Outcome {
         let first = self.frames.len();
         let mut outcome = Outcome {
@@ -75,6 +96,9 @@ impl Worker {
             ..Outcome::default()
         };
         let Some(position) = context.machine.position(sample.regs_user) else {
+            if was_entering_kernel(sample, job) {
+                outcome.note.end = StackEnd::UnknownRegister;
+            }
             return outcome;
         };
         // In exec and exit a task still has its old registers, but no longer the memory they point to.
@@ -102,8 +126,12 @@ impl Worker {
             start: position.sp,
             bytes: sample.stack_user,
         })
-        .with_live(live)
         .with_frame_pointer_chain(&self.kernel_walk);
+        let stack = match beyond {
+            Beyond::Nothing => stack,
+            Beyond::Unchanged(windows) => stack.with_extension(windows),
+            Beyond::Later(windows) => stack.with_live(windows),
+        };
         let mut view = View {
             space: &job.space,
             live: context.live,
@@ -124,7 +152,16 @@ impl Worker {
             self.frames.truncate(first + bad);
         }
         outcome.frames.end = self.frames.len();
-        outcome.note.inferred = walk.inferred || job.space_is_inferred;
+        // A precise event pairs the hardware's earlier pc with the stack of the interrupt, and a call
+        // or a return may lie between. The kernel's own walk starts at the interrupt's pc.
+        let may_have_moved = attr.flags.precise_ip() > 0
+            && sample.misc & misc::MODE_MASK == misc::USER
+            && self.kernel_walk.first() != Some(&position.pc);
+        outcome.note.inferred = walk.inferred || job.space_is_inferred || may_have_moved;
+        outcome.extent = Extent {
+            stack: position.sp..walk.sp,
+            large_frames: self.unwinder.large_frames().to_vec(),
+        };
         outcome.note.end = match walk.stop {
             Stop::Root => StackEnd::Root,
             Stop::OutOfStack { wanted, .. } => {
@@ -143,12 +180,45 @@ impl Worker {
 
     fn run(&mut self, context: Context<'_>, codec: &Codec, due: Due<'_>, jobs: &mut [Job]) {
         self.frames.clear();
+        let mut windows = Vec::new();
         for job in jobs {
-            if let Some(Ok(sample)) = due.get(job.index).map(|(_, raw)| codec.decode_sample(raw)) {
-                job.outcome = self.walk(context, &sample, job, &[]);
-            }
+            let Some(Ok(sample)) = due.get(job.index).map(|(_, raw)| codec.decode_sample(raw))
+            else {
+                continue;
+            };
+            let mut kernel_tid = None;
+            windows.clear();
+            windows.extend(job.extensions.iter().filter_map(|&index| {
+                let extension =
+                    StackExtension::from_record(&codec.decode(due.get(index)?.1).ok()?)?;
+                kernel_tid = Some(extension.kernel_tid);
+                Some(Window {
+                    start: extension.address,
+                    bytes: extension.bytes,
+                })
+            }));
+            let attr = &codec.events()[sample.event].attr;
+            job.outcome = Outcome {
+                kernel_tid,
+                ..self.walk(context, attr, &sample, job, Beyond::Unchanged(&windows))
+            };
         }
     }
+}
+
+/// Whether a sample without user registers is of a task that has a user stack all the same.
+///
+/// An NMI finds none while the kernel's entry code is saving them. Kernel threads, io_uring's workers
+/// and tasks that are freeing their memory have none either, but those are further into the kernel.
+fn was_entering_kernel(sample: &Sample<'_>, job: &Job) -> bool {
+    const MAX_ENTRY_FRAMES: usize = 2;
+    let chain = sample
+        .callchain
+        .iter()
+        .take_while(|&it| it != context::USER);
+    !job.has_exited
+        && job.space.mappings().next().is_some()
+        && chain.filter(|&it| !context::is_marker(it)).count() <= MAX_ENTRY_FRAMES
 }
 
 /// How many user frames fit in a record beside the sample's other fields.

@@ -4,6 +4,7 @@
 //! threads that turn their rings into [`Batch`]es of perf records.
 
 mod blocked;
+mod bpf;
 pub mod describe;
 mod drain;
 pub mod events;
@@ -16,6 +17,7 @@ mod settings;
 mod stacks;
 mod sys;
 
+pub use bpf::BpfProgram;
 pub use drain::{Batch, DumpHint, Losses};
 pub use open::{OpenError, Opened, WaitSources};
 pub use recorder::{Batches, Recorder};

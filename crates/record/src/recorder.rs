@@ -66,6 +66,7 @@ impl Recorder {
             mut rings,
             instances,
             may_duplicate,
+            bpf,
             ..
         } = opened;
         let waits = waits.map(|waits| (waits.blocked, KernelFrames::load()));
@@ -91,6 +92,7 @@ impl Recorder {
             losses: recorder.losses.clone(),
             stop: recorder.stop.clone(),
             may_duplicate,
+            bpf,
         };
         for number in 0..drains {
             let share = rings.drain(..rings.len() / (drains - number)).collect();

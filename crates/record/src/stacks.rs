@@ -43,6 +43,11 @@ pub struct StackReader {
 }
 
 impl StackReader {
+    /// Lets the calling thread interrupt the one whose stack it reads, should they share a CPU.
+    pub fn prioritise_this_thread() {
+        crate::sys::hurry_this_thread();
+    }
+
     /// For a caller that will not ask again: the stack may be newer than the list of mappings.
     pub(crate) fn wait_until_ready(&self, pid: i32, address: u64) {
         if let Some(known) = self

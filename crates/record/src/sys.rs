@@ -123,5 +123,21 @@ pub(crate) fn hurry_this_thread() {
     // SAFETY: the thread is our own, and `param` outlives the call.
     if unsafe { libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &param) } != 0 {
         let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
+        ask_for_short_slices();
+    }
+}
+
+/// Since Linux 6.12 anyone may, and a thread with shorter slices preempts others when it wakes.
+fn ask_for_short_slices() {
+    const SHORTEST_SLICE: u64 = 100_000;
+    // SAFETY: all zeros are a valid `sched_attr`.
+    let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let size = size_of_val(&attr) as u32;
+    // SAFETY: the thread is our own, and `attr` has the given size and outlives the calls.
+    unsafe {
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0 {
+            attr.sched_runtime = SHORTEST_SLICE;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
     }
 }

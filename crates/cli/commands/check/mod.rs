@@ -1,5 +1,6 @@
 //! `prec check`.
 
+mod bpf;
 mod trials;
 
 use std::io::{self, Write};
@@ -29,13 +30,14 @@ enum Verdict {
 
 type Trial = fn(&HostState) -> Result<Verdict, Refusal>;
 
-const TRIALS: [(&str, Trial); 8] = [
+const TRIALS: [(&str, Trial); 9] = [
     ("own processes", trials::own_processes),
     ("kernel stacks", trials::kernel_stacks),
     ("whole machine", trials::whole_machine),
     ("hardware counters", trials::hardware_counters),
     ("tracepoints", trials::tracepoints),
     ("off-CPU", trials::off_cpu),
+    ("BPF", bpf::deep_stacks),
     ("locked memory", trials::locked_memory),
     ("kernel symbols", trials::kernel_symbols),
 ];

@@ -106,6 +106,10 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks")]
     pub no_deep_stacks: bool,
 
+    /// Load no BPF program. Stacks beyond their dump are then inferred where that is safe, and else cut
+    #[arg(long, help_heading = "Stacks")]
+    pub no_bpf: bool,
+
     /// Unwind on at most N threads [default: as the load needs, up to one for each CPU]
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,

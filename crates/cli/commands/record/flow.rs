@@ -14,7 +14,8 @@ const MILLISECOND: u64 = 1_000_000;
 const STRIDE: u64 = 10 * MILLISECOND;
 /// A kill costs what came since the last checkpoint.
 const CHECKPOINT_INTERVAL: u64 = 400 * MILLISECOND;
-const SORT_BYTES_PER_CPU: usize = 8 << 20;
+/// A tenth of a second of a CPU that is busy with deep stacks.
+const SORT_BYTES_PER_CPU: usize = 24 << 20;
 
 /// What the main thread and this one tell each other.
 #[derive(Default)]

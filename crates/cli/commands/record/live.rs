@@ -1,16 +1,18 @@
 //! The running system, as the pipeline asks for it.
 
-use std::sync::{Mutex, OnceLock};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use prec_format::Codec;
 use prec_pipeline::Live;
 use prec_record::describe::Describer;
-use prec_record::{Recorder, StackReader, read_memory};
+use prec_record::{BpfProgram, Recorder, StackReader, read_memory};
 
 use super::code::RecentCode;
 
 pub struct System {
     codec: Codec,
+    bpf: Option<Arc<BpfProgram>>,
     stacks: Mutex<StackReader>,
     code: Mutex<RecentCode>,
     /// Sorted; unset while every thread on record is taken to be followed.
@@ -18,9 +20,10 @@ pub struct System {
 }
 
 impl System {
-    pub fn new(codec: Codec) -> Self {
+    pub fn new(codec: Codec, bpf: Option<Arc<BpfProgram>>) -> Self {
         Self {
             codec,
+            bpf,
             stacks: Mutex::default(),
             code: Mutex::default(),
             recorded_threads: OnceLock::new(),
@@ -59,6 +62,16 @@ impl Live for System {
         self.stacks
             .lock()
             .map_or(0, |mut stacks| stacks.read(tid, tid, address, buffer))
+    }
+
+    fn prioritise_this_thread(&self) {
+        StackReader::prioritise_this_thread();
+    }
+
+    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+        if let Some(program) = &self.bpf {
+            program.plan(kernel_tid, ranges, guesses);
+        }
     }
 
     fn is_recorded(&self, tid: i32) -> bool {

@@ -44,7 +44,10 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
         settings.cpus.as_slice().to_vec(),
         matches!(settings.target, Target::Command(_)),
     );
-    let opened = Opened::new(settings, &catalog, &host)?;
+    let mut opened = Opened::new(settings, &catalog, &host)?;
+    let has_deep_stacks = !args.no_deep_stacks && !args.no_unwind;
+    let bpf = (has_deep_stacks && !args.no_bpf).then(|| opened.attach_bpf(&host));
+    let (bpf, _bpf_refusal) = bpf.map_or((None, None), |it| (it.clone().ok(), it.err()));
     let input = opened.codec().clone();
     let samples_kernel = input
         .events()
@@ -55,10 +58,10 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
     let maps = header::maps(cpus, &opened.threads());
     tell_of_limits(&opened, kernel.as_ref(), &host);
 
-    let live = Arc::new(System::new(input.clone()));
+    let live = Arc::new(System::new(input.clone(), bpf));
     let mut recording = Recording::new(live.clone());
     recording.cache = Cache::of_user().filter(|_| !args.no_buildid_cache);
-    recording.watcher = (!args.no_deep_stacks && !args.no_unwind)
+    recording.watcher = has_deep_stacks
         .then(|| StackWatcher::start(live.clone()))
         .transpose()?;
     let waits = opened.waits();

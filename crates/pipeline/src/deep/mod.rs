@@ -1,167 +1,241 @@
-//! Continuing a stack beyond its dump, from the live process.
+//! Continuing a stack beyond its dump.
 //!
-//! The outer part of a deep stack changes slowly, so it is read again and again while a thread's
-//! samples need it. Frames that match at the seam prove nothing, since two callers with frames of
-//! one size look alike. The evidence is that readings from before and after the sample agree.
+//! There are three ways, the surest first:
+//! - The BPF program copies the rest at the moment of the sample. The workers walk those
+//!   extensions, and [`planner`] steers the program.
+//! - A thread that waits is read while it stands still.
+//! - A thread that runs is read again and again by the [`watcher`], and [`join`] decides whether
+//!   those readings justify a guess. Such a stack is inferred.
 
+mod coverage;
+mod join;
+mod planner;
 mod reading;
+mod survey;
+#[cfg(test)]
+mod tests;
 mod watcher;
 
-use prec_format::{Sample, StackEnd};
+use prec_format::{Attr, Sample, StackEnd, Switch};
 use prec_unwind::Window;
 
+use join::Joiner;
+pub(crate) use planner::Extent;
+use planner::Planner;
+use reading::Reading;
+use survey::{fill_holes, survey};
 pub use watcher::StackWatcher;
-use watcher::page_of_frame;
 
-use crate::workers::{Context, Job, Outcome, Worker};
+use crate::workers::{Beyond, Context, Job, Outcome, Worker};
 
-/// Two readings also agree when the stack changed and changed back between them. A stack that
-/// flickers so gives itself away in the neighbouring readings, of which this many are needed.
-const LEAST_READINGS: usize = 12;
-/// Among this many, one change is a program moving on rather than flicker.
-const READINGS_TO_EXCUSE_A_CHANGE: usize = 20;
-const SURVEY_STEP: usize = 8 << 10;
-const MOST_SURVEY_STEPS: usize = 256;
-/// The usual limit of a stack.
-const MOST_BYTES: usize = 8 << 20;
+/// The kernel shortens a dump by the sample's other fields; one within this of the limit is full.
+const DUMP_SLACK: usize = 2048;
+const MAX_DUMP: u64 = prec_format::MAX_RECORD_SIZE as u64;
+const SWEEP_INTERVAL: u64 = 2_000_000_000;
 
-pub(crate) struct Joiner {
-    pub watcher: StackWatcher,
+/// A sample whose walk needs more than its dump.
+struct Query<'a> {
+    context: Context<'a>,
+    attr: &'a Attr,
+    sample: &'a Sample<'a>,
+    job: &'a Job,
+    /// The first address that the dump lacks and the walk needs.
+    wanted: u64,
+    /// How many frames the dump gave.
+    known_frames: usize,
+    is_of_blocked_thread: bool,
+}
+
+impl Query<'_> {
+    fn walk(&self, worker: &mut Worker, reading: &Reading) -> Outcome {
+        self.walk_in(worker, &reading.windows().collect::<Vec<_>>())
+    }
+
+    fn walk_in(&self, worker: &mut Worker, windows: &[Window<'_>]) -> Outcome {
+        self.walk_beyond(worker, Beyond::Later(windows))
+    }
+
+    fn walk_beyond(&self, worker: &mut Worker, beyond: Beyond<'_>) -> Outcome {
+        worker.walk(self.context, self.attr, self.sample, self.job, beyond)
+    }
+}
+
+/// What a sample is of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Subject {
+    RunningThread,
+    /// The thread is about to leave the CPU.
+    Switch,
+    BlockedThread,
+}
+
+/// Longer walks than a sample gave by itself. Their frames are among [`DeepStacks::frames`].
+#[derive(Default)]
+pub(crate) struct Continued {
+    pub joined: Option<Outcome>,
+    /// Exact, if the thread stays off the CPU from the sample until that time.
+    pub if_still_until: Option<(Outcome, u64)>,
+}
+
+pub(crate) struct DeepStacks {
+    watcher: StackWatcher,
+    joiner: Joiner,
+    planner: Planner,
     worker: Worker,
+    next_sweep: u64,
 }
 
-impl Joiner {
-    pub fn new(watcher: StackWatcher) -> Self {
+impl DeepStacks {
+    pub fn new(watcher: StackWatcher, has_switches: bool) -> Self {
         Self {
+            joiner: Joiner::new(watcher.clone(), has_switches),
             watcher,
+            planner: Planner::default(),
             worker: Worker::default(),
+            next_sweep: 0,
         }
     }
 
-    /// Tries to lengthen a walk that ran out of stack bytes at `wanted`.
-    pub fn join(
+    pub fn frames(&self, outcome: &Outcome) -> &[u64] {
+        &self.worker.frames[outcome.frames.clone()]
+    }
+
+    /// Whether it needs to hear of switches at present.
+    pub fn follows_switches(&self) -> bool {
+        self.joiner.follows_any()
+    }
+
+    pub fn switch(&mut self, switch: &Switch) {
+        self.joiner.switch(switch);
+    }
+
+    pub fn records_were_lost(&mut self) {
+        self.joiner.lose_track();
+    }
+
+    /// The thread has begun, exited or become another program.
+    pub fn forget(&mut self, tid: i32) {
+        self.watcher.forget(tid);
+        self.joiner.forget(tid);
+        self.planner.forget(tid, self.watcher.live());
+    }
+
+    pub fn exited(&mut self, tid: i32) {
+        self.watcher.exited(tid);
+    }
+
+    /// Learns from the walk of `job`, and tries to lengthen it if it ran out of stack bytes.
+    pub fn continue_walk(
         &mut self,
         context: Context<'_>,
+        attr: &Attr,
         sample: &Sample<'_>,
         job: &Job,
-        wanted: u64,
-        is_full: bool,
-    ) -> Option<(Outcome, &[u64])> {
-        self.watcher.want(sample.tid, sample.time, wanted);
+        subject: Subject,
+    ) -> Continued {
+        let (tid, time, outcome) = (sample.tid, sample.time, &job.outcome);
+        let is_full = sample.stack_user.len() + DUMP_SLACK > attr.sample_stack_user as usize;
+        if !is_full && outcome.wanted.is_none() && outcome.kernel_tid.is_none() {
+            return Continued::default();
+        }
+        if time >= self.next_sweep {
+            self.next_sweep = time.saturating_add(SWEEP_INTERVAL);
+            self.joiner.sweep(time);
+        }
+        let live = self.watcher.live();
+        if outcome.kernel_tid.is_some() || outcome.wanted.is_some() {
+            self.planner.introduce(tid, outcome.kernel_tid);
+        }
+        let stack = &outcome.extent.stack;
+        let seam = stack.start.saturating_add(sample.stack_user.len() as u64);
+        let top = (outcome.note.end == StackEnd::Root).then_some(stack.end);
+        match outcome.wanted {
+            Some(wanted) => self.planner.missed(tid, time, wanted, live),
+            None if stack.end > seam => {
+                if top.is_some() {
+                    self.planner.needed(tid, time, seam, &outcome.extent, live);
+                }
+                return Continued::default();
+            }
+            None => {
+                if outcome.kernel_tid.is_some() {
+                    self.planner.wasted(tid, time, top, live);
+                }
+                if is_full {
+                    self.watcher.dismiss(tid);
+                }
+                return Continued::default();
+            }
+        }
+
+        // Not every sample has extensions, so readings start at the end of the dump.
         self.worker.frames.clear();
-        let agreed = self.agreed(context, sample, job, wanted);
-        // Bytes that lead nowhere are more likely stale than the thread's own.
-        let sound = agreed.filter(|it| matches!(it.note.end, StackEnd::Root | StackEnd::TooDeep));
-        if (sound.is_none() || !is_full) && self.watcher.claim_survey(sample.tid) {
-            if !is_full {
-                fill_hole(context, sample);
-            }
-            if sound.is_none() {
-                self.survey(context, sample, job, wanted);
-            }
-        }
-        let outcome = sound?;
-        Some((outcome.clone(), &self.worker.frames[outcome.frames]))
-    }
-
-    /// The walk that the readings around the sample agree on.
-    fn agreed(
-        &mut self,
-        context: Context<'_>,
-        sample: &Sample<'_>,
-        job: &Job,
-        wanted: u64,
-    ) -> Option<Outcome> {
-        let (readings, first_after) =
-            self.watcher
-                .readings_around(sample.tid, sample.time, wanted)?;
-        let mut outcomes: Vec<Outcome> = Vec::with_capacity(readings.len());
-        for (index, reading) in readings.iter().enumerate() {
-            let outcome = match outcomes.last() {
-                Some(last) if reading.is_same_as(&readings[index - 1]) => last.clone(),
-                _ => {
-                    let windows: Vec<Window<'_>> = reading.windows().collect();
-                    self.worker.walk(context, sample, job, &windows)
-                }
-            };
-            outcomes.push(outcome);
-        }
-        let frames = |outcome: &Outcome| &self.worker.frames[outcome.frames.clone()];
-        let differ = |pair: &[Outcome]| {
-            pair[0].note.end != pair[1].note.end || frames(&pair[0]) != frames(&pair[1])
+        let alone = match outcome.kernel_tid {
+            Some(_) => &self
+                .worker
+                .walk(context, attr, sample, job, Beyond::Nothing),
+            None => outcome,
         };
-        let changes = outcomes.windows(2).filter(|pair| differ(pair)).count();
-        let steps = || outcomes.windows(2).filter(|pair| differ(pair));
-        let returns = |left: &[Outcome]| {
-            steps().any(|later| {
-                later[0].frames.start > left[0].frames.start
-                    && frames(&later[1]) == frames(&left[0])
-            })
+        let Some(wanted) = alone.wanted else {
+            return Continued::default();
         };
-        if changes > 1 && steps().any(returns) {
-            self.watcher.distrust(sample.tid, sample.time, wanted);
-        }
-        let is_steady = readings.len() >= LEAST_READINGS
-            && changes <= usize::from(readings.len() >= READINGS_TO_EXCUSE_A_CHANGE)
-            && !differ(&outcomes[first_after - 1..=first_after]);
-        is_steady.then(|| outcomes.swap_remove(first_after))
+        let query = Query {
+            context,
+            attr,
+            sample,
+            job,
+            wanted,
+            known_frames: alone.frames.len(),
+            is_of_blocked_thread: subject == Subject::BlockedThread,
+        };
+        self.read_on(&query, subject != Subject::RunningThread, is_full, seam)
     }
 
-    /// Follows the stack as it is now, reading only where the walk leads, and has those parts
-    /// watched. rustc's stack is 600 KiB of a few huge frames, too costly to read whole.
-    fn survey(&mut self, context: Context<'_>, sample: &Sample<'_>, job: &Job, mut wanted: u64) {
-        let Some(live) = context.live else { return };
-        let mut parts: Vec<(u64, Vec<u8>)> = Vec::new();
-        for _ in 0..MOST_SURVEY_STEPS {
-            let end_of = |(start, bytes): &(u64, Vec<u8>)| start + bytes.len() as u64;
-            let continues = |last| wanted.wrapping_sub(end_of(last)) < SURVEY_STEP as u64;
-            if !parts.last().is_some_and(continues) {
-                parts.push((page_of_frame(wanted), Vec::new()));
+    fn read_on(&mut self, query: &Query<'_>, is_wait: bool, is_full: bool, seam: u64) -> Continued {
+        let (tid, time) = (query.sample.tid, query.sample.time);
+        self.watcher.want(tid, time, query.wanted);
+        let mut continued = Continued {
+            joined: self.joiner.join(&mut self.worker, query),
+            if_still_until: None,
+        };
+        if is_wait && let Some(reading) = self.watcher.reading_after(tid, time) {
+            let windows: Vec<_> = reading.windows().collect();
+            let outcome = query.walk_beyond(&mut self.worker, Beyond::Unchanged(&windows));
+            let is_whole = matches!(outcome.note.end, StackEnd::Root | StackEnd::TooDeep);
+            continued.if_still_until = is_whole.then_some((outcome, reading.ended));
+        }
+        let is_cut = continued.joined.is_none() && continued.if_still_until.is_none();
+        let live = self.watcher.live();
+        // With extensions that fall short, the plan has something to learn too.
+        let has_gaps = !is_full || query.job.outcome.kernel_tid.is_some();
+        if !(is_cut || has_gaps) || !self.watcher.claim_survey(tid) {
+            return continued;
+        }
+        let sp = query.job.outcome.extent.stack.start;
+        if !is_full {
+            // A program that has one such frame tends to have more below it.
+            fill_holes(
+                live,
+                tid,
+                sp.saturating_sub(MAX_DUMP)..seam.saturating_add(MAX_DUMP),
+            );
+        }
+        if let Some(found) = survey(&mut self.worker, query, live) {
+            let read_at = live.now();
+            if has_gaps {
+                let extent = &found.outcome.extent;
+                fill_holes(live, tid, extent.stack.clone());
+                self.planner.needed(tid, time, seam, extent, live);
             }
-            let total: usize = parts.iter().map(|(_, bytes)| bytes.len()).sum();
-            let Some((start, bytes)) = parts.last_mut() else {
-                return;
-            };
-            let known = bytes.len();
-            bytes.resize(known + (known / 2).max(SURVEY_STEP), 0);
-            let read = live.read_stack(sample.tid, *start + known as u64, &mut bytes[known..]);
-            bytes.truncate(known + read);
-            if read == 0 || total > MOST_BYTES {
-                return;
+            if is_cut {
+                self.watcher.focus(tid, found.ranges());
             }
-            let windows: Vec<_> = parts
-                .iter()
-                .map(|(start, bytes)| Window {
-                    start: *start,
-                    bytes,
-                })
-                .collect();
-            self.worker.frames.clear();
-            let outcome = self.worker.walk(context, sample, job, &windows);
-            match (outcome.wanted, outcome.note.end) {
-                (Some(further), _) => wanted = further,
-                (None, StackEnd::Root | StackEnd::TooDeep) => {
-                    return self.watcher.focus(
-                        sample.tid,
-                        parts.iter().map(|part| part.0..end_of(part)).collect(),
-                    );
-                }
-                (None, _) => return,
+            if is_wait && continued.if_still_until.is_none() {
+                let outcome =
+                    query.walk_beyond(&mut self.worker, Beyond::Unchanged(&found.windows()));
+                continued.if_still_until = Some((outcome, read_at));
             }
         }
-    }
-}
-
-/// The kernel's copy stops at a page that was never touched, as in the middle of x264's large
-/// frames. Reading that page from outside maps it, and the thread's later dumps are complete.
-fn fill_hole(context: Context<'_>, sample: &Sample<'_>) {
-    if let (Some(live), Some(position)) = (context.live, context.machine.position(sample.regs_user))
-    {
-        let end = position.sp.saturating_add(sample.stack_user.len() as u64);
-        let mut buffer = vec![0; prec_format::MAX_RECORD_SIZE];
-        // A program that has one such frame tends to have more below it.
-        for start in [end, position.sp.saturating_sub(buffer.len() as u64)] {
-            live.read_stack(sample.tid, start, &mut buffer);
-        }
+        continued
     }
 }

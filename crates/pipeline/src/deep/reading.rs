@@ -77,11 +77,6 @@ impl Reading {
         Arc::ptr_eq(&self.pieces, &other.pieces)
     }
 
-    pub fn holds(&self, address: u64) -> bool {
-        self.windows()
-            .any(|it| address.wrapping_sub(it.start) < it.bytes.len() as u64)
-    }
-
     /// The bytes that it does not share with its `neighbour`.
     pub fn size_beside(&self, neighbour: Option<&Self>) -> usize {
         let own = self
@@ -144,10 +139,7 @@ mod tests {
             (600_000 - 4096, PIECE as usize)
         );
         let bytes: Vec<u8> = second.windows().flat_map(|it| it.bytes).copied().collect();
-        assert!(
-            bytes == memory.0.lock().unwrap()[4096..]
-                && second.holds(599_999)
-                && !second.holds(600_000)
-        );
+        assert!(bytes == memory.0.lock().unwrap()[4096..]);
+        assert_eq!(second.end(), Some(600_000));
     }
 }

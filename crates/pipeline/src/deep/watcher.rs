@@ -8,22 +8,22 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::coverage::Coverage;
 use super::reading::Reading;
 use crate::Live;
 
 const MILLISECOND: u64 = 1_000_000;
-/// The mean time between readings, unless they are so costly that `REST` asks for more.
-const INTERVAL: u64 = 2 * MILLISECOND;
-/// The thread sleeps this many times as long as it took to read a stack, which bounds its CPU
-/// time to a small share of that of the threads it watches.
+/// The mean time between readings at first. It grows with the thread's running time, and stays at
+/// half of what [`Coverage::max_spacing`] allows.
+const MIN_INTERVAL: u64 = MILLISECOND / 4;
+/// It stops growing here, unless readings are so costly that `REST` asks for more.
+const MAX_INTERVAL: u64 = 2 * MILLISECOND;
+/// In the long run the thread sleeps this many times as long as it takes to read a stack, which
+/// bounds its CPU time to a small share of that of the threads it watches.
 const REST: u64 = 25;
-/// Rest can be put off for this long, since a stack's first readings are its widest.
-const CREDIT: u64 = 1000 * MILLISECOND;
-/// The readings just before and after a sample must be this near to it.
-const REACH: u64 = 100 * MILLISECOND;
-/// A sample is judged by this many, as evenly around it as they are to be had.
-const READINGS: usize = 24;
-/// With the usual delay of samples, this leaves time for a dozen readings after each.
+/// A thread that hardly runs is taken to run for this part of the time, so that its pace slows too.
+const MIN_DUTY: u64 = 10;
+/// With the usual delay of samples, this leaves time for many readings after each.
 const LAG: u64 = 25 * MILLISECOND;
 /// A watch ends this long after the last sample that needed it.
 const PATIENCE: u64 = 300 * MILLISECOND;
@@ -54,10 +54,10 @@ struct Watch {
     is_focused: bool,
     until: u64,
     next_survey: u64,
-    /// The times of the thread's samples, which show that it ran.
-    ran: BTreeSet<u64>,
-    /// The highest seam at which the outer frames were seen to flicker, and until when that counts.
-    flicker: (u64, u64),
+    created_at: u64,
+    running_time: u64,
+    /// The times of the thread's deep samples.
+    samples: BTreeSet<u64>,
     readings: VecDeque<Reading>,
     /// The bytes of the readings, of which neighbours share the equal ones.
     held: usize,
@@ -80,43 +80,31 @@ impl Watch {
     }
 
     fn push(&mut self, reading: Reading) {
-        if let ([guess], Some(end)) = (&self.ranges[..], reading.end())
-            && guess.end - guess.start >= GUESS
-            && end.saturating_sub(guess.start) > 2 * STRETCH
-            && !self.is_focused
-        {
-            self.ranges = vec![guess.start..guess.start + STRETCH, end - STRETCH..end];
+        if let Some(end) = reading.end().filter(|_| !self.is_focused) {
+            self.narrow_guess(end);
         }
         self.held += reading.size_beside(self.readings.back());
         self.readings.push_back(reading);
     }
 
-    /// Of `readings`, which lead away from a sample, those between which the thread ran. The
-    /// stack of one that has no CPU stands still, and that proves nothing.
-    fn telling<'a>(
-        &self,
-        readings: impl Iterator<Item = &'a Reading>,
-        address: u64,
-    ) -> Vec<Reading> {
-        let mut telling: Vec<Reading> = Vec::new();
-        for reading in readings.take_while(|it| it.holds(address)) {
-            let ran_since = |last: &Reading| {
-                let gap = last.begun.min(reading.begun)..last.begun.max(reading.begun);
-                self.ran.range(gap).next().is_some()
-            };
-            if telling.last().is_none_or(ran_since) {
-                telling.push(reading.clone());
-            }
-            if telling.len() == READINGS - 1 {
-                break;
-            }
+    /// A first reading has shown that the stack goes on until `end`.
+    fn narrow_guess(&mut self, end: u64) {
+        if let [guess] = &self.ranges[..]
+            && guess.end - guess.start >= GUESS
+            && end.saturating_sub(guess.start) > 2 * STRETCH
+        {
+            self.ranges = vec![guess.start..guess.start + STRETCH, end - STRETCH..end];
         }
-        telling
+    }
+
+    fn interval(&self, now: u64) -> u64 {
+        let age = now.saturating_sub(self.created_at);
+        (self.running_time.max(age / MIN_DUTY) / 2000).max(MIN_INTERVAL)
     }
 
     fn forget(&mut self, before: u64, most_bytes: usize) {
-        while self.ran.first().is_some_and(|&it| it < before) {
-            self.ran.pop_first();
+        while self.samples.first().is_some_and(|&it| it < before) {
+            self.samples.pop_first();
         }
         while let Some(oldest) = self.readings.front()
             && (oldest.ended < before || self.held > most_bytes)
@@ -155,7 +143,7 @@ impl StackWatcher {
         Ok(watcher)
     }
 
-    pub(crate) fn idle(live: Arc<dyn Live>) -> (Self, Receiver<()>) {
+    pub(super) fn idle(live: Arc<dyn Live>) -> (Self, Receiver<()>) {
         let (wake, woken) = crossbeam_channel::bounded(1);
         (
             Self(Arc::new(Shared {
@@ -181,7 +169,11 @@ impl StackWatcher {
 
     /// How many nanoseconds longer than usual samples should now be held back.
     pub fn lag(&self) -> u64 {
-        if self.active() > 0 { LAG } else { 0 }
+        if self.active().is_some() { LAG } else { 0 }
+    }
+
+    pub(super) fn live(&self) -> &dyn Live {
+        &*self.0.live
     }
 
     pub(super) fn want(&self, tid: i32, time: u64, address: u64) {
@@ -211,16 +203,16 @@ impl StackWatcher {
     }
 
     /// A full dump of this thread held its whole stack.
-    pub(crate) fn dismiss(&self, tid: i32) {
+    pub(super) fn dismiss(&self, tid: i32) {
         self.state().shallow.insert(tid);
     }
 
-    pub(crate) fn exited(&self, tid: i32) {
+    pub(super) fn exited(&self, tid: i32) {
         self.state().watches.remove(&tid);
     }
 
     /// The thread has exited or become another program.
-    pub(crate) fn forget(&self, tid: i32) {
+    pub(super) fn forget(&self, tid: i32) {
         self.state().shallow.remove(&tid);
     }
 
@@ -228,9 +220,12 @@ impl StackWatcher {
         if state.watches.len() < MOST_WATCHES || state.watches.contains_key(&tid) {
             let is_new = !state.watches.contains_key(&tid);
             let (watch, now) = (state.watches.entry(tid).or_default(), self.0.live.now());
-            watch.ran.insert(time);
-            let mut lately = watch.ran.range(time.saturating_sub(PATIENCE)..);
+            watch.samples.insert(time);
+            let mut lately = watch.samples.range(time.saturating_sub(PATIENCE)..);
             let stays_deep = lately.nth(LEAST_SAMPLES - 1).is_some();
+            if is_new {
+                watch.created_at = now;
+            }
             let was_idle = watch.until <= now;
             if was_idle {
                 (watch.ranges, watch.is_focused) = (Vec::new(), false);
@@ -245,44 +240,50 @@ impl StackWatcher {
         }
     }
 
-    /// The readings of `address` near `time`, and the index of the first one after it. `None`
-    /// unless there is one on each side, or if the stack is distrusted.
-    pub(super) fn readings_around(
+    /// Brings `coverage` up to `time`, and paces further readings by it.
+    pub(super) fn advance(&self, tid: i32, coverage: &mut Coverage, time: u64) {
+        let mut state = self.state();
+        let Some(watch) = state.watches.get_mut(&tid) else {
+            return coverage.advance(time, []);
+        };
+        let first = watch
+            .readings
+            .partition_point(|it| it.begun <= coverage.until());
+        let times = watch.readings.range(first..).map(|it| it.begun);
+        coverage.advance(time, times.take_while(|&it| it <= time));
+        watch.running_time = coverage.running_time();
+    }
+
+    /// The `neighbours` readings before `time`, all that follow, and all that began after `since`.
+    pub(super) fn readings(
         &self,
         tid: i32,
         time: u64,
-        address: u64,
-    ) -> Option<(Vec<Reading>, usize)> {
+        neighbours: usize,
+        since: u64,
+    ) -> Vec<Reading> {
         let state = self.state();
-        let watch = state.watches.get(&tid)?;
-        let (all, (seam, until)) = (&watch.readings, watch.flicker);
-        let before = all
-            .range(..all.partition_point(|it| it.ended <= time))
-            .rev();
-        let after = all.range(all.partition_point(|it| it.begun < time)..);
-        let (mut readings, mut after) = (
-            watch.telling(before, address),
-            watch.telling(after, address),
-        );
-        let is_near =
-            time - readings.first()?.begun <= REACH && after.first()?.ended - time <= REACH;
-        readings.truncate(READINGS - after.len().min(READINGS / 2));
-        after.truncate(READINGS - readings.len());
-        let first_after = readings.len();
-        readings.reverse();
-        readings.extend(after);
-        (is_near && (address > seam || time > until)).then_some((readings, first_after))
+        let Some(Watch { readings, .. }) = state.watches.get(&tid) else {
+            return Vec::new();
+        };
+        let near = readings
+            .partition_point(|it| it.ended <= time)
+            .saturating_sub(neighbours);
+        let new = readings.partition_point(|it| it.begun <= since);
+        readings.range(near.min(new)..).cloned().collect()
     }
 
-    /// The frames above `seam` changed and changed back. For a while, agreement there may be chance.
-    pub(super) fn distrust(&self, tid: i32, time: u64, seam: u64) {
-        if let Some(watch) = self.state().watches.get_mut(&tid) {
-            watch.flicker = (seam, time + HISTORY);
-        }
+    /// The first reading that began after `time`.
+    pub(super) fn reading_after(&self, tid: i32, time: u64) -> Option<Reading> {
+        let state = self.state();
+        let readings = &state.watches.get(&tid)?.readings;
+        readings
+            .get(readings.partition_point(|it| it.begun <= time))
+            .cloned()
     }
 
     /// Reads every watched stack once. Returns false when there is nothing left to look after.
-    pub(crate) fn read_all(&self, buffer: &mut Vec<u8>) -> bool {
+    pub(super) fn read_all(&self, buffer: &mut Vec<u8>) -> bool {
         let live = &*self.0.live;
         let now = live.now();
         let active: Vec<_> = {
@@ -290,7 +291,7 @@ impl StackWatcher {
             let share = MOST_HISTORY_BYTES / state.watches.len().max(1);
             state.watches.retain(|_, watch| {
                 watch.forget(now.saturating_sub(HISTORY), share);
-                now < watch.until || !watch.readings.is_empty() || !watch.ran.is_empty()
+                now < watch.until || !watch.readings.is_empty() || !watch.samples.is_empty()
             });
             if state.watches.is_empty() {
                 return false;
@@ -309,14 +310,12 @@ impl StackWatcher {
         true
     }
 
-    /// How many stacks are being read.
-    fn active(&self) -> u64 {
-        let now = self.0.live.now();
-        self.state()
-            .watches
-            .values()
-            .filter(|watch| now < watch.until)
-            .count() as u64
+    /// How many stacks are being read, and the shortest interval that one of them asks for.
+    fn active(&self) -> Option<(u64, u64)> {
+        let (now, state) = (self.0.live.now(), self.state());
+        let active = state.watches.values().filter(|watch| now < watch.until);
+        let interval = active.clone().map(|it| it.interval(now)).min()?;
+        Some((active.count() as u64, interval))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -326,18 +325,23 @@ impl StackWatcher {
 
 fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
     let mut buffer = Vec::new();
-    let (mut costs, mut rested_at) = ([0; 3], 0);
+    let mut costs = [0; 3];
+    if let Some(shared) = shared.upgrade() {
+        shared.live.prioritise_this_thread();
+    }
     while let Some(watcher) = shared.upgrade().map(StackWatcher) {
         let begun = watcher.0.live.now();
         let has_watches = watcher.read_all(&mut buffer);
         let ended = watcher.0.live.now();
         let active = watcher.active();
         drop(watcher);
-        if let Some(cost) = (ended - begun).checked_div(active) {
+        if let Some((stacks, interval)) = active {
             // The least of a few, since one that was preempted says nothing about the cost.
-            costs = [costs[1], costs[2], cost];
-            rested_at = begun.max(rested_at) + REST * costs.into_iter().min().unwrap_or(0);
-            let pause = INTERVAL.max(rested_at.saturating_sub(ended + CREDIT));
+            costs = [costs[1], costs[2], ended - begun];
+            let cost = costs.into_iter().min().unwrap_or(0);
+            let pause = interval
+                .min(MAX_INTERVAL.max(REST * cost / stacks))
+                .max(cost);
             // An uneven pace cannot fall into step with the program's own.
             let jitter = ended.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
             std::thread::sleep(Duration::from_nanos(pause / 2 + jitter % pause));

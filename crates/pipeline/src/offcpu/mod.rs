@@ -154,6 +154,22 @@ impl OffCpu {
         event >= self.events.first()
     }
 
+    /// Whether the event's samples are readings of blocked threads.
+    pub fn is_reading(&self, event: usize) -> bool {
+        event == self.events.blocked
+    }
+
+    /// After a `sample` whose own stack is cut: the whole one, which holds if the thread stays off
+    /// the CPU until `until`.
+    pub fn offer_whole_stack(
+        &mut self,
+        sample: &prec_format::Sample<'_>,
+        until: u64,
+        stack: WaitStack,
+    ) {
+        let _ = (sample, until, stack);
+    }
+
     /// Idle tasks and tasks outside our pid namespace are 0, and reaped ones -1.
     /// In a gap, no thread can be followed.
     fn follows(&self, pid: i32, tid: i32) -> bool {

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use prec_format::{Codec, Due, FileId, Mmap, RawRecords, Record, RecordKind, Sample, misc};
+use prec_format::{
+    Codec, Due, FileId, Mmap, RawRecords, Record, RecordKind, Sample, StackExtension, misc,
+};
 use prec_symbols::JitKeeper;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -63,6 +65,11 @@ pub(super) struct Follower {
     stale: FxHashSet<i32>,
     recoveries: FxHashMap<i32, Recovery>,
     lost_at: u64,
+    /// Processes that lack no mapping for the last loss of records: since then they have called
+    /// exec, been read from /proc, or been forked from such a process.
+    complete: FxHashSet<i32>,
+    /// The thread, time and place of the extensions whose sample is yet to come.
+    extensions: Vec<(i32, u64, usize)>,
     now: u64,
     next_sweep: u64,
 }
@@ -79,6 +86,8 @@ impl Follower {
             stale: FxHashSet::default(),
             recoveries: FxHashMap::default(),
             lost_at: 0,
+            complete: FxHashSet::default(),
+            extensions: Vec::new(),
             now: 0,
             next_sweep: 0,
         }
@@ -121,7 +130,17 @@ impl Follower {
                             .push((index, Step::Replace(first..self.plan.bytes.len())));
                     }
                 }
-                Ok(Record::Lost(_)) => self.lost_at = time,
+                Ok(Record::Lost(_)) => {
+                    self.lost_at = time;
+                    self.complete.clear();
+                }
+                Ok(Record::Other(other))
+                    if other.kind == StackExtension::KIND && live.is_some() =>
+                {
+                    self.extensions
+                        .extend(other.trailer.map(|it| (it.tid, time, index)));
+                    self.plan.steps.push((index, Step::Replace(0..0)));
+                }
                 Ok(Record::BuildId(entry)) => self.binaries.declare(&entry),
                 Ok(record) => self.task(&record, index),
                 Err(_) => {}
@@ -132,8 +151,13 @@ impl Follower {
 
     fn add_job(&mut self, sample: &Sample<'_>, index: usize) {
         let recovery = self.recoveries.get(&sample.pid);
+        self.extensions.retain(|&(_, time, _)| time >= sample.time);
+        let own = self
+            .extensions
+            .extract_if(.., |it| (it.0, it.1) == (sample.tid, sample.time));
         self.plan.jobs.push(Job {
             index,
+            extensions: own.map(|(.., index)| index).collect(),
             space: self.tasks.space(sample.pid).cloned().unwrap_or_default(),
             has_exited: sample.stack_user.is_empty()
                 && self.tasks.has_exited(sample.tid) == Some(true),
@@ -168,6 +192,15 @@ impl Follower {
                 task.pid
             }
             _ => return,
+        };
+        let is_complete = match record {
+            Record::Comm(_) => true,
+            Record::Fork(task) => self.complete.contains(&task.ppid),
+            _ => false,
+        };
+        match is_complete && self.lost_at > 0 {
+            true => self.complete.insert(renewed),
+            false => self.complete.remove(&renewed),
         };
         self.sampled.remove(&renewed);
         self.stale.remove(&renewed);
@@ -237,7 +270,7 @@ impl Follower {
     ) -> bool {
         let (pid, time) = (sample.pid, sample.time);
         let last = self.recoveries.get(&pid).copied();
-        let is_doubtful = self.lost_at > last.map_or(0, |it| it.asked)
+        let is_doubtful = self.lost_at > 0 && !self.complete.contains(&pid)
             || self.stale.contains(&pid)
             || self.tasks.has_exited(sample.tid).is_none();
         if !is_doubtful
@@ -248,6 +281,9 @@ impl Follower {
             return false;
         }
         self.stale.remove(&pid);
+        if self.lost_at > 0 && self.tasks.is_alive(pid) {
+            self.complete.insert(pid);
+        }
         let mut described = Vec::new();
         live.describe(pid, time, &mut described);
         let first = self.plan.bytes.len();
@@ -309,6 +345,7 @@ impl Follower {
     /// Learns from the finished plan, and clears it.
     pub fn review(&mut self) {
         self.plan.jobs.clear();
+        self.extensions.clear();
         let suspects = self.plan.suspects.drain(..);
         self.stale
             .extend(suspects.filter(|&pid| self.tasks.is_alive(pid)));

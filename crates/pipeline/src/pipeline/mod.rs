@@ -3,6 +3,7 @@
 //! Only the middle one spreads over threads. It can, because the first leaves every sample with
 //! the address space of its own moment.
 
+mod chain;
 mod follow;
 mod write;
 
@@ -15,7 +16,7 @@ use prec_format::{
 use prec_symbols::{Cache, Finder, JitKeeper};
 
 use crate::binaries::Binaries;
-use crate::deep::Joiner;
+use crate::deep::DeepStacks;
 use crate::offcpu::OffCpu;
 use crate::registers::Machine;
 use crate::workers::{Context, Workers};
@@ -125,10 +126,11 @@ impl Pipeline {
         let off_cpu = recording
             .as_ref()
             .and_then(|it| Some(OffCpu::new(it.waits?, it.live.clone(), it.attached_at)));
-        let joiner = recording
+        let has_switches = |it: &Event| it.attr.flags.contains(AttrFlags::CONTEXT_SWITCH);
+        let deep = recording
             .as_ref()
             .and_then(|it| it.watcher.clone())
-            .map(Joiner::new);
+            .map(|it| DeepStacks::new(it, input.events().iter().any(has_switches)));
         Self {
             input: input.clone(),
             machine,
@@ -139,7 +141,7 @@ impl Pipeline {
                 Codec::new(input.byte_order(), &events),
                 totals,
                 off_cpu,
-                joiner,
+                deep,
             ),
         }
     }

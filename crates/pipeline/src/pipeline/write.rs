@@ -1,19 +1,17 @@
 //! The last pass: give samples their chains, account for waits, and encode in order.
 
 use prec_format::{
-    Codec, CounterTotals, Due, RawRecord, Record, RecordKind, Regs, Sample, SampleType, StackEnd,
-    StackNote, context, misc,
+    Codec, CounterTotals, Due, RawRecord, Record, RecordKind, Sample, SampleType, StackEnd,
+    StackNote, misc,
 };
 
+use super::chain::with_chain;
 use super::follow::{Plan, Step, is_switch};
 use super::has_dump;
 use crate::Summary;
-use crate::deep::Joiner;
+use crate::deep::{Continued, DeepStacks, Subject};
 use crate::offcpu::{Emitter, OffCpu, WaitStack};
 use crate::workers::{Context, Job, Workers};
-
-/// The kernel shortens a dump by the sample's other fields; one within this of the limit is full.
-const DUMP_SLACK: usize = 2048;
 
 pub(super) struct Output {
     pub codec: Codec,
@@ -21,7 +19,7 @@ pub(super) struct Output {
     pub summary: Summary,
     totals: Option<CounterTotals>,
     off_cpu: Option<OffCpu>,
-    joiner: Option<Joiner>,
+    deep: Option<DeepStacks>,
     chain: Vec<u64>,
     last_switch: u64,
 }
@@ -31,7 +29,7 @@ impl Output {
         codec: Codec,
         totals: Option<CounterTotals>,
         off_cpu: Option<OffCpu>,
-        joiner: Option<Joiner>,
+        deep: Option<DeepStacks>,
     ) -> Self {
         Self {
             codec,
@@ -39,7 +37,7 @@ impl Output {
             summary: Summary::default(),
             totals,
             off_cpu,
-            joiner,
+            deep,
             chain: Vec::new(),
             last_switch: 0,
         }
@@ -76,29 +74,17 @@ impl Output {
                 }
                 continue;
             }
-            let Ok(mut sample) = input.decode_sample(raw) else {
+            let Ok(sample) = input.decode_sample(raw) else {
                 self.summary.malformed += 1;
                 continue;
             };
             let job = jobs.next_if(|(_, job)| job.index == index);
             if let (Some((number, job)), Some(context)) = (job, context) {
-                let limit = input.events()[sample.event].attr.sample_stack_user as usize;
-                let is_full = sample.stack_user.len() + DUMP_SLACK > limit;
-                let note = self.build_chain(
-                    context,
-                    &sample,
-                    job,
-                    workers.frames(number, job),
-                    is_full,
-                    &mut chain,
-                );
-                if note.end == StackEnd::Unmapped && context.live.is_some() {
+                let frames = workers.frames(number, job);
+                let end = self.unwound(input, context, &sample, job, frames, &mut chain);
+                if end == StackEnd::Unmapped && context.live.is_some() {
                     plan.suspects.push(sample.pid);
                 }
-                sample.misc = note.into_misc(sample.misc);
-                (sample.callchain, sample.regs_user, sample.stack_user) =
-                    (chain[..].into(), Regs::default(), &[]);
-                self.sample(input, &sample, None);
             } else {
                 self.sample(input, &sample, Some(raw));
             }
@@ -122,30 +108,39 @@ impl Output {
         }
     }
 
+    fn deep(&mut self, action: impl FnOnce(&mut DeepStacks)) {
+        self.deep.as_mut().map(action);
+    }
+
     /// Acts on a record other than a sample, and returns whether it belongs in the output.
     fn observe(&mut self, input: &Codec, raw: RawRecord<'_>, time: u64, is_alive: bool) -> bool {
         let is_needed = self.totals.is_some() || self.off_cpu.is_some();
-        if !is_needed || is_switch(raw.kind) && self.off_cpu.is_none() {
+        let needs_switches = || {
+            self.off_cpu.is_some() || self.deep.as_ref().is_some_and(DeepStacks::follows_switches)
+        };
+        if !is_needed || is_switch(raw.kind) && !needs_switches() {
             return true;
         }
         match input.decode(raw) {
-            Ok(Record::Switch(switch)) => self.waits(|it, out| it.switch(&switch, is_alive, out)),
+            Ok(Record::Switch(switch)) => {
+                self.deep(|it| it.switch(&switch));
+                self.waits(|it, out| it.switch(&switch, is_alive, out));
+            }
             Ok(Record::Fork(task)) => {
                 self.forget_thread(task.tid);
                 self.waits(|it, out| it.fork(&task, time, out));
             }
             Ok(Record::Exit(task)) => {
                 self.forget_thread(task.tid);
-                if let Some(joiner) = &self.joiner {
-                    joiner.watcher.exited(task.tid);
-                }
+                self.deep(|it| it.exited(task.tid));
                 self.waits(|it, out| it.exit(task.tid, time, out));
             }
             Ok(Record::Comm(comm)) if comm.is_exec() => {
-                self.forget_thread_stack(comm.tid);
+                self.deep(|it| it.forget(comm.tid));
                 self.waits(|it, _| it.exec(comm.pid, comm.tid));
             }
             Ok(Record::Lost(lost)) if lost.count == 0 => {
+                self.deep(DeepStacks::records_were_lost);
                 self.waits(|it, out| it.open_gap(time, out));
                 return false;
             }
@@ -163,35 +158,39 @@ impl Output {
         if let Some(totals) = &mut self.totals {
             totals.forget_thread(tid);
         }
-        self.forget_thread_stack(tid);
+        self.deep(|it| it.forget(tid));
     }
 
-    fn forget_thread_stack(&self, tid: i32) {
-        if let Some(joiner) = &self.joiner {
-            joiner.watcher.forget(tid);
-        }
-    }
-
-    /// Puts the kernel's part of the chain and then the user frames into `chain`.
-    fn build_chain(
+    /// Writes a sample whose walk gave `frames`, or a longer one if there is. Returns how it ends.
+    fn unwound(
         &mut self,
+        input: &Codec,
         context: Context<'_>,
         sample: &Sample<'_>,
         job: &Job,
         frames: &[u64],
-        is_full: bool,
         chain: &mut Vec<u64>,
-    ) -> StackNote {
-        let (mut note, mut frames) = (job.outcome.note, frames);
-        match (&mut self.joiner, job.outcome.wanted) {
-            (Some(joiner), Some(wanted)) => {
-                if let Some((outcome, longer)) = joiner.join(context, sample, job, wanted, is_full)
-                {
-                    (note, frames) = (outcome.note, longer);
-                }
+    ) -> StackEnd {
+        let attr = &input.events()[sample.event].attr;
+        let subject = match &self.off_cpu {
+            Some(it) if it.is_reading(sample.event) => Subject::BlockedThread,
+            Some(it) if it.takes(sample.event) => Subject::Switch,
+            _ => Subject::RunningThread,
+        };
+        let (mut note, mut frames, mut longer) = (job.outcome.note, frames, None);
+        if let Some(deep) = &mut self.deep {
+            let Continued {
+                joined,
+                if_still_until,
+            } = deep.continue_walk(context, attr, sample, job, subject);
+            if let Some(outcome) = joined {
+                (note, frames) = (outcome.note, deep.frames(&outcome));
             }
-            (Some(joiner), None) if is_full => joiner.watcher.dismiss(sample.tid),
-            _ => {}
+            longer = if_still_until.map(|(outcome, until)| {
+                let sample = with_chain(sample, attr, outcome.note, deep.frames(&outcome), chain);
+                self.summary.saw_chain(sample.callchain);
+                (until, WaitStack::of(&sample))
+            });
         }
         if note.end == StackEnd::NoBinary
             && let Some(object) = frames
@@ -200,24 +199,13 @@ impl Output {
         {
             object.count_cut_stack();
         }
-        chain.clear();
-        chain.extend(
-            sample
-                .callchain
-                .iter()
-                .take_while(|&it| it != context::USER && it != context::USER_DEFERRED),
-        );
-        // Without a chain of the kernel's, perf would show no frame for the sampled address.
-        if chain.is_empty() && sample.misc & misc::MODE_MASK == misc::KERNEL {
-            chain.extend([context::KERNEL, sample.ip]);
+        let sample = with_chain(sample, attr, note, frames, chain);
+        self.summary.saw_chain(sample.callchain);
+        self.sample(input, &sample, None);
+        if let (Some(off_cpu), Some((until, stack))) = (&mut self.off_cpu, longer) {
+            off_cpu.offer_whole_stack(&sample, until, stack);
         }
-        let kernel_frames = chain.len().saturating_sub(1);
-        if !frames.is_empty() {
-            chain.push(context::USER);
-            chain.extend_from_slice(frames);
-        }
-        self.summary.longest_chain = self.summary.longest_chain.max(kernel_frames + frames.len());
-        note
+        note.end
     }
 
     /// Writes a sample; as `unchanged`, if that is given and nothing else needs rewriting.
@@ -234,14 +222,7 @@ impl Output {
         match note {
             Some(note) => self.summary.stacks.add(note, 1),
             None if has_dump(event) => self.summary.dumps_kept += 1,
-            None => {
-                let frames = sample
-                    .callchain
-                    .iter()
-                    .filter(|&it| !context::is_marker(it))
-                    .count();
-                self.summary.longest_chain = self.summary.longest_chain.max(frames);
-            }
+            None => self.summary.saw_chain(sample.callchain),
         }
         let totals = self
             .totals

@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 
-use prec_format::{ByteOrder, Codec, Lost, RawRecord, Record, RecordKind, Trailer};
+use prec_format::{ByteOrder, Codec, Lost, RawRecord, Record, RecordKind, StackExtension, Trailer};
 
 use super::duplicates::Duplicates;
+use super::extensions::Extensions;
 use super::outbox::{Outbox, Pressure};
 use super::{DumpHint, Losses};
+use crate::BpfProgram;
 use crate::blocked::News;
+use crate::open::Role;
 
 /// perf's default, which holds most stacks whole.
 const SHORT_DUMP: usize = 8192;
 /// A dump this close to the room that it was given was cut by the kernel, not by the stack's end.
 const FULL_WITHIN: usize = 8;
+/// In an MMAP2 record's `misc`.
+const HAS_BUILD_ID: u16 = 1 << 14;
 const STACK_POINTER: u32 = if cfg!(target_arch = "aarch64") { 31 } else { 7 };
 
 /// What a ring carries.
@@ -31,11 +36,14 @@ pub(super) struct Lane {
     /// Whether its last records left no room for more.
     pub was_full: bool,
     /// Losses that the kernel has told of in records.
+    told: u64,
+    /// Those of them that were not the BPF program's records.
     reported: u64,
     /// Losses that were counted, some of them before the kernel told.
     counted: u64,
     /// Switches since the storm guard last looked.
     pub switches: u64,
+    pub extensions: Option<Extensions>,
 }
 
 impl Lane {
@@ -45,10 +53,24 @@ impl Lane {
             cpu,
             last_time: 0,
             was_full: false,
+            told: 0,
             reported: 0,
             counted: 0,
             switches: 0,
+            extensions: None,
         }
+    }
+
+    /// Expects the records of `program`, if that writes into this ring.
+    pub fn with_bpf(mut self, program: Option<&BpfProgram>) -> Self {
+        let role = match self.kind {
+            Kind::Sideband => Role::Sideband,
+            Kind::Samples => Role::Samples,
+            Kind::Switches => Role::EverySwitch,
+        };
+        let output = program.and_then(|it| it.output(role, self.cpu));
+        self.extensions = output.map(|it| Extensions::new(it.id, it.refused_counter()));
+        self
     }
 }
 
@@ -126,6 +148,9 @@ impl Copier {
     fn copy_whole<'a>(&mut self, lane: &mut Lane, mut bytes: &'a [u8]) -> &'a [u8] {
         while let Ok(raw) = RawRecord::parse(ByteOrder::NATIVE, bytes) {
             bytes = &bytes[raw.bytes.len()..];
+            if lane.extensions.as_mut().is_some_and(|it| it.hold(raw)) {
+                continue;
+            }
             let time = self.codec.time(raw).unwrap_or(lane.last_time);
             match raw.kind {
                 RecordKind::LOST => self.lost(lane, raw, time),
@@ -137,6 +162,11 @@ impl Copier {
                 _ => self.other(lane, raw),
             }
             lane.last_time = time;
+            if let (RecordKind::SAMPLE | RecordKind::LOST, Some(held)) =
+                (raw.kind, &mut lane.extensions)
+            {
+                held.clear();
+            }
         }
         bytes
     }
@@ -173,7 +203,24 @@ impl Copier {
             }
             news.sampled(dump.pid, dump.tid, time);
         }
+        let mut is_extended = false;
+        if let (Some(held), Pressure::None) = (&lane.extensions, pressure) {
+            let trailer = Trailer {
+                pid: dump.pid,
+                tid: dump.tid,
+                time,
+                cpu: lane.cpu,
+                ..Trailer::default()
+            };
+            for body in held.of(dump.tid) {
+                self.outbox.reserve(body.len() + 128);
+                self.write(&StackExtension::record(body, trailer));
+                // The sooner the pipeline sees it, the sooner the program gets a plan.
+                (is_extended, self.saw_urgent) = (true, true);
+            }
+        }
         if let (Some(hint), Some(sp)) = (&self.hint, dump.regs.get(STACK_POINTER))
+            && !is_extended
             && keep + FULL_WITHIN > dump.room().len()
         {
             self.saw_urgent = true;
@@ -219,11 +266,21 @@ impl Copier {
             }
         }
         self.append(raw.bytes);
+        // We never ask for build ids, but since Linux 5.12 the bit can leak from the record that
+        // another recorder gets for the same mapping.
+        if raw.kind == RecordKind::MMAP2 {
+            let misc = self.outbox.bytes.len() - raw.bytes.len() + 4;
+            self.outbox.bytes[misc..][..2]
+                .copy_from_slice(&(raw.misc & !HAS_BUILD_ID).to_ne_bytes());
+        }
     }
 
     fn lost(&mut self, lane: &mut Lane, raw: RawRecord<'_>, time: u64) {
         if let Ok(Record::Lost(lost)) = self.codec.decode(raw) {
-            lane.reported += lost.count;
+            lane.told += lost.count;
+            // The BPF program's own records are no samples. Their loss shows as cut stacks.
+            let refused = lane.extensions.as_ref().map_or(0, |it| (it.refused)());
+            lane.reported = lane.told.saturating_sub(refused);
             self.count_losses(lane, lost.trailer.event, lane.reported, time);
         }
     }

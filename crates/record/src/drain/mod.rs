@@ -2,6 +2,7 @@
 
 mod copy;
 mod duplicates;
+mod extensions;
 mod outbox;
 mod storm;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use prec_format::{Codec, Counters, ReadFormat};
 use rustix::event::epoll;
 use rustix::time::Timespec;
 
+use crate::BpfProgram;
 use crate::blocked::News;
 use crate::open::{CpuRings, Instance, Role};
 use crate::ring::Ring;
@@ -94,6 +96,7 @@ pub(crate) struct Wiring {
     /// Becomes readable when the sampling has ended.
     pub stop: Arc<OwnedFd>,
     pub may_duplicate: bool,
+    pub bpf: Option<Arc<BpfProgram>>,
 }
 
 struct Source {
@@ -137,7 +140,7 @@ impl Drain {
             ] {
                 sources.extend(ring.map(|ring| Source {
                     ring,
-                    lane: Lane::new(kind, cpu),
+                    lane: Lane::new(kind, cpu).with_bpf(wiring.bpf.as_deref()),
                     full_at: None,
                     guard: guard.take(),
                 }));

@@ -15,5 +15,5 @@ pub use namespaces::check_namespaces;
 pub(crate) use namespaces::monotonic_offset;
 pub use refusal::Refusal;
 pub(crate) use refusal::Scope;
-pub(crate) use state::original_descriptor_limit;
+pub(crate) use state::{Capability, original_descriptor_limit};
 pub use state::{HostState, raise_descriptor_limit};

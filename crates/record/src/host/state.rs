@@ -22,6 +22,8 @@ pub(crate) enum Capability {
     Syslog = 34,
     /// Lifts `perf_event_paranoid`, since Linux 5.8.
     Perfmon = 38,
+    /// With `Perfmon`, loads programs that run at samples.
+    Bpf = 39,
 }
 
 /// What the kernel will allow this process, as plain data.

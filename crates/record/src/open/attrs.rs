@@ -27,7 +27,7 @@ pub(super) const SIDEBAND: Flag = Flag::MMAP
     .union(Flag::TASK);
 
 /// An event that counts nothing and that anyone may open.
-pub(super) fn inert() -> Attr {
+pub(crate) fn inert() -> Attr {
     Attr {
         kind: Attr::SOFTWARE,
         config: DUMMY,

@@ -22,7 +22,7 @@ pub(crate) struct Instance {
 }
 
 impl CpuRings {
-    pub(super) fn of(&self, role: Role) -> &Ring {
+    pub(crate) fn of(&self, role: Role) -> &Ring {
         let ring = match role {
             Role::Sideband => None,
             Role::Samples => self.samples.as_ref(),

@@ -14,13 +14,15 @@ mod waits;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event};
 
 use crate::events::Catalog;
 use crate::host::{Cgroup, HostState, Refusal};
 use crate::sys::{EventFd, Subject};
-use crate::{Settings, Target};
+use crate::{BpfProgram, Settings, Target};
+pub(crate) use attrs::inert;
 use attrs::{Attrs, SIDEBAND};
 use descriptors::Descriptors;
 pub(crate) use instance::{Instance, Role};
@@ -57,6 +59,7 @@ pub struct Opened {
     pub(crate) instances: Vec<Instance>,
     /// Some thread may have both inherited events and its own.
     pub(crate) may_duplicate: bool,
+    pub(crate) bpf: Option<Arc<BpfProgram>>,
     codec: Codec,
     groups: Vec<prec_format::Group>,
     waits: Option<WaitSources>,
@@ -143,6 +146,7 @@ impl Opened {
             rings,
             instances,
             may_duplicate,
+            bpf: None,
             codec,
             groups,
             waits,

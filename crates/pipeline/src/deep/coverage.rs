@@ -1,0 +1,99 @@
+//! How well the readings of a thread's stack cover the time in which it ran.
+//!
+//! Samples are spread over running time. A reading of a blocked thread says nothing about that time,
+//! and on a shared CPU the reader may get its turn only then.
+
+use std::collections::VecDeque;
+
+const MILLISECOND: u64 = 1_000_000;
+/// Coverage is judged over this many of the latest readings.
+const RECENT_READINGS: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Running,
+    /// Stopped at a moment that it did not choose, so one reading shows it as it ran.
+    Preempted,
+    /// Blocked, or not known to run.
+    Stopped,
+}
+
+pub(super) struct Coverage {
+    state: State,
+    until: u64,
+    running_time: u64,
+    /// How many readings found the thread running.
+    readings: u64,
+    /// The running time at each of the latest of them.
+    recent: VecDeque<u64>,
+}
+
+impl Coverage {
+    pub fn starting_at(time: u64) -> Self {
+        Self {
+            state: State::Stopped,
+            until: time,
+            running_time: 0,
+            readings: 0,
+            recent: VecDeque::new(),
+        }
+    }
+
+    /// The time up to which it has been told of readings.
+    pub fn until(&self) -> u64 {
+        self.until
+    }
+
+    pub fn running_time(&self) -> u64 {
+        self.running_time
+    }
+
+    pub fn readings(&self) -> u64 {
+        self.readings
+    }
+
+    /// Says what the thread does from [`until`](Self::until) on.
+    pub fn set(&mut self, state: State) {
+        self.state = state;
+    }
+
+    /// Moves on to `time`, past readings that began at the given ascending times.
+    pub fn advance(&mut self, time: u64, readings: impl IntoIterator<Item = u64>) {
+        for begun in readings {
+            self.pass(begun);
+            match self.state {
+                State::Stopped => break,
+                State::Preempted => self.state = State::Stopped,
+                State::Running => {}
+            }
+            self.readings += 1;
+            if self.recent.len() == RECENT_READINGS {
+                self.recent.pop_front();
+            }
+            self.recent.push_back(self.running_time);
+        }
+        self.pass(time);
+    }
+
+    fn pass(&mut self, time: u64) {
+        if self.state == State::Running {
+            self.running_time += time.saturating_sub(self.until);
+        }
+        self.until = self.until.max(time);
+    }
+
+    /// The most running time that may lie between readings, on average.
+    ///
+    /// A caller that comes and goes between readings gets about this much time wrong before one of
+    /// them catches it. So the bound is a thousandth of the running time so far.
+    pub fn max_spacing(&self) -> u64 {
+        (self.running_time / 1000).max(MILLISECOND)
+    }
+
+    /// Whether the latest running time was read often enough.
+    pub fn is_enough(&self) -> bool {
+        let since = |first| self.running_time - first;
+        self.recent.len() == RECENT_READINGS
+            && since(self.recent[0]) <= self.max_spacing() * RECENT_READINGS as u64
+    }
+}

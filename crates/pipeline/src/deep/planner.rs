@@ -1,0 +1,226 @@
+//! Telling the BPF program what to copy for each thread.
+//!
+//! Left alone, it copies on from the end of the dump until memory cannot be read. That is right for
+//! most stacks, from their first deep sample. It wastes time where other memory follows a stack,
+//! and it cannot afford to cross very large frames. Walks show both, and the plan mends them.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::Live;
+
+/// Plans are rounded to this, so that they seldom change. It is a whole number of pages.
+const BLOCK: u64 = 16 << 10;
+/// Up to this much beyond the dump is copied whole, which suits callers that were never seen.
+const MAX_CONTIGUOUS: u64 = 256 << 10;
+/// How far below its top a stack is taken to reach, unless it was seen to go further.
+const STACK_SIZE: u64 = 8 << 20;
+/// The first frames of one thread differ a little between walks, as after a `longjmp`.
+const SAME_TOP: u64 = 4 * BLOCK;
+/// The plan stays with one stack for at least this long.
+const MIN_STAY: u64 = 100_000_000;
+/// The guess is given up when it is wasted this many times as often as it helps.
+const MAX_WASTE: u64 = 4;
+/// It is tried again after this long, and after twice as long the next time.
+const FIRST_RETRY: u64 = 1_000_000_000;
+const MAX_THREADS: usize = 4096;
+
+/// Where a walk's frames lay.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// From the sampled stack pointer to that of the last frame.
+    pub stack: Range<u64>,
+    pub large_frames: Vec<Range<u64>>,
+}
+
+#[derive(Default, PartialEq)]
+struct Plan {
+    ranges: Vec<Range<u64>>,
+    never_guesses: bool,
+}
+
+/// How the guess has served a thread.
+#[derive(Default)]
+struct Guess {
+    helped: u64,
+    wasted: u64,
+    /// Since when it is given up.
+    given_up: Option<u64>,
+    retries: u32,
+}
+
+#[derive(Default)]
+struct Thread {
+    kernel_tid: u32,
+    /// The end of the stack that the plan is for, and since when.
+    top: Option<u64>,
+    moved_at: u64,
+    /// What walks on that stack have needed: ascending, and apart from each other.
+    needed: Vec<Range<u64>>,
+    skips_gaps: bool,
+    /// As in Go, or its walks end early. Other stacks may then lie just below the planned one.
+    has_many_stacks: bool,
+    guess: Guess,
+    plan: Plan,
+}
+
+impl Thread {
+    fn is_top(&self, address: u64) -> bool {
+        self.top
+            .is_some_and(|top| top.abs_diff(address) <= SAME_TOP)
+    }
+
+    fn move_to(&mut self, top: Option<u64>, time: u64) {
+        (self.top, self.moved_at, self.skips_gaps) = (top, time, false);
+        self.needed.clear();
+    }
+
+    fn need(&mut self, range: Range<u64>) {
+        let (mut start, mut end) = (range.start / BLOCK * BLOCK, round_up(range.end));
+        self.needed.retain(|it| {
+            let is_apart = it.end < start || end < it.start;
+            if !is_apart {
+                (start, end) = (start.min(it.start), end.max(it.end));
+            }
+            is_apart
+        });
+        let at = self.needed.partition_point(|it| it.start < start);
+        self.needed.insert(at, start..end);
+    }
+
+    fn replan(&mut self, live: &dyn Live) {
+        let mut ranges = match self.top {
+            Some(_) if self.skips_gaps => self.needed.clone(),
+            top => top.map(|top| top..round_up(top)).into_iter().collect(),
+        };
+        if let (Some(first), Some(top)) = (ranges.first_mut(), self.top) {
+            let deepest = self.needed.first().map_or(top, |it| it.start).min(top);
+            let room = if self.has_many_stacks {
+                MAX_CONTIGUOUS / 4
+            } else {
+                STACK_SIZE
+            };
+            first.start = (deepest / room * room).saturating_sub(room);
+        }
+        let never_guesses = self.guess.given_up.is_some();
+        let plan = Plan {
+            ranges,
+            never_guesses,
+        };
+        if plan != self.plan {
+            live.plan_extensions(self.kernel_tid, &plan.ranges, !never_guesses);
+            self.plan = plan;
+        }
+    }
+}
+
+/// The end of the block, with room for what a first frame reads above its stack pointer.
+fn round_up(address: u64) -> u64 {
+    address.saturating_add(BLOCK + 256) / BLOCK * BLOCK
+}
+
+#[derive(Default)]
+pub(super) struct Planner(FxHashMap<i32, Thread>);
+
+impl Planner {
+    /// Takes up a thread. Extensions tell the id that the program knows it by. Until one has come,
+    /// that is taken to be `tid`, as it is outside pid namespaces.
+    pub fn introduce(&mut self, tid: i32, kernel_tid: Option<u32>) {
+        if self.0.len() < MAX_THREADS {
+            self.0.entry(tid).or_insert_with(|| Thread {
+                kernel_tid: tid as u32,
+                ..Thread::default()
+            });
+        }
+        if let (Some(thread), Some(id)) = (self.0.get_mut(&tid), kernel_tid)
+            && std::mem::replace(&mut thread.kernel_tid, id) != id
+        {
+            thread.plan = Plan::default();
+        }
+    }
+
+    /// The walk of a sample with extensions ended within the dump, at the root if `top` is given.
+    pub fn wasted(&mut self, tid: i32, time: u64, top: Option<u64>, live: &dyn Live) {
+        let Some(thread) = self.0.get_mut(&tid) else {
+            return;
+        };
+        match (top, thread.top) {
+            (Some(top), _) if thread.is_top(top) => {}
+            (Some(_), None) if !thread.has_many_stacks => thread.move_to(top, time),
+            _ => {
+                thread.has_many_stacks = true;
+                if thread.needed.is_empty() {
+                    thread.top = None;
+                }
+                let guess = &mut thread.guess;
+                guess.wasted += 1;
+                if guess.wasted > MAX_WASTE * (guess.helped + 1) {
+                    guess.given_up.get_or_insert(time);
+                }
+            }
+        }
+        thread.replan(live);
+    }
+
+    /// A walk went beyond the dump, which ended at `seam`, and reached the root.
+    pub fn needed(&mut self, tid: i32, time: u64, seam: u64, extent: &Extent, live: &dyn Live) {
+        let Some(thread) = self.0.get_mut(&tid) else {
+            return;
+        };
+        let Range { mut start, end } = extent.stack;
+        // Nothing can be planned for a walk that leads down to another stack.
+        if start >= end {
+            return;
+        }
+        if !thread.is_top(end) {
+            thread.guess.helped += 1;
+            if !thread.needed.is_empty() && time < thread.moved_at + MIN_STAY {
+                return;
+            }
+            thread.move_to(Some(end), time);
+        }
+        thread.top = thread.top.max(Some(end));
+        for frame in &extent.large_frames {
+            thread.need(start..frame.start.max(start));
+            // The return address and the saved registers are at the end of a frame, or its start.
+            start = frame.end.saturating_sub(BLOCK / 4).clamp(start, end);
+        }
+        thread.need(start..end);
+        thread.skips_gaps |= end.saturating_sub(seam) > MAX_CONTIGUOUS;
+        thread.replan(live);
+    }
+
+    /// A walk needed memory at `wanted`, and the sample did not have it.
+    pub fn missed(&mut self, tid: i32, time: u64, wanted: u64, live: &dyn Live) {
+        let Some(thread) = self.0.get_mut(&tid) else {
+            return;
+        };
+        let Guess {
+            given_up, retries, ..
+        } = thread.guess;
+        if given_up.is_some_and(|since| time >= since + (FIRST_RETRY << retries.min(6))) {
+            thread.guess = Guess {
+                retries: retries + 1,
+                ..Guess::default()
+            };
+        }
+        match (thread.needed.first(), thread.top) {
+            (Some(first), Some(top)) if (first.start..top).contains(&wanted) => {
+                thread
+                    .need(wanted.saturating_sub(BLOCK / 4)..wanted.saturating_add(BLOCK).min(top));
+            }
+            // What was taken for the top was that of a coroutine below it.
+            (None, Some(top)) if wanted.wrapping_sub(top) < STACK_SIZE => thread.top = None,
+            _ => {}
+        }
+        thread.replan(live);
+    }
+
+    /// The thread has exited or become another program, and its id may be used again.
+    pub fn forget(&mut self, tid: i32, live: &dyn Live) {
+        if let Some(thread) = self.0.remove(&tid).filter(|it| it.plan != Plan::default()) {
+            live.plan_extensions(thread.kernel_tid, &[], true);
+        }
+    }
+}

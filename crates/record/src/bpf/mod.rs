@@ -1,0 +1,266 @@
+//! Loading the BPF program that copies, at each sample, the stack beyond the dump.
+//!
+//! `stack.bpf.c` is the program. Its records come just before their sample in the same ring.
+
+mod sys;
+
+use std::collections::HashSet;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use prec_format::software::BPF_OUTPUT;
+use prec_format::{Attr, AttrFlags, SampleType};
+
+use crate::Opened;
+use crate::host::{Capability, HostState, Refusal};
+use crate::open::{Role, inert};
+use crate::ring::Ring;
+use crate::sys::{EventFd, Subject};
+use sys::{Map, Program};
+
+#[cfg(not(target_arch = "aarch64"))]
+const OBJECT: &[u8] = include_bytes!("stack.x86_64.o");
+#[cfg(target_arch = "aarch64")]
+const OBJECT: &[u8] = include_bytes!("stack.aarch64.o");
+
+/// The kernel shortens a dump by its sample's other fields, of which the chain is the longest.
+const DUMP_SLACK: u64 = 4096;
+const MAX_COPY: u64 = 2 << 20;
+/// For each CPU. Copying this much takes the sampled thread up to a fifth of its time.
+const MAX_BYTES_PER_SECOND: u64 = 400 << 20;
+/// How often a second the copies may fill a ring.
+const MAX_LAPS_PER_SECOND: u64 = 48;
+/// As in the program.
+const MAX_RANGES: usize = 8;
+
+/// The loaded program, which gives samples the part of their stack that no dump has room for.
+///
+/// By itself it copies on from the end of the dump until memory cannot be read. A
+/// [plan](Self::plan) makes that cheaper, and carries it across very large frames.
+#[derive(Debug)]
+pub struct BpfProgram {
+    plans: Map,
+    outputs: Vec<Output>,
+    /// The kernel empties an array of events when its descriptor is closed.
+    _arrays: Vec<Map>,
+}
+
+/// Where the program writes into one ring.
+#[derive(Debug)]
+pub(crate) struct Output {
+    /// The id that its records carry.
+    pub id: u64,
+    role: Role,
+    cpu: u32,
+    refused: Arc<Map>,
+    _event: EventFd,
+}
+
+impl Opened {
+    /// Attaches the BPF program to the events that take stack dumps, so that the batches also hold
+    /// [`StackExtension`](prec_format::StackExtension)s. Tracepoints cannot have it.
+    pub fn attach_bpf(&mut self, host: &HostState) -> Result<Arc<BpfProgram>, Refusal> {
+        let program = BpfProgram::attach(self).map_err(|error| explain(&error, host))?;
+        Ok(self.bpf.insert(Arc::new(program)).clone())
+    }
+}
+
+impl BpfProgram {
+    fn attach(opened: &Opened) -> io::Result<Self> {
+        let object = aya_obj::Object::parse(OBJECT).map_err(io::Error::other)?;
+        let cpus = opened.rings.iter().map(|it| it.cpu + 1).max().unwrap_or(1);
+        let create = |name: &str| {
+            let map = &object.maps[name];
+            let entries = Some(map.max_entries()).filter(|&it| it > 0);
+            Map::create(map.map_type(), map.value_size(), entries.unwrap_or(cpus))
+        };
+        // The kernel runs one such program at a time on a CPU, so all can share the scratch space.
+        let (plans, scratch) = (create("plans")?, create("cpus")?);
+        let (mut outputs, mut arrays) = (Vec::new(), Vec::new());
+        for role in [Role::Samples, Role::EverySwitch] {
+            let rings = || {
+                let own = opened
+                    .rings
+                    .iter()
+                    .map(|it| (it.cpu, it.of(role), &it.sideband));
+                own.filter(|(_, ring, sideband)| !std::ptr::eq(*ring, *sideband))
+            };
+            let events = events_with_dumps(opened, role);
+            let (Some((_, ring, _)), Some((_, attr))) = (rings().next(), events.first()) else {
+                continue;
+            };
+            let (limits, array) = (create("limits")?, create("outputs")?);
+            let refused = Arc::new(create("refused")?);
+            limits.set(0, &bytes_of(limits_for(attr, ring)))?;
+            let maps = [
+                ("plans", &plans),
+                ("cpus", &scratch),
+                ("limits", &limits),
+                ("outputs", &array),
+                ("refused", &refused),
+            ];
+            let program = load(&object, &maps)?;
+            for (cpu, ring, _) in rings() {
+                let event = open_output(cpu, ring)?;
+                array.set(cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
+                outputs.push(Output {
+                    id: event.id()?,
+                    role,
+                    cpu,
+                    refused: refused.clone(),
+                    _event: event,
+                });
+            }
+            for (event, _) in events {
+                // Tracepoints and probes refuse this type of program, and do without.
+                let _ = program.attach_to(event);
+            }
+            arrays.push(array);
+        }
+        Ok(Self {
+            plans,
+            outputs,
+            _arrays: arrays,
+        })
+    }
+
+    /// Says what to copy for a thread, by its id in the initial pid namespace.
+    ///
+    /// `ranges` are ascending and page-aligned, and apply while the stack pointer is between the
+    /// first one's start and the last one's end. On any other stack the program copies all that it
+    /// can if it `guesses`, and else nothing. A plan that is wrong costs stacks their outer part,
+    /// and never their truth.
+    pub fn plan(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+        let ranges = without_smallest_gaps(ranges.to_vec());
+        let bounds = ranges.first().zip(ranges.last());
+        let stack = bounds.map_or(0..0, |(first, last)| first.start..last.end);
+        let padded = ranges.into_iter().chain(std::iter::repeat(0..0));
+        let all = std::iter::once(stack).chain(padded.take(MAX_RANGES));
+        let words = all
+            .flat_map(|it| [it.start, it.end])
+            .chain([guesses.into()]);
+        // The map makes room by itself, and without its plan a thread gets the guess.
+        let _ = self.plans.set(kernel_tid, &bytes_of(words));
+    }
+
+    /// `role` is [`Role::EverySwitch`] for the ring of all samples at switches.
+    pub(crate) fn output(&self, role: Role, cpu: u32) -> Option<&Output> {
+        self.outputs
+            .iter()
+            .find(|it| (it.role, it.cpu) == (role, cpu))
+    }
+}
+
+impl Output {
+    /// Gives the number of the program's records that have found no room in the ring.
+    pub fn refused_counter(&self) -> impl Fn() -> u64 + Send + use<> {
+        let (map, cpu) = (self.refused.clone(), self.cpu);
+        move || {
+            let mut count = [0; 8];
+            let _ = map.get(cpu, &mut count);
+            u64::from_ne_bytes(count)
+        }
+    }
+}
+
+/// The events that write dumps into the same ring as those of `role`.
+fn events_with_dumps(opened: &Opened, role: Role) -> Vec<(&EventFd, &Attr)> {
+    let shares_ring =
+        |other| other != Role::Sideband && (other == Role::Samples) == (role == Role::Samples);
+    let instances = opened.instances.iter().filter(|it| shares_ring(it.role));
+    let events = instances.flat_map(|it| {
+        let attrs = opened.codec().events()[it.event..]
+            .iter()
+            .map(|it| &it.attr);
+        it.fds.iter().zip(attrs)
+    });
+    events
+        .filter(|(_, attr)| attr.sample_type.contains(SampleType::STACK_USER))
+        .collect()
+}
+
+/// The program's `struct limits`. The drain wakes when a ring is half full, and a burst with the
+/// copy that ends it must fit into the other half.
+fn limits_for(attr: &Attr, ring: &Ring) -> [u64; 4] {
+    let ring = ring.size() as u64;
+    let per_second = MAX_BYTES_PER_SECOND.min(ring * MAX_LAPS_PER_SECOND);
+    [
+        u64::from(attr.sample_stack_user).saturating_sub(DUMP_SLACK),
+        MAX_COPY.min(ring / 4),
+        per_second * 1024 / 1_000_000_000,
+        MAX_COPY.min(ring / 8),
+    ]
+}
+
+fn load(object: &aya_obj::Object, maps: &[(&str, &Map)]) -> io::Result<Program> {
+    let mut linked = object.clone();
+    let maps = maps
+        .iter()
+        .map(|&(name, map)| (name, map.as_fd().as_raw_fd(), &object.maps[name]));
+    linked
+        .relocate_maps(maps, &HashSet::new())
+        .map_err(io::Error::other)?;
+    let function = &linked.functions[&linked.programs["extend_stack"].function_key()];
+    Program::load(&function.instructions, &linked.license)
+}
+
+fn open_output(cpu: u32, ring: &Ring) -> io::Result<EventFd> {
+    let mut attr = Attr {
+        config: BPF_OUTPUT,
+        sample_period: 1,
+        ..inert()
+    };
+    attr.sample_type |= SampleType::RAW;
+    attr.flags -= AttrFlags::DISABLED;
+    let event = EventFd::open(&attr, Subject::Everything, Some(cpu), None)?;
+    event.write_into(ring.owner())?;
+    Ok(event)
+}
+
+fn bytes_of(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
+    words.into_iter().flat_map(u64::to_ne_bytes).collect()
+}
+
+/// Joins neighbours until the program has room for them all.
+fn without_smallest_gaps(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    while ranges.len() > MAX_RANGES {
+        let gap_before = |&index: &usize| ranges[index].start.wrapping_sub(ranges[index - 1].end);
+        let index = (1..ranges.len()).min_by_key(gap_before).unwrap_or(1);
+        ranges[index - 1].end = ranges.remove(index).end;
+    }
+    ranges
+}
+
+fn explain(error: &io::Error, host: &HostState) -> Refusal {
+    let cause = format!("the BPF program cannot be loaded: {error}");
+    let has_capabilities =
+        host.has(Capability::SysAdmin) || host.has(Capability::Bpf) && host.is_privileged();
+    let fix = match error.raw_os_error() {
+        _ if host.kernel < (5, 5) => "it needs Linux 5.5 or later",
+        Some(libc::EMFILE | libc::ENFILE) => "raise `ulimit -n`",
+        Some(libc::ENOSYS) if !host.seccomp => "use a kernel with CONFIG_BPF_SYSCALL",
+        _ if host.in_user_namespace => "run prec outside the user namespace",
+        Some(libc::EPERM | libc::EACCES) if !has_capabilities => {
+            "run prec as root, or with CAP_BPF and CAP_PERFMON"
+        }
+        _ if host.seccomp => "allow bpf(2) in the seccomp profile",
+        Some(libc::EPERM) if host.kernel < (5, 11) => "raise `ulimit -l`",
+        _ => "look in `dmesg`; lockdown or a security module may forbid it",
+    };
+    Refusal::new(cause, fix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_with_too_many_ranges_keeps_them_all_and_its_largest_gaps() {
+        let starts = [0, 100, 103, 200, 300, 302, 400, 500, 600, 700];
+        let ranges = without_smallest_gaps(starts.map(|it| it..it + 1).to_vec());
+        assert_eq!(ranges.len(), MAX_RANGES);
+        assert_eq!(ranges[..4], [0..1, 100..104, 200..201, 300..303]);
+    }
+}
