@@ -1,7 +1,8 @@
 //! Survives the truncation of a file that we have mapped.
 //!
 //! Touching a page past a file's new end raises SIGBUS. The handler puts zero pages over the rest
-//! of that mapping, if it is one of ours, and marks it as damaged. Any other SIGBUS stays fatal.
+//! of that mapping, if it is one of ours, and marks it as damaged. Any other SIGBUS has the effect
+//! that it would have without us, and the handler stays.
 
 #![allow(unsafe_code)]
 
@@ -25,6 +26,8 @@ static SLOTS: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
 static FREE: Mutex<Vec<&'static Slot>> = Mutex::new(Vec::new());
 static PAGE_SIZE: AtomicUsize = AtomicUsize::new(0);
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+/// The previous handler has given way to the default action, as Rust's own does after one signal.
+static PREVIOUS_IS_RESET: AtomicBool = AtomicBool::new(false);
 
 /// Protects one mapping. It must be dropped before the mapping is.
 pub(crate) struct Guard(&'static Slot);
@@ -72,30 +75,63 @@ fn first_slot() -> Option<&'static Slot> {
 
 fn install() {
     PAGE_SIZE.store(rustix::param::page_size(), SeqCst);
-    // SAFETY: all zeros is a valid `sigaction`, and the handler has the signature of SA_SIGINFO.
+    take_over(PREVIOUS.get_or_init(present_action));
+}
+
+fn present_action() -> libc::sigaction {
+    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the present one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGBUS, ptr::null(), &mut action);
-        PREVIOUS.get_or_init(|| action);
-        action.sa_sigaction = on_sigbus as *const () as usize;
-        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-        libc::sigaction(libc::SIGBUS, &action, ptr::null_mut());
+        action
     }
 }
 
-extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+/// Installs our handler with the mask that the previous one expects to run under.
+fn take_over(previous: &libc::sigaction) {
+    let mut action = *previous;
+    action.sa_sigaction = on_sigbus as *const () as usize;
+    action.sa_flags = previous.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO | libc::SA_ONSTACK;
+    // SAFETY: the handler has the signature of SA_SIGINFO, and the call is allowed in a handler.
+    unsafe { libc::sigaction(libc::SIGBUS, &action, ptr::null_mut()) };
+}
+
+extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`; its address counts only for a fault.
     let (is_fault, address) = unsafe { ((*info).si_code > 0, (*info).si_addr() as usize) };
     if is_fault && repair(address) {
         return;
     }
-    if let Some(previous) = PREVIOUS.get() {
-        // SAFETY: both calls are allowed in a handler. A fault repeats by itself on return.
-        unsafe {
-            libc::sigaction(signal, previous, ptr::null_mut());
-            if !is_fault {
-                libc::raise(signal);
+    let Some(previous) = PREVIOUS.get() else {
+        return;
+    };
+    let handler = match PREVIOUS_IS_RESET.load(SeqCst) {
+        true => libc::SIG_DFL,
+        false => previous.sa_sigaction,
+    };
+    match handler {
+        libc::SIG_IGN if !is_fault => {}
+        // SAFETY: both calls are allowed in a handler.
+        libc::SIG_DFL | libc::SIG_IGN => unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        },
+        _ => {
+            type Plain = extern "C" fn(c_int);
+            type WithInfo = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+            // SAFETY: it is the function that was installed, with the signature that its flags give.
+            unsafe {
+                match previous.sa_flags & libc::SA_SIGINFO {
+                    0 => std::mem::transmute::<usize, Plain>(handler)(signal),
+                    _ => std::mem::transmute::<usize, WithInfo>(handler)(signal, info, context),
+                }
             }
+            if previous.sa_flags & libc::SA_RESETHAND != 0
+                || present_action().sa_sigaction == libc::SIG_DFL
+            {
+                PREVIOUS_IS_RESET.store(true, SeqCst);
+            }
+            take_over(previous);
         }
     }
 }
@@ -116,4 +152,98 @@ fn repair(address: usize) -> bool {
         return zeros != libc::MAP_FAILED;
     }
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use memmap2::Mmap;
+
+    use super::*;
+
+    const SIZE: usize = 1 << 16;
+
+    /// A mapping whose every page faults.
+    fn truncated() -> Mmap {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(SIZE as u64).unwrap();
+        // SAFETY: none, on purpose: the faults are what is tested.
+        let map = unsafe { Mmap::map(&file) }.unwrap();
+        file.set_len(0).unwrap();
+        map
+    }
+
+    /// As a program's own handler would: mends a fault, and ignores a signal that was sent.
+    extern "C" fn mend(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: the only faults are at the start of a mapping of this size.
+        unsafe {
+            if (*info).si_code > 0 {
+                libc::mmap((*info).si_addr(), SIZE, libc::PROT_READ, flags, -1, 0);
+            }
+        }
+    }
+
+    /// Takes two foreign signals, each followed by a fault in a guarded mapping if there are guards.
+    fn play(previous: &str, source: &str, is_guarded: bool) {
+        let mut action = present_action();
+        action.sa_sigaction = match previous {
+            "default" => libc::SIG_DFL,
+            "ignore" => libc::SIG_IGN,
+            "rust" => action.sa_sigaction,
+            _ => mend as *const () as usize,
+        };
+        action.sa_flags = libc::SA_SIGINFO
+            | if previous == "once" {
+                libc::SA_RESETHAND
+            } else {
+                0
+            };
+        // SAFETY: each of these handlers has the signature of SA_SIGINFO.
+        unsafe { libc::sigaction(libc::SIGBUS, &action, ptr::null_mut()) };
+        for _ in 0..2 {
+            let ours = truncated();
+            let guard = is_guarded.then(|| Guard::new(&ours));
+            match source {
+                // SAFETY: it takes no pointer.
+                "sent" => drop(unsafe { libc::raise(libc::SIGBUS) }),
+                _ => assert_eq!(std::hint::black_box(&truncated()[..])[0], 0),
+            }
+            std::io::stderr().write_all(b"signalled ").unwrap();
+            if let Some(guard) = guard {
+                assert!(std::hint::black_box(&ours[..])[0] == 0 && guard.is_damaged());
+            }
+            std::io::stderr().write_all(b"read ").unwrap();
+        }
+    }
+
+    #[test]
+    fn a_foreign_signal_does_what_it_would_without_us_and_the_guard_stays() {
+        if let Ok(case) = std::env::var("PREC_TEST_SIGBUS") {
+            let words: Vec<_> = case.split(' ').collect();
+            return play(words[0], words[1], words[2] == "guarded");
+        }
+        let scratch = tempfile::tempdir().unwrap();
+        let mut survivors = 0;
+        for previous in ["rust", "default", "ignore", "own", "once"] {
+            for source in ["sent", "fault"] {
+                let [bare, guarded] = ["bare", "guarded"].map(|guards| {
+                    let mut child = Command::new(std::env::current_exe().unwrap());
+                    child
+                        .arg("a_foreign_signal_does_what")
+                        .current_dir(&scratch);
+                    child.env("PREC_TEST_SIGBUS", format!("{previous} {source} {guards}"));
+                    let ended = child.output().unwrap();
+                    let steps = String::from_utf8(ended.stderr).unwrap();
+                    (ended.status.code(), ended.status.signal(), steps)
+                });
+                assert_eq!(guarded, bare, "{previous} {source}");
+                survivors += usize::from(guarded.0 == Some(0));
+            }
+        }
+        assert_eq!(survivors, 3);
+    }
 }
