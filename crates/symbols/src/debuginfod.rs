@@ -1,58 +1,84 @@
-//! Downloads binaries and debug files by build id.
-//!
-//! `curl` does the transfer: it brings the machine's certificates and proxy settings, and spares
-//! prec a TLS stack. Files go into the cache that gdb and the other debuginfod clients share.
+//! Downloads binaries and debug files by build id, into the cache that gdb and the other debuginfod
+//! clients share.
+
+mod curl;
+mod settings;
 
 use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::cache::temporary_name;
 use crate::{Binary, BuildId, Origin};
+use curl::Failure;
+use settings::{Server, Settings, var};
 
 /// An empty file in the cache records a miss, for as long as other clients honour it.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// A server that lets so many files in a row time out would make a large report take hours.
+const MAX_UNANSWERED: u32 = 3;
 
 /// A list of debuginfod servers. Clones share what is known about failed ones.
 #[derive(Clone, Debug)]
 pub struct Debuginfod {
-    urls: Vec<String>,
+    servers: Vec<Server>,
     cache: PathBuf,
-    timeout_seconds: u32,
+    settings: Result<Settings, String>,
     announce: fn(&str),
-    failed: Arc<Mutex<BTreeMap<String, String>>>,
+    failed: Arc<Mutex<BTreeMap<String, Failed>>>,
+}
+
+/// The files that a server has failed to give.
+#[derive(Debug, Default)]
+struct Failed {
+    files: u32,
+    last_reason: String,
+    unanswered_in_a_row: u32,
 }
 
 impl Debuginfod {
-    /// The servers in `DEBUGINFOD_URLS`, if any. `announce` gets each URL before it is requested.
+    /// The servers in `DEBUGINFOD_URLS`, if any. `announce` gets each URL before it is requested,
+    /// without any user and password.
     ///
-    /// `DEBUGINFOD_CACHE_PATH` and `DEBUGINFOD_TIMEOUT` are honoured too.
+    /// `DEBUGINFOD_CACHE_PATH`, `_HEADERS_FILE`, `_MAXSIZE`, `_MAXTIME`, `_RETRY_LIMIT` and `_TIMEOUT`
+    /// are honoured too.
     pub fn from_environment(announce: fn(&str)) -> Option<Self> {
-        let var = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let urls: Vec<String> = (var("DEBUGINFOD_URLS")?.split_whitespace())
+        let servers: Vec<Server> = (var("DEBUGINFOD_URLS")?.split_whitespace())
             .filter(|word| !word.starts_with("ima:"))
-            .map(|url| url.trim_end_matches('/').to_owned())
+            .map(Server::new)
             .collect();
         let caches = || var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")? + "/.cache"));
         let cache = var("DEBUGINFOD_CACHE_PATH").or_else(|| Some(caches()? + "/debuginfod_client"));
-        let timeout = var("DEBUGINFOD_TIMEOUT").and_then(|text| text.parse().ok());
-        (!urls.is_empty()).then_some(Self {
-            urls,
+        (!servers.is_empty()).then_some(Self {
+            servers,
             cache: cache?.into(),
-            timeout_seconds: timeout.unwrap_or(90),
+            settings: Settings::from_environment(),
             announce,
             failed: Arc::default(),
         })
     }
 
-    /// The servers that were given up on, each with the reason.
+    /// The servers that were given up on for some file, each with the reason.
     pub fn failures(&self) -> Vec<(String, String)> {
-        self.failed().clone().into_iter().collect()
+        let tell = |(server, failed): (&String, &Failed)| {
+            let files = match failed.files {
+                1 => "1 file".into(),
+                many => format!("{many} files"),
+            };
+            (
+                server.clone(),
+                format!("for {files}, {}", failed.last_reason),
+            )
+        };
+        self.failed().iter().map(tell).collect()
     }
 
-    fn failed(&self) -> MutexGuard<'_, BTreeMap<String, String>> {
+    fn failed(&self) -> MutexGuard<'_, BTreeMap<String, Failed>> {
         self.failed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -77,56 +103,79 @@ impl Debuginfod {
         }
         let temporary = path.with_file_name(temporary_name());
         let mut all_said_no = true;
-        for server in &self.urls {
-            if self.failed().contains_key(server) {
-                all_said_no = false;
-                continue;
-            }
-            let outcome = self.download(&format!("{server}/buildid/{hex}/{kind}"), &temporary);
-            let good = outcome == Ok(true) && open(&temporary).is_some();
-            if good && std::fs::rename(&temporary, &path).is_ok() {
+        for server in &self.servers {
+            let outcome = self.download(server, &format!("/buildid/{hex}/{kind}"), &temporary);
+            all_said_no &= matches!(outcome, Ok(()) | Err(Failure::NotFound));
+            let is_good = outcome.is_ok() && open(&temporary).is_some();
+            self.note(server, outcome);
+            if is_good && fs::rename(&temporary, &path).is_ok() {
                 return open(&path);
             }
-            let _ = std::fs::remove_file(&temporary);
-            if let Err(why) = outcome {
-                all_said_no = false;
-                self.failed().insert(server.clone(), why);
-            }
+            let _ = fs::remove_file(&temporary);
         }
         if all_said_no {
-            let _ = std::fs::write(&path, "");
+            let _ = create_private(&path);
         }
         None
     }
 
-    /// Returns whether the server has the file.
-    fn download(&self, url: &str, to: &Path) -> Result<bool, String> {
-        const CURL_FILE_NOT_FOUND: i32 = 37;
-        let dir = to.parent().unwrap_or(to);
-        std::fs::create_dir_all(dir).map_err(|e| format!("cannot make {}: {e}", dir.display()))?;
-        (self.announce)(url);
-        let timeout = self.timeout_seconds.to_string();
-        let output = Command::new("curl")
-            .args([
-                "--disable",
-                "--silent",
-                "--show-error",
-                "--fail",
-                "--globoff",
-            ])
-            .args(["--location", "--proto", "=http,https,file"])
-            .args(["--connect-timeout", &timeout, "--speed-time", &timeout])
-            .args(["--speed-limit", "1024", "--write-out", "%{http_code}"])
-            .args(["--url", url, "--output"])
-            .arg(to)
-            .stdin(Stdio::null())
-            .output()
-            .map_err(|error| format!("cannot run curl, which does the downloading: {error}"))?;
-        match output.status.code() {
-            Some(0) => Ok(true),
-            Some(CURL_FILE_NOT_FOUND) => Ok(false),
-            _ if output.stdout == b"404" => Ok(false),
-            _ => Err(String::from_utf8_lossy(&output.stderr).trim().to_owned()),
+    fn download(&self, server: &Server, file: &str, to: &Path) -> Result<(), Failure> {
+        let settings = (self.settings.as_ref()).map_err(|why| Failure::Permanent(why.clone()))?;
+        if let Some(failed) = self.failed().get(&server.name)
+            && failed.unanswered_in_a_row >= MAX_UNANSWERED
+        {
+            return Err(Failure::Unanswered(failed.last_reason.clone()));
+        }
+        (self.announce)(&format!("{}{file}", server.name));
+        let mut retries = settings.retries;
+        loop {
+            let mut output = create_private(to).map_err(|error| {
+                Failure::Permanent(format!("cannot write in {}: {error}", self.cache.display()))
+            })?;
+            let outcome = curl::download(&format!("{}{file}", server.url.0), &mut output, settings);
+            match (outcome, &settings.headers_error) {
+                (Err(Failure::Transient(_)), _) if retries > 0 => retries -= 1,
+                // A server may deny all knowledge of a file to a client that has no token.
+                (Err(Failure::NotFound), Some(why)) => return Err(Failure::Permanent(why.clone())),
+                (Err(Failure::Permanent(first)), Some(why)) => {
+                    return Err(Failure::Permanent(format!("{first}; {why}")));
+                }
+                (outcome, _) => return outcome,
+            }
+            std::thread::sleep(RETRY_PAUSE);
         }
     }
+
+    fn note(&self, server: &Server, outcome: Result<(), Failure>) {
+        let mut all = self.failed();
+        let is_unanswered = matches!(outcome, Err(Failure::Unanswered(_)));
+        if let Err(Failure::Transient(why) | Failure::Permanent(why) | Failure::Unanswered(why)) =
+            outcome
+        {
+            let failed = all.entry(server.name.clone()).or_default();
+            failed.files += 1;
+            failed.last_reason = why;
+        }
+        if let Some(failed) = all.get_mut(&server.name) {
+            failed.unanswered_in_a_row = match is_unanswered {
+                true => failed.unanswered_in_a_row + 1,
+                false => 0,
+            };
+        }
+    }
+}
+
+/// A new, empty file with elfutils' modes, since debug files that took a token are not for other users.
+fn create_private(path: &Path) -> io::Result<File> {
+    let directory = path.parent().unwrap_or(path);
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(directory)?;
+    let _ = fs::remove_file(path);
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o400)
+        .open(path)
 }
