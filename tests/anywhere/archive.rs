@@ -202,3 +202,97 @@ fn unpacking_stays_inside_its_directory() {
     unpack(&good).success();
     assert!(dir.join("run/d/up").is_file());
 }
+
+/// A compressed header, to be followed by `size` bytes. zstd's frames can be strung together.
+fn header_frame(kind: EntryType, name: &str, size: u64) -> Vec<u8> {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_size(size);
+    if kind == EntryType::GNUSparse {
+        header.set_size(0);
+        let gnu = header.as_gnu_mut().unwrap();
+        gnu.set_real_size(size);
+        gnu.sparse[0].set_offset(size);
+        gnu.sparse[0].set_length(0);
+    }
+    let mut tar = tar::Builder::new(Vec::new());
+    tar.append_data(&mut header, name, &[][..]).unwrap();
+    zstd::encode_all(&tar.get_ref()[..], 0).unwrap()
+}
+
+#[test]
+fn an_archive_past_a_limit_is_refused_before_anything_is_written() {
+    const MIB: u64 = 1 << 20;
+    let dir = Scratch::new();
+    let zeros = zstd::encode_all(&vec![0; 16 * MIB as usize][..], 0).unwrap();
+    let file = |name: &str, size: u64| {
+        let data = zeros.repeat((size / (16 * MIB)) as usize);
+        [header_frame(Regular, name, size), data].concat()
+    };
+    let deep = |top: usize, depth| format!("{top}/{}f", "d/".repeat(depth));
+    let numbered = |count, entry: &dyn Fn(usize) -> Vec<u8>| (0..count).flat_map(entry).collect();
+    for (bytes, cause) in [
+        (file("perf.data", 64 << 30), "it unpacks to more than"),
+        (header_frame(Regular, "perf.data", 1 << 62), "--max-gib"),
+        (
+            numbered(100, &|it| file(&it.to_string(), 128 * MIB)),
+            "--max-gib",
+        ),
+        (
+            header_frame(EntryType::GNUSparse, "perf.data", 1 << 40),
+            "--max-gib",
+        ),
+        (
+            header_frame(EntryType::GNUSparse, "perf.data", MIB),
+            "GNUSparse",
+        ),
+        (
+            header_frame(EntryType::Directory, "d", 0).repeat(250_001),
+            "250,000 files",
+        ),
+        (
+            numbered(2100, &|it| file(&deep(it, 120), 0)),
+            "250,000 files",
+        ),
+        (file(&deep(0, 1500), 0), "128 deep"),
+    ] {
+        dir.write("it", bytes);
+        // Writing a single block would be fatal.
+        shell(
+            &dir,
+            "set -o pipefail; (ulimit -f 0; $PREC archive --unpack it -o run) 2>&1 | cat >&2",
+        )
+        .failure()
+        .says(cause);
+        assert_eq!(shell(&dir, "ls -A").success().stdout, "home\nit\nprec\n");
+    }
+
+    dir.write("it", file("perf.data", 16 * MIB));
+    shell(
+        &dir,
+        "cat it | $PREC archive --unpack /dev/stdin -o run --max-gib 0",
+    )
+    .failure()
+    .says("the limit that was given");
+    shell(&dir, "cat it | $PREC archive --unpack /dev/stdin -o run").success();
+    assert_eq!(
+        dir.join("run/perf.data").metadata().unwrap().len(),
+        16 * MIB
+    );
+}
+
+#[test]
+fn an_archive_does_not_fill_the_disk() {
+    require!(Need::Root, Need::Tool("unshare"));
+    let dir = Scratch::new();
+    let data = zstd::encode_all(&vec![0; 2 << 20][..], 0).unwrap();
+    dir.write(
+        "it",
+        [header_frame(Regular, "perf.data", 2 << 20), data].concat(),
+    );
+    let unpack = "mount -t tmpfs -o size=1m none home; $PREC archive --unpack it -o home/run";
+    for (flag, cause) in [("", "all that is free"), ("--max-gib 1", "No space left")] {
+        let script = format!("unshare -m sh -c '{unpack} {flag}; ls -A home'");
+        assert_eq!(shell(&dir, &script).says(cause).stdout, "");
+    }
+}

@@ -1,6 +1,7 @@
 //! `prec archive`.
 
 mod gather;
+mod limits;
 mod needs;
 mod unpack;
 
@@ -43,6 +44,10 @@ pub struct Args {
     #[arg(long, value_name = "ARCHIVE", conflicts_with_all = ["input", "symfs"])]
     unpack: Option<PathBuf>,
 
+    /// Unpack up to so many GiB [default: 128, and less for a very small archive or a full disk]
+    #[arg(long, value_name = "N", requires = "unpack")]
+    max_gib: Option<u64>,
+
     /// Look for binaries under this directory first
     #[arg(long, value_name = "DIR")]
     symfs: Option<PathBuf>,
@@ -60,7 +65,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     if let Some(archive) = &args.unpack {
         let directory = output(archive, ".d");
-        unpack::unpack(archive, &directory)?;
+        unpack::unpack(archive, &directory, args.max_gib)?;
         say_how_to_report(&directory);
     } else {
         let input = args.file.as_ref().unwrap_or(&args.input);

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
@@ -10,11 +10,13 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tar::{Archive, Entry, EntryType};
 
+use super::limits::Limits;
+
 /// Room for an entry's headers. The tar reader holds those in memory, however long they claim to be.
 const HEADER_ALLOWANCE: u64 = 1 << 20;
 
 /// Fills `directory`, which must be new or empty. After a failure it is as it was.
-pub fn unpack(archive: &Path, directory: &Path) -> Result<()> {
+pub fn unpack(archive: &Path, directory: &Path, max_gib: Option<u64>) -> Result<()> {
     let file = File::open(archive).with_context(|| format!("cannot open {}", archive.display()))?;
     let is_free = match fs::read_dir(directory) {
         Ok(mut entries) => entries.next().is_none(),
@@ -27,14 +29,33 @@ pub fn unpack(archive: &Path, directory: &Path) -> Result<()> {
     );
     // Only its owner can enter this, so nobody can swap a directory for a link meanwhile.
     let mut stage = super::stage_beside(directory)?;
-    extract(file, stage.path()).with_context(|| format!("cannot unpack {}", archive.display()))?;
+    extract(&file, stage.path(), max_gib)
+        .with_context(|| format!("cannot unpack {}", archive.display()))?;
     fs::rename(stage.path(), directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;
     stage.disable_cleanup(true);
     Ok(())
 }
 
-fn extract(file: File, root: &Path) -> Result<()> {
+fn extract(mut file: &File, root: &Path, max_gib: Option<u64>) -> Result<()> {
+    let metadata = file.metadata()?;
+    let limits = Limits::new(&metadata, root, max_gib);
+    // Reading is many times quicker than writing, so an archive past a limit is refused before any is done.
+    if metadata.is_file() {
+        walk(file, limits.clone(), None)?;
+        file.rewind()?;
+    }
+    walk(file, limits, Some(root))?;
+    ensure!(
+        root.join(super::RECORDING).is_file(),
+        "it holds no {}",
+        super::RECORDING
+    );
+    Ok(())
+}
+
+/// Holds the entries to the limits, and places them under `root` if there is one.
+fn walk(file: &File, mut limits: Limits, root: Option<&Path>) -> Result<()> {
     const DAMAGED: &str = "it is damaged, or was not made by `prec archive`";
     let allowance = Cell::new(HEADER_ALLOWANCE);
     let mut archive = Archive::new(Rationed {
@@ -44,17 +65,30 @@ fn extract(file: File, root: &Path) -> Result<()> {
     for entry in archive.entries()? {
         let mut entry = entry.context(DAMAGED)?;
         let name = entry.path()?.into_owned();
+        limits.admit(
+            &name,
+            entry.raw_file_position().saturating_add(entry.size()),
+        )?;
+        // A sparse entry is among the others: its holes would escape the count.
+        let kind = entry.header().entry_type();
+        ensure!(
+            matches!(
+                kind,
+                EntryType::Regular | EntryType::Directory | EntryType::Symlink
+            ),
+            "entry {name:?}: it is neither a file, a directory nor a symbolic link, but {kind:?}"
+        );
         allowance.set(entry.size());
-        place(&mut entry, &name, root).with_context(|| format!("entry {name:?}"))?;
+        match root {
+            Some(root) => {
+                place(&mut entry, &name, root).with_context(|| format!("entry {name:?}"))?
+            }
+            None => drop(io::copy(&mut entry, &mut io::sink()).context(DAMAGED)?),
+        }
         allowance.set(HEADER_ALLOWANCE);
     }
     // The checksum comes last.
     io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
-    ensure!(
-        root.join(super::RECORDING).is_file(),
-        "it holds no {}",
-        super::RECORDING
-    );
     Ok(())
 }
 
@@ -80,7 +114,7 @@ fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<(
             let copied = io::copy(entry, &mut File::create_new(path)?)?;
             ensure!(copied == entry.size(), "it is cut short");
         }
-        EntryType::Symlink => {
+        _ => {
             let target = entry.link_name()?.unwrap_or_default();
             ensure!(
                 stays_inside(&target, parents.len()),
@@ -88,7 +122,6 @@ fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<(
             );
             symlink(&target, path)?;
         }
-        other => bail!("it is neither a file, a directory nor a symbolic link, but {other:?}"),
     }
     Ok(())
 }
