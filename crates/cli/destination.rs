@@ -1,11 +1,15 @@
 //! Where a recording goes. An existing file is left alone until the new one is known to be good.
 
+mod pipe;
+
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, bail};
 use prec_format::{Event, Features, WriteOptions, Writer};
@@ -13,10 +17,14 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::process::geteuid;
 use tempfile::{Builder, TempPath};
 
+use pipe::Pipe;
+
 pub struct Destination {
     path: PathBuf,
     file: File,
     kind: Kind,
+    /// Set by a signal that we catch, and that must still end a wait for a pipe's reader.
+    is_stopping: Option<Arc<AtomicBool>>,
 }
 
 enum Kind {
@@ -31,8 +39,17 @@ enum Kind {
 impl Destination {
     /// `-` is standard output. A new file has mode 0600, as stacks may hold secrets.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let (file, kind) =
-            Self::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+        Self::new(path, None)
+    }
+
+    /// For a command that catches signals. Once `is_stopping` is set, a pipe that is not read gives an error.
+    pub fn open_interruptible(path: &Path, is_stopping: Arc<AtomicBool>) -> anyhow::Result<Self> {
+        Self::new(path, Some(is_stopping))
+    }
+
+    fn new(path: &Path, is_stopping: Option<Arc<AtomicBool>>) -> anyhow::Result<Self> {
+        let (file, kind) = Self::create(path, is_stopping.as_deref())
+            .with_context(|| format!("cannot write {}", path.display()))?;
         if file.is_terminal() {
             bail!(
                 "a recording is binary, so it is not written to a terminal; redirect it, or name a file with -o"
@@ -42,10 +59,11 @@ impl Destination {
             path: path.into(),
             file,
             kind,
+            is_stopping,
         })
     }
 
-    fn create(path: &Path) -> io::Result<(File, Kind)> {
+    fn create(path: &Path, is_stopping: Option<&AtomicBool>) -> io::Result<(File, Kind)> {
         if path == Path::new("-") {
             return Ok((
                 io::stdout().as_fd().try_clone_to_owned()?.into(),
@@ -79,7 +97,12 @@ impl Destination {
         };
         if is_descriptor || end.is_some_and(|it| !it.is_file() && !it.is_symlink()) {
             let flags = if follows { 0 } else { libc::O_NOFOLLOW };
-            let file = File::options().write(true).custom_flags(flags).open(path)?;
+            let path = path.to_owned();
+            let open = move || File::options().write(true).custom_flags(flags).open(path);
+            let file = match is_stopping {
+                Some(is_stopping) => pipe::open_unless(is_stopping, open)?,
+                None => open()?,
+            };
             let kind = file.metadata()?.file_type();
             if kind.is_block_device() || kind.is_file() && !is_descriptor {
                 return Err(io::Error::other("it is a disk, or has just been replaced"));
@@ -137,9 +160,15 @@ impl Destination {
         compression: Option<i32>,
     ) -> anyhow::Result<Writer> {
         let options = WriteOptions::default().with_compression(compression);
-        let writer = self.file.try_clone().and_then(|file| match self.kind {
-            Kind::Stream => Writer::to_pipe(file, events, features, options),
-            _ => Writer::to_file(file, events, features, options),
+        let writer = self.file.try_clone().and_then(|file| {
+            let kind = file.metadata()?.file_type();
+            match self.is_stopping.clone() {
+                Some(is_stopping) if kind.is_fifo() || kind.is_socket() => {
+                    Writer::to_pipe(Pipe { file, is_stopping }, events, features, options)
+                }
+                _ if self.is_stream() => Writer::to_pipe(file, events, features, options),
+                _ => Writer::to_file(file, events, features, options),
+            }
         });
         writer.with_context(|| format!("cannot write {}", self.path.display()))
     }

@@ -4,10 +4,12 @@ mod aarch64;
 mod archive;
 mod check;
 mod containers;
+mod debuginfod;
 mod events;
 mod faults;
 mod limits;
 mod namespaces;
+mod pipes;
 mod targets;
 
 use std::path::PathBuf;

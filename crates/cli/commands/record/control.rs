@@ -38,6 +38,8 @@ pub struct Control {
     shows_status: bool,
     /// Gives the signals their usual effect back.
     is_over: Arc<AtomicBool>,
+    /// Set by the first signal, for threads that wait elsewhere.
+    pub is_stopping: Arc<AtomicBool>,
 }
 
 impl Control {
@@ -47,8 +49,10 @@ impl Control {
         signals.set_nonblocking(true)?;
         let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
         let is_over = Arc::new(AtomicBool::new(false));
+        let is_stopping = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up) {
             signal_hook::flag::register_conditional_default(signal, is_over.clone())?;
+            signal_hook::flag::register(signal, is_stopping.clone())?;
             signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
         }
         // A limit on file size is then an error from write, like a full disk.
@@ -62,6 +66,7 @@ impl Control {
                 online: CpuSet::online(),
                 shows_status,
                 is_over,
+                is_stopping,
             },
             token,
         ))

@@ -37,8 +37,8 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
         .context("cannot read the tracepoints' formats")?;
     let gated = fork_command(args, &mut settings.target, &host)?;
     take_precedence();
-    let destination = Destination::open(output)?;
     let (control, writer_token) = Control::new(args.quiet)?;
+    let destination = Destination::open_interruptible(output, control.is_stopping.clone())?;
 
     let (cpus, is_command) = (
         settings.cpus.as_slice().to_vec(),
