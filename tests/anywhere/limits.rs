@@ -2,7 +2,7 @@
 
 use prec_testkit::{Need, Perf, Scratch, require};
 
-use crate::{assert_spins, ready, shell, spin};
+use crate::{assert_spins, count, ready, shell, spin};
 
 #[track_caller]
 fn number_after(text: &str, words: &str) -> usize {
@@ -42,4 +42,41 @@ fn the_descriptors_that_a_refusal_counts_are_those_used_and_enough() {
             assert_spins(&dir.samples(&Perf::installed(), "perf.data"));
         }
     }
+}
+
+#[test]
+fn the_advice_on_lost_switch_records_keeps_them() {
+    require!(
+        Need::Nobody,
+        Need::Tool("gcc"),
+        Need::Tool("taskset"),
+        Need::Tool("setpriv")
+    );
+    const ROUNDS: u64 = 25_000;
+    const LOST: &str = "switch records in full rings";
+    let dir = Scratch::new();
+    dir.compile("gcc", "programs/pingpong.c", &["-O2"]);
+    // The recorder gets no CPU all through the storm.
+    let storm = format!("kill -STOP $PPID; taskset -c 0 ./pingpong {ROUNDS}; kill -CONT $PPID");
+    dir.write("storm", storm);
+    let record = |prefix: &str, flags: &str| {
+        let script = format!("rm -f perf.data; {prefix} $PREC record -N -F 9 {flags} -- sh storm");
+        shell(&dir, &script).success()
+    };
+
+    let summary = record("", "--off-cpu").says(LOST).stderr;
+    assert!(!summary.contains("--no-switch-events"), "{summary}");
+    let size = number_after(&summary, "`-m ");
+    let summary = record("", &format!("--off-cpu -m {size}M")).stderr;
+    assert!(!summary.contains(LOST), "{summary}");
+    // In each round both processes leave the CPU and come back.
+    assert!(count(&dir, "perf.data", "SWITCH") >= 4 * ROUNDS - 4);
+
+    let nobody = "ulimit -l 1024; setpriv --reuid=65534 --regid=65534 --clear-groups";
+    record(nobody, "")
+        .says(LOST)
+        .says("`ulimit -l ")
+        .says("--no-switch-events");
+    let summary = record(nobody, "--no-switch-events").stderr;
+    assert!(!summary.contains(LOST), "{summary}");
 }

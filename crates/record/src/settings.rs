@@ -59,7 +59,8 @@ pub struct Settings {
     pub switch_records: bool,
     /// Whether to take the stacks of waiting threads. It needs switch records from all CPUs.
     pub off_cpu: bool,
-    /// The bytes in each CPU's ring of samples. By default it follows the rate.
+    /// The bytes in each CPU's ring of samples, and the least in its ring of mapping, task and switch
+    /// records. By default it follows the rate.
     pub ring_size: Option<usize>,
 }
 

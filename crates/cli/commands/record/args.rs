@@ -80,15 +80,15 @@ pub struct Args {
 
     /// Leave out the records of context switches
     #[arg(long, help_heading = "Sampling", overrides_with = "switch_events")]
-    no_switch_events: bool,
+    pub no_switch_events: bool,
 
     /// What perf needs to record them
     #[arg(long, hide = true)]
     switch_events: bool,
 
-    /// Each CPU's ring of samples, in pages or with a unit, such as 2048 or 8M [default: follows the rate]
+    /// Each CPU's ring of samples, and that of switch records, in pages or with a unit, such as 2048 or 8M [default: follows the rate]
     #[arg(short, long, help_heading = "Sampling", value_name = "SIZE", value_parser = ring_size)]
-    mmap_pages: Option<usize>,
+    pub mmap_pages: Option<usize>,
 
     /// Record stacks, which is the default
     #[arg(short = 'g', help_heading = "Stacks")]

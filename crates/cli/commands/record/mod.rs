@@ -6,6 +6,7 @@ mod control;
 mod flow;
 mod header;
 mod live;
+mod remedy;
 mod running;
 mod start;
 mod summary;

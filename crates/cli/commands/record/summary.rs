@@ -7,8 +7,8 @@ use prec_format::StackEnd;
 use prec_pipeline::{Summary, WaitTotals};
 use prec_record::{CallGraph, Losses};
 
-use super::Args;
 use super::flow::Flowed;
+use super::{Args, remedy};
 use crate::words::{
     count, cuts, late, next_step, percent, quoted, say, seconds, size, stack_lines, warn,
     warn_of_omissions,
@@ -31,7 +31,7 @@ impl Closing<'_> {
     pub fn print(&self) {
         let (summary, losses) = (
             &self.flowed.summary,
-            loss_lines(self.losses, &self.flowed.summary),
+            loss_lines(self.args, self.losses, &self.flowed.summary),
         );
         summary.copy_failures.iter().for_each(|it| {
             warn(format_args!(
@@ -128,11 +128,15 @@ impl Closing<'_> {
 }
 
 /// Each kind of loss, with its remedy.
-fn loss_lines(losses: Losses, summary: &Summary) -> Vec<String> {
+fn loss_lines(args: &Args, losses: Losses, summary: &Summary) -> Vec<String> {
     let recovered = format!(
         "; processes read again from /proc: {}",
         HumanCount(summary.recovered)
     );
+    let remedy = match losses.records_lost {
+        0 => String::new(),
+        lost => remedy::for_lost_records(args, lost),
+    };
     let kinds = [
         (
             losses.samples_lost,
@@ -157,7 +161,7 @@ fn loss_lines(losses: Losses, summary: &Summary) -> Vec<String> {
         (
             losses.records_lost,
             "mapping, task or switch record",
-            format!("in full rings{recovered}"),
+            format!("in full rings; {remedy}{recovered}"),
         ),
         (
             losses.throttles,

@@ -66,7 +66,7 @@ impl<'a> Opener<'a> {
         })?;
         let asked = attrs::dump_size(settings);
         // Whole samples are worth more than long dumps, unless the user chose the size.
-        let is_chosen = settings.ring_size.is_some() && sizes == wanted;
+        let is_chosen = settings.ring_size.is_some() && sizes.samples == wanted.samples;
         let dump = asked.min(
             (sizes.samples / if is_chosen { 2 } else { 8 })
                 .try_into()
@@ -81,6 +81,9 @@ impl<'a> Opener<'a> {
         let ring = sizes.samples / 1024;
         if sizes.samples < wanted.samples && (is_cut || settings.ring_size.is_some()) {
             self.notices.push(format!("locked memory is short, so the rings shrank to {ring} KiB{cut}; raise `ulimit -l` to avoid that"));
+        } else if sizes.sideband < wanted.sideband && is_chosen {
+            let ring = sizes.sideband / 1024;
+            self.notices.push(format!("locked memory is short, so the rings shrank to {ring} KiB for mapping, task and switch records; raise `ulimit -l` to avoid that"));
         } else if is_cut {
             self.notices.push(format!(
                 "the rings hold {ring} KiB{cut}; a larger -m avoids that"

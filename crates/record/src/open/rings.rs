@@ -56,7 +56,7 @@ impl Sizes {
         Self {
             samples,
             is_ample: is_steady && samples as u64 >= per_second / RING_LAPS_PER_SECOND,
-            sideband: SIDEBAND_RING,
+            sideband: settings.ring_size.map_or(0, |_| samples).max(SIDEBAND_RING),
             switches: if samples_switches { SWITCH_RING } else { 0 },
         }
     }
@@ -65,8 +65,14 @@ impl Sizes {
         self.samples + self.sideband + self.switches
     }
 
-    /// Halves the largest. `None` once there is nothing left to give.
+    /// Halves the largest, but first a sideband ring that was enlarged. `None` once there is nothing left to give.
     pub fn smaller(self) -> Option<Self> {
+        if self.sideband > SIDEBAND_RING {
+            return Some(Self {
+                sideband: self.sideband / 2,
+                ..self
+            });
+        }
         let limit = self.samples.max(self.switches).max(self.sideband * 4) / 2;
         (limit >= 4 * rustix::param::page_size()).then(|| Self {
             samples: self.samples.min(limit),
@@ -117,7 +123,7 @@ pub(super) fn map_all(
             let switches = optional(sizes.switches, 4)?;
             Ok(CpuRings {
                 cpu,
-                sideband: map(cpu, sizes.sideband, sizes.sideband / 4)?,
+                sideband: map(cpu, sizes.sideband, sizes.sideband.min(SIDEBAND_RING) / 4)?,
                 samples,
                 switches,
             })

@@ -1,0 +1,56 @@
+//! What would have kept the mapping, task and switch records that a recording lost.
+
+use prec_record::describe::Machine;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Args;
+
+const MIB: u64 = 1 << 20;
+/// Switch records are what comes in storms. Each takes this much, or less.
+const RECORD_BYTES: u64 = 48;
+/// Without -m the ring holds this much.
+const DEFAULT_RING: u64 = 2 * MIB;
+/// -m sizes the ring of samples too, which should not shrink.
+const SMALLEST_ADVICE: u64 = 16 * MIB;
+/// A recorder that needs more is not late but too slow, and no ring helps with that.
+const LARGEST_ADVICE: u64 = 256 * MIB;
+/// The rings that -m leaves alone, and header pages.
+const OTHER_RINGS: u64 = 16 * MIB;
+
+pub fn for_lost_records(args: &Args, lost: u64) -> String {
+    let machine = Machine::read();
+    let cpus = u64::from(machine.cpus_online.max(1));
+    let had = args.mmap_pages.map_or(0, |it| it as u64).max(DEFAULT_RING);
+    // Twice what this recording would have needed, if all was lost at once on one CPU.
+    let wanted = lost
+        .saturating_mul(RECORD_BYTES)
+        .saturating_add(had)
+        .saturating_mul(2);
+    // The two rings of all CPUs stay within an eighth of the memory.
+    let affordable = machine.memory_kb.unwrap_or(0) * 1024 / 16 / cpus;
+    let ring = (wanted
+        .clamp(SMALLEST_ADVICE, LARGEST_ADVICE)
+        .next_power_of_two())
+    .min(1 << affordable.max(1).ilog2());
+
+    let locked = cpus * (2 * ring + OTHER_RINGS);
+    let may_lock = getrlimit(Resource::Memlock)
+        .current
+        .is_none_or(|it| it >= locked)
+        || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK));
+    let larger = match (ring > had, may_lock) {
+        (true, true) => format!("record with `-m {}M`", ring / MIB),
+        (true, false) => format!(
+            "record with `-m {}M`, as root or after `ulimit -l {}`",
+            ring / MIB,
+            locked / 1024
+        ),
+        (false, true) => "record fewer processes".into(),
+        (false, false) => "record as root".into(),
+    };
+    match args.off_cpu || args.no_switch_events {
+        true => larger,
+        false => format!("{larger}, or leave switches out with --no-switch-events"),
+    }
+}
