@@ -2,11 +2,12 @@
 
 use rustix::process::{Resource, getrlimit};
 
+use super::Role;
 use super::opener::Template;
 use crate::host::Refusal;
 
-/// For each CPU: its three rings, and what its share of the drains and the unwinding threads holds.
-const PER_CPU: u64 = 6;
+/// The drains and the unwinding threads hold one for about so many CPUs.
+const CPUS_PER_SPARE: u64 = 4;
 /// For the output, and for the binaries, caches and /proc files that are open for a moment.
 const SPARE: u64 = 24;
 
@@ -23,9 +24,13 @@ impl Descriptors {
     pub fn count(templates: &[Template], online_cpus: usize) -> Self {
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         let events = templates.iter().map(|it| it.attrs.len() * it.cpus.len());
+        let has_third_ring = |it: &Template| !matches!(it.role, Role::Sideband | Role::Samples);
+        let rings = 2 + u64::from(templates.iter().any(has_third_ring));
+        // Each CPU has its rings, and room for one more event that is bound to no target.
+        let cpus = online_cpus as u64;
         Self {
             per_subject: events.sum::<usize>() as u64,
-            others: open as u64 + PER_CPU * online_cpus as u64 + SPARE,
+            others: open as u64 + cpus * (rings + 1) + cpus.div_ceil(CPUS_PER_SPARE) + SPARE,
         }
     }
 
