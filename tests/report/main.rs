@@ -4,7 +4,10 @@ mod formats;
 mod jit;
 mod made_up;
 mod manual;
+mod memory;
 mod names;
+mod other_builds;
+mod saved_text;
 mod views;
 
 use std::collections::BTreeMap;

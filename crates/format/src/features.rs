@@ -44,6 +44,8 @@ named_numbers! { Feature, "HEADER_":
     PMU_CAPS = 31,
 }
 
+const KALLSYMS_TAG: &[u8] = b"KALLSYMS";
+
 /// How many CPUs the machine had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CpuCount {
@@ -174,6 +176,24 @@ impl Features {
     /// Sets one of the [numbers](Self::number).
     pub fn set_number(&mut self, feature: Feature, number: u64) {
         self.write(feature).u64(number);
+    }
+
+    /// The checksum of the kernel's symbols that prec puts after the string in OSRELEASE. No other
+    /// reader looks there, whereas perf warns of a feature that it does not know in a pipe.
+    pub fn kallsyms_checksum(&self) -> Option<u64> {
+        let mut body = self.read(Feature::OSRELEASE)?;
+        read_text(&mut body)?;
+        body.take(8).filter(|&tag| tag == KALLSYMS_TAG)?;
+        body.u64()
+    }
+
+    /// Sets the [checksum](Self::kallsyms_checksum). Setting OSRELEASE again removes it.
+    pub fn set_kallsyms_checksum(&mut self, checksum: u64) {
+        let release = self.text(Feature::OSRELEASE).unwrap_or_default();
+        let mut sink = self.write(Feature::OSRELEASE);
+        write_text(&release, &mut sink);
+        sink.bytes(KALLSYMS_TAG);
+        sink.u64(checksum);
     }
 
     /// NRCPUS.

@@ -6,16 +6,17 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant, SystemTime};
 
-use prec_format::{BuildId, BuildIdEntry, FileId, Mmap, misc};
-use prec_symbols::{Binary, Cache, Finder, Missing};
+use prec_format::{BuildId, BuildIdEntry, Features, FileId, Mmap, misc};
+use prec_symbols::{Binary, Cache, Finder, Inode, Missing};
 use prec_unwind::{Code, FileOffset, Module};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::mapped::{VDSO, is_anonymous, is_memfd, listed_name, wanted};
+use crate::mapped::{VDSO, WallClock, is_anonymous, is_memfd, listed_name, wanted};
 use crate::tasks::range_of;
-use crate::{MissingBinary, Summary};
+use crate::{Live, Mapping, MissingBinary, Space, Summary};
 
 /// A compiler is gone between two runs, and its rules are worth keeping for the next.
 const MOST_IDLE: usize = 256;
@@ -23,6 +24,8 @@ const MOST_IDLE: usize = 256;
 const MOST_MISSING: usize = 4096;
 /// The copies that fail are many only if they fail alike.
 const MOST_COPY_FAILURES: usize = 32;
+/// Shorter than the time between two runs of records, so that each run is checked.
+const OVERWRITE_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// What is behind a mapping; `None` for generated code.
 pub(crate) type Backing = Option<Arc<Object>>;
@@ -39,10 +42,12 @@ struct Key {
 pub(crate) struct Object {
     key: Key,
     range: Range<u64>,
+    mapped_at: Option<SystemTime>,
     finder: Arc<Finder>,
     binary: OnceLock<Result<Binary, Missing>>,
     module: OnceLock<Result<Arc<Module>, String>>,
     is_sampled: AtomicBool,
+    is_overwritten: AtomicBool,
     stacks_cut: AtomicU64,
 }
 
@@ -56,6 +61,7 @@ impl Object {
             let mut wanted = wanted(&self.key.path, self.key.id);
             wanted.range = Some(self.range.clone());
             wanted.live_pid = live_pid;
+            wanted.mapped_at = self.mapped_at;
             self.finder.find(&wanted)
         })
     }
@@ -88,6 +94,7 @@ impl Object {
     pub fn code_at(&self, offset: u64) -> Code {
         self.mark_sampled();
         match self.module() {
+            _ if self.is_overwritten.load(Relaxed) => Code::Missing,
             Ok(module) => Code::Elf {
                 module: module.clone(),
                 offset: FileOffset(offset),
@@ -97,11 +104,36 @@ impl Object {
         }
     }
 
-    pub fn build_id(&self) -> Option<BuildId> {
+    fn build_id(&self) -> Option<BuildId> {
         match self.key.id {
             FileId::BuildId(id) => Some(id),
             _ => Some(BuildId::new(self.found()?.build_id()?.as_bytes())),
         }
+    }
+
+    /// The best that a mapping's record can say about the file, in place of the kernel's `id`.
+    pub fn file_id(&self, mut id: FileId) -> FileId {
+        if let FileId::Inode { generation, .. } = &mut id {
+            *generation = match self.binary.get() {
+                Some(Ok(binary)) => binary.checksum().unwrap_or(*generation),
+                Some(Err(Missing::Changed)) => Inode::OVERWRITTEN,
+                _ => *generation,
+            };
+        }
+        self.build_id().map_or(id, FileId::BuildId)
+    }
+
+    fn checksum(&self) -> Option<u64> {
+        self.found()?.checksum()
+    }
+
+    /// Looks at the file again, and remembers if it no longer holds what was found.
+    fn check_overwritten(&self) -> bool {
+        let is_overwritten = |binary| self.finder.is_overwritten(binary, self.path());
+        if !self.is_overwritten.load(Relaxed) && self.found().is_some_and(is_overwritten) {
+            self.is_overwritten.store(true, Relaxed);
+        }
+        self.is_overwritten.load(Relaxed)
     }
 
     pub fn is_named(&self, path: &[u8]) -> bool {
@@ -126,17 +158,37 @@ impl Object {
             return is_mapped && self.is_generated();
         };
         let id = prec_symbols::BuildId::of_elf(binary.bytes());
-        (id.is_some() || is_mapped) && id == binary.build_id() && !binary.is_damaged()
+        let is_identified = id.is_some() || is_mapped && binary.checksum().is_none();
+        is_identified && id == binary.build_id() && !binary.is_damaged()
+    }
+
+    /// Whether this serves in place of `newer`, the same inode as found for a later mapping.
+    fn is_as_good_as(self: &Arc<Self>, newer: &Self) -> bool {
+        let is_intact = self.checksum().is_some()
+            && !self.found().is_some_and(Binary::is_damaged)
+            && !self.check_overwritten();
+        is_intact
+            && match newer.binary.get() {
+                Some(Ok(binary)) => binary.checksum() == self.checksum(),
+                Some(Err(Missing::Changed)) => false,
+                // The process was too quick to exit, but another still has the file mapped.
+                _ => Arc::strong_count(self) > 1,
+            }
     }
 }
 
 pub(crate) struct Binaries {
     finder: Arc<Finder>,
-    is_live: bool,
+    live: Option<Arc<dyn Live>>,
+    wall_clock: Option<WallClock>,
     cache: Option<Cache>,
     objects: FxHashMap<Key, Arc<Object>>,
     /// Objects that lost their key to a newer one, but may still be mapped.
     displaced: Vec<Arc<Object>>,
+    /// The objects that have no build id and are watched for being overwritten.
+    watched: Vec<Weak<Object>>,
+    next_check: Instant,
+    has_overwritten: bool,
     /// From the file's table, for mappings that carry no build id.
     ids_by_path: FxHashMap<Vec<u8>, BuildId>,
     sampled: FxHashSet<BuildIdEntry>,
@@ -147,13 +199,22 @@ pub(crate) struct Binaries {
 }
 
 impl Binaries {
-    pub fn new(finder: Finder, is_live: bool, cache: Option<Cache>) -> Self {
+    pub fn new(
+        finder: Finder,
+        features: &Features,
+        live: Option<Arc<dyn Live>>,
+        cache: Option<Cache>,
+    ) -> Self {
         Self {
+            wall_clock: WallClock::of(features, &finder),
             finder: Arc::new(finder),
-            is_live,
+            live,
             cache,
             objects: FxHashMap::default(),
             displaced: Vec::new(),
+            watched: Vec::new(),
+            next_check: Instant::now(),
+            has_overwritten: false,
             ids_by_path: FxHashMap::default(),
             sampled: FxHashSet::default(),
             missing: FxHashMap::default(),
@@ -184,33 +245,73 @@ impl Binaries {
             is_compat_vdso: listed_as != mmap.path,
         };
         if let Some(known) = self.objects.get(&key)
-            && (!self.is_live || known.serves_again())
+            && (self.live.is_none() || known.serves_again())
         {
             return Some(known.clone());
         }
         let object = Arc::new(Object {
             key: key.clone(),
             range: range_of(mmap),
+            mapped_at: self.date_of(mmap.trailer.time),
             finder: self.finder.clone(),
             binary: OnceLock::new(),
             module: OnceLock::new(),
             is_sampled: AtomicBool::new(false),
+            is_overwritten: AtomicBool::new(false),
             stacks_cut: AtomicU64::new(0),
         });
-        if self.is_live {
+        if self.live.is_some() {
             // A deleted file or one in a container can be reached only while its process lives.
             let _ = object.binary(u32::try_from(mmap.pid).ok());
+            if let Some(known) = self.objects.get(&key)
+                && known.is_as_good_as(&object)
+            {
+                return Some(known.clone());
+            }
+            self.watched
+                .extend(object.checksum().map(|_| Arc::downgrade(&object)));
         }
         self.displaced
             .extend(self.objects.insert(key, object.clone()));
         Some(object)
     }
 
+    fn date_of(&self, time: u64) -> Option<SystemTime> {
+        let Some(live) = &self.live else {
+            return Some(self.wall_clock?.at(time));
+        };
+        // What ran before the recording has time 0, and is described as it is now.
+        let age = Duration::from_nanos(live.now().saturating_sub(time));
+        SystemTime::now().checked_sub(age).filter(|_| time != 0)
+    }
+
+    /// Keeps the last samples of a program from being unwound by the tables of the one that has
+    /// since been copied over it. A walker looks at a mapping again only if its space is new.
+    pub fn renew_if_overwritten(&mut self, space: &mut Space<Backing>) {
+        if !self.watched.is_empty() && Instant::now() >= self.next_check {
+            let in_use = self.watched.iter().filter(|it| it.strong_count() > 1);
+            let overwritten = in_use
+                .filter_map(Weak::upgrade)
+                .filter(|it| it.check_overwritten());
+            self.has_overwritten = overwritten.count() > 0;
+            self.next_check = Instant::now() + OVERWRITE_CHECK_INTERVAL;
+        }
+        if !self.has_overwritten {
+            return;
+        }
+        let is_overwritten = |it: &Arc<Object>| it.is_overwritten.load(Relaxed);
+        let is_stale = |it: &&Mapping<Backing>| it.backing.as_ref().is_some_and(is_overwritten);
+        let stale = space.mappings().find(is_stale).cloned();
+        if let Some(mapping) = stale {
+            space.insert(mapping.start..mapping.end, mapping.offset, mapping.backing);
+        }
+    }
+
     /// Lets go of files that no process maps, so that deleted ones give their space back.
     pub fn sweep(&mut self) {
         let is_idle = |object: &Arc<Object>| Arc::strong_count(object) == 1;
         let mut retired: Vec<_> = self.displaced.extract_if(.., |it| is_idle(it)).collect();
-        let (is_live, mut kept) = (self.is_live, 0);
+        let (is_live, mut kept) = (self.live.is_some(), 0);
         let unwanted = self.objects.extract_if(|_, object| {
             if !is_idle(object) {
                 return false;
@@ -221,14 +322,18 @@ impl Binaries {
             !keep
         });
         retired.extend(unwanted.map(|(_, object)| object));
-        retired.iter().for_each(|object| self.retire(object));
+        retired.into_iter().for_each(|object| self.retire(&object));
+        self.watched.retain(|it| it.strong_count() > 0);
     }
 
     fn retire(&mut self, object: &Object) {
         if let Some(module) = object.module.get()
             && let cut @ 1.. = object.stacks_cut.load(Relaxed)
         {
-            let other = "it is for another architecture than the process";
+            let other = match object.is_overwritten.load(Relaxed) {
+                true => "it was overwritten before its last samples were unwound",
+                false => "it is for another architecture than the process",
+            };
             let reason = module
                 .as_ref()
                 .err()
@@ -240,7 +345,7 @@ impl Binaries {
             }
             *self.missing.entry(key).or_default() += cut;
         }
-        if !self.is_live || !object.is_sampled.load(Relaxed) {
+        if self.live.is_none() || !object.is_sampled.load(Relaxed) {
             return;
         }
         if let Some(id) = object.build_id() {
@@ -253,7 +358,7 @@ impl Binaries {
             });
         }
         if let (Some(cache), Some(binary)) = (&self.cache, object.found())
-            && !binary.is_at(object.path())
+            && (!binary.is_at(object.path()) || object.check_overwritten())
         {
             match cache.store(object.path(), binary) {
                 Ok(_) if object.key.path == VDSO => {}

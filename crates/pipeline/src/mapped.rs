@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use prec_format::FileId;
-use prec_symbols::{BuildId, Inode, Wanted};
+use prec_format::{Features, FileId};
+use prec_symbols::{BuildId, Finder, Inode, Wanted};
 
 pub(crate) const VDSO: &[u8] = b"[vdso]";
 
@@ -68,4 +69,40 @@ pub fn wanted(path: &[u8], id: FileId) -> Wanted<'_> {
         _ => {}
     }
     wanted
+}
+
+/// Turns the times of a recording's mappings into dates, for [`Wanted::mapped_at`].
+#[derive(Clone, Copy, Debug)]
+pub struct WallClock {
+    /// One moment, early in the recording: in nanoseconds since 1970, and on the recording's clock.
+    wall: u64,
+    clock: u64,
+}
+
+impl WallClock {
+    /// From the recording's own clock data. Without that, the last sample is taken to be at
+    /// [`Finder::recording_end`], which makes every date somewhat late.
+    pub fn of(features: &Features, finder: &Finder) -> Option<Self> {
+        let (wall, clock) = match features.clock_data() {
+            Some(data) => (data.wall, data.clock),
+            None => {
+                let end = finder
+                    .recording_end()?
+                    .duration_since(SystemTime::UNIX_EPOCH);
+                let end = u64::try_from(end.ok()?.as_nanos()).ok()?;
+                let start = |(first, last): (u64, u64)| {
+                    Some((end.checked_sub(last.checked_sub(first)?)?, first))
+                };
+                let start = features.sample_time().and_then(start);
+                start.unwrap_or((end, u64::MAX))
+            }
+        };
+        Some(Self { wall, clock })
+    }
+
+    /// The date of `time`. What was mapped before the recording began is dated at its start.
+    pub fn at(self, time: u64) -> SystemTime {
+        let wall = self.wall.saturating_add(time.saturating_sub(self.clock));
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(wall)
+    }
 }

@@ -1,8 +1,10 @@
 //! An ELF file that was found.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::checksum::Checksum;
 use crate::open::Located;
 use crate::{BuildId, MappedFile, Missing};
 
@@ -32,6 +34,8 @@ pub enum Origin {
 pub struct Binary {
     file: Arc<MappedFile>,
     build_id: Option<BuildId>,
+    /// With the [`version`](crate::checksum::version) of the file that it was taken from.
+    pub(crate) checksum: Option<(Checksum, [u64; 5])>,
     path: PathBuf,
     origin: Origin,
 }
@@ -43,6 +47,7 @@ impl Binary {
         }
         Ok(Self {
             build_id: BuildId::of_elf(file.as_ref()),
+            checksum: None,
             file: Arc::new(file),
             path: path.to_owned(),
             origin,
@@ -69,6 +74,27 @@ impl Binary {
     /// The whole file, for an owner that outlives this value.
     pub fn shared_bytes(&self) -> SharedBytes {
         self.file.clone()
+    }
+
+    /// Writes the whole file, in a few megabytes of memory whatever its size.
+    pub fn write_to(&self, mut out: impl Write) -> io::Result<()> {
+        self.file.stream(|part| out.write_all(part))
+    }
+
+    /// The CRC-32 of the whole file, as `.gnu_debuglink` has it.
+    pub(crate) fn crc(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        let Ok(()) = self.file.stream(|part| {
+            hasher.update(part);
+            Ok::<_, std::convert::Infallible>(())
+        });
+        hasher.finalize()
+    }
+
+    /// What to record as [`Inode::generation`](crate::Inode::generation), so that this file can be
+    /// told from a later one. Only a file without a build id has it, if found for a live process.
+    pub fn checksum(&self) -> Option<u64> {
+        Some(self.checksum?.0.0)
     }
 
     /// The id in the file's own notes.

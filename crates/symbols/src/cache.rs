@@ -16,12 +16,15 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::finder::without_deleted;
+use crate::names::Kallsyms;
 use crate::open::{plain_components, read_regular};
 use crate::{Binary, BuildId, Origin, kernel, vdso};
 
 const KERNEL: &str = "[kernel.kallsyms]";
 /// Beside `kallsyms`: the boot and the modules that the copy describes.
 const LAYOUT: &str = "layout";
+/// Beside `kallsyms` too: what tells it from that of another build, as 8 little-endian bytes.
+const CHECKSUM: &str = "checksum";
 
 /// Why something was not put into the cache.
 #[derive(Debug, thiserror::Error)]
@@ -110,7 +113,7 @@ impl Cache {
         let (entry, relative) = self.make_entry(path, id)?;
         replace_file(&entry, name.as_ref(), |file| {
             // The kernel answers EFAULT, not SIGBUS, when it is the one to meet a missing page.
-            match file.write_all(binary.bytes()) {
+            match binary.write_to(file) {
                 Err(e) if Errno::from_io_error(&e) == Some(Errno::FAULT) => {
                     Err(StoreError::Damaged)
                 }
@@ -134,14 +137,33 @@ impl Cache {
         let dir = self.root.join(KERNEL).join(id.to_string());
         let layout = kernel::layout()?;
         let stored = read_regular(&dir.join(LAYOUT), 1 << 20);
-        if stored.is_ok_and(|old| old == layout.as_bytes()) && dir.join("kallsyms").is_file() {
+        let is_whole = ["kallsyms", CHECKSUM]
+            .iter()
+            .all(|name| dir.join(name).is_file());
+        if stored.is_ok_and(|old| old == layout.as_bytes()) && is_whole {
             return Ok(dir.join("kallsyms"));
         }
         let (layout, text) = kernel::read_steadily(kernel::layout, kernel::read_kallsyms)?;
         let (entry, _) = self.make_entry(Path::new(KERNEL), id)?;
         let copy = self.store_kallsyms_text(id, &text)?;
         replace_file(&entry, LAYOUT.as_ref(), |f| f.write_all(layout.as_bytes()))?;
+        if let Some(checksum) = Kallsyms::parse(text).checksum() {
+            replace_file(&entry, CHECKSUM.as_ref(), |f| {
+                f.write_all(&checksum.to_le_bytes())
+            })?;
+        }
         Ok(copy)
+    }
+
+    /// What tells the running kernel's symbols from those of another build, if
+    /// [`store_kallsyms`](Self::store_kallsyms) has kept them here.
+    pub fn kallsyms_checksum(&self) -> Option<u64> {
+        let dir = self
+            .root
+            .join(KERNEL)
+            .join(kernel::kernel_build_id()?.to_string());
+        let bytes = read_regular(&dir.join(CHECKSUM), 8).ok()?;
+        Some(u64::from_le_bytes(bytes.try_into().ok()?))
     }
 
     /// Keeps `text` as the symbols of the kernel `id`, and returns the path of the copy.

@@ -69,15 +69,15 @@ impl Finder {
             let matches = match (binary.build_id(), found.build_id()) {
                 // A link often bears the binary's own name, which must not lead back to it.
                 (Some(ours), Some(theirs)) => ours == theirs && !binary.looks_like(found.bytes()),
-                _ => has_checksum(found.bytes(), crc),
+                _ => has_checksum(&found, crc),
             };
             matches.then_some(found)
         })
     }
 }
 
-fn has_checksum(bytes: &[u8], crc: u32) -> bool {
+fn has_checksum(file: &Binary, crc: u32) -> bool {
     // A sparse file of any size costs its maker nothing.
     const MAX_SIZE: u64 = 4 << 30;
-    bytes.len() as u64 <= MAX_SIZE && crc32fast::hash(bytes) == crc
+    file.bytes().len() as u64 <= MAX_SIZE && file.crc() == crc
 }

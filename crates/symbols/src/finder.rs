@@ -1,12 +1,16 @@
 //! Finds the file behind a mapping.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
+use crate::checksum::{Checksum, Checksums, version};
 use crate::open::{Located, generation, under};
 use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Origin, vdso};
 
@@ -20,7 +24,14 @@ pub struct Inode {
     /// Its inode number.
     pub number: u64,
     /// Tells apart files that had the same inode number in turn. Zero if unknown.
+    ///
+    /// prec records [`Binary::checksum`] here, which then decides alone, as a build id does.
     pub generation: u64,
+}
+
+impl Inode {
+    /// The generation to record after [`Missing::Changed`]. No file matches it.
+    pub const OVERWRITTEN: u64 = Checksum::UNKNOWN.0;
 }
 
 /// What is known about a mapped file.
@@ -37,6 +48,8 @@ pub struct Wanted<'a> {
     pub range: Option<Range<u64>>,
     /// A process on this machine that made the mapping and may still have it.
     pub live_pid: Option<u32>,
+    /// When the mapping was made, or some later time. An inode that has changed since is refused.
+    pub mapped_at: Option<SystemTime>,
 }
 
 impl<'a> Wanted<'a> {
@@ -48,7 +61,18 @@ impl<'a> Wanted<'a> {
             inode: None,
             range: None,
             live_pid: None,
+            mapped_at: None,
         }
+    }
+
+    fn checksum(&self) -> Option<Checksum> {
+        Checksum::in_generation(self.inode?.generation)
+    }
+
+    /// The link under /proc that exists for as long as the live process has the mapping.
+    fn map_file(&self) -> Option<PathBuf> {
+        let (pid, Range { start, end }) = (self.live_pid?, self.range.as_ref()?);
+        Some(format!("/proc/{pid}/map_files/{start:x}-{end:x}").into())
     }
 }
 
@@ -70,6 +94,12 @@ pub enum Missing {
     /// No build id was recorded, and the file is not the inode that was mapped.
     #[error("the file there is not the one that was mapped, and no build id was recorded")]
     Replaced,
+    /// There is no build id, and the file's contents are not those that were recorded.
+    #[error("it has no build id, and the file there differs from the one that was recorded")]
+    OtherContents,
+    /// There is no build id, and the inode has changed since it was mapped.
+    #[error("it has no build id, and the file has changed since it was mapped")]
+    Changed,
     /// The file is not an ELF file.
     #[error("not an ELF file")]
     NotElf,
@@ -96,6 +126,8 @@ pub struct Finder {
     debug_dirs: Vec<PathBuf>,
     debuginfod: Option<Debuginfod>,
     same_kernel: bool,
+    recording_end: Option<SystemTime>,
+    checksums: Arc<Checksums>,
     own_vdso: OnceLock<Option<Binary>>,
     /// The vdso of 32-bit processes, remembered for those that exit before they can be read.
     compat_vdso: OnceLock<Binary>,
@@ -116,6 +148,8 @@ impl Finder {
             debug_dirs: vec!["/usr/lib/debug".into()],
             debuginfod: None,
             same_kernel: false,
+            recording_end: None,
+            checksums: Arc::default(),
             own_vdso: OnceLock::new(),
             compat_vdso: OnceLock::new(),
         }
@@ -157,17 +191,34 @@ impl Finder {
         self
     }
 
+    /// Says that the recording was over by `time`, such as when its file was last written. It
+    /// dates the mappings of a recording that has no wall clock, as perf's by default have not.
+    pub fn with_recording_end(mut self, time: SystemTime) -> Self {
+        self.recording_end = Some(time);
+        self
+    }
+
+    /// What [`with_recording_end`](Self::with_recording_end) was given.
+    pub fn recording_end(&self) -> Option<SystemTime> {
+        self.recording_end
+    }
+
     /// Finds the file that was mapped, or else says what is wrong with the nearest miss.
     pub fn find(&self, wanted: &Wanted<'_>) -> Result<Binary, Missing> {
         if wanted.path == Path::new(vdso::NAME) {
             return self.find_vdso(wanted);
         }
+        if wanted.checksum() == Some(Checksum::UNKNOWN) {
+            return Err(Missing::Changed);
+        }
         let mut why = Missing::NotFound;
-        let mut attempt = |path: &Path, origin, check| match load(path, origin, wanted, check) {
+        let mut attempt = |path: &Path, origin, check| match self.load(path, origin, wanted, check)
+        {
             Ok(binary) => Some(binary),
             Err(error) => {
                 // map_files is closed to ordinary users, which says nothing about the file.
-                if why == Missing::NotFound && origin != Origin::Process {
+                let is_telling = origin != Origin::Process || error == Missing::Changed;
+                if why == Missing::NotFound && is_telling {
                     why = error;
                 }
                 None
@@ -194,6 +245,70 @@ impl Finder {
             .or_else(|| self.by_build_id(wanted.build_id?))
             .or_else(|| self.download(wanted.build_id?, "executable"))
             .ok_or(why)
+    }
+
+    fn load(
+        &self,
+        path: &Path,
+        origin: Origin,
+        wanted: &Wanted<'_>,
+        check: Check,
+    ) -> Result<Binary, Missing> {
+        let located = Located::at(path)?;
+        let recorded = wanted.checksum();
+        let by_inode = wanted.build_id.is_none() && recorded.is_none() && check != Check::Nothing;
+        let inode = wanted.inode.filter(|id| by_inode && id.number != 0);
+        if inode.is_some_and(|id| !is_same_inode(&located, id, check)) {
+            return Err(Missing::Replaced);
+        }
+        let file = located.open()?;
+        // ext4 hands a deleted file's number to the next one, such as the same program linked again.
+        if let Some(id) = inode.filter(|id| id.generation != 0 && !located.has_virtual_device)
+            && generation(&file).is_some_and(|found| found != id.generation as u32)
+        {
+            return Err(Missing::Replaced);
+        }
+        let mut binary = Binary::new(MappedFile::map(&file)?, path, origin)?;
+        if let Some(id) = wanted.build_id {
+            return binary.of_build(id);
+        }
+        let is_to_record = wanted.live_pid.is_some() && binary.build_id().is_none();
+        let checksum = (is_to_record || recorded.is_some())
+            .then(|| self.checksums.of(&file, &located.stat, binary.bytes()))
+            .flatten();
+        binary.checksum = checksum.map(|it| (it, version(&located.stat)));
+        match (recorded, checksum) {
+            (Some(recorded), Some(found)) if recorded == found => Ok(binary),
+            (Some(recorded), Some(found))
+                if check == Check::Nothing && recorded.differs_only_by_strip(found) =>
+            {
+                Ok(binary)
+            }
+            (Some(_), _) => Err(Missing::OtherContents),
+            // The times are read last, so that they cover a write while the checksum was taken.
+            _ if inode.is_some() && has_changed(&file, wanted)? => Err(Missing::Changed),
+            _ => Ok(binary),
+        }
+    }
+
+    /// Whether the inode of `binary` is at `path` and has been given other contents, which
+    /// [`Binary::bytes`] then shows. It is known only for one that has a [`Binary::checksum`].
+    pub fn is_overwritten(&self, binary: &Binary, path: &Path) -> bool {
+        let Some((checksum, then)) = binary.checksum else {
+            return false;
+        };
+        let differs = |now: [u64; 5]| now[..2] == then[..2] && now != then;
+        if !rustix::fs::stat(path).is_ok_and(|stat| differs(version(&stat))) {
+            return false;
+        }
+        // `touch` and `chmod` change the times too.
+        let now = || {
+            let located = Located::at(path).ok()?;
+            let file = located.open().ok()?;
+            let bytes = MappedFile::map(&file).ok()?;
+            Some(self.checksums.of(&file, &located.stat, bytes.as_ref()))
+        };
+        now().is_some_and(|now| now != Some(checksum))
     }
 
     fn by_build_id(&self, id: BuildId) -> Option<Binary> {
@@ -273,25 +388,24 @@ enum Check {
     InodeAndDevice,
 }
 
-fn load(path: &Path, origin: Origin, wanted: &Wanted<'_>, check: Check) -> Result<Binary, Missing> {
-    let located = Located::at(path)?;
-    let by_inode = wanted.build_id.is_none() && check != Check::Nothing;
-    let inode = wanted.inode.filter(|id| by_inode && id.number != 0);
-    if inode.is_some_and(|id| !is_same_inode(&located, id, check)) {
-        return Err(Missing::Replaced);
-    }
-    let file = located.open()?;
-    // ext4 hands a deleted file's number to the next one, such as the same program linked again.
-    if let Some(id) = inode.filter(|id| id.generation != 0 && !located.has_virtual_device)
-        && generation(&file).is_some_and(|found| found != id.generation as u32)
+/// `cp -p` sets the modification time back, so it is the status change time that counts.
+fn has_changed(file: &File, wanted: &Wanted<'_>) -> io::Result<bool> {
+    let Some(mapped_at) = wanted.mapped_at else {
+        return Ok(false);
+    };
+    let status = file.metadata()?;
+    // A time in the future comes from a file server with another clock.
+    let is_since = |time| (mapped_at..SystemTime::now()).contains(&time);
+    let ctime = Duration::new(status.ctime().max(0) as u64, status.ctime_nsec() as u32);
+    if !SystemTime::UNIX_EPOCH
+        .checked_add(ctime)
+        .is_some_and(is_since)
     {
-        return Err(Missing::Replaced);
+        return Ok(false);
     }
-    let binary = Binary::new(MappedFile::map(&file)?, path, origin)?;
-    match wanted.build_id {
-        Some(id) => binary.of_build(id),
-        None => Ok(binary),
-    }
+    // Programs load a library and then unlink or rename it, which changes that time too.
+    let is_in_use = status.nlink() == 0 || wanted.map_file().is_some_and(|link| link.is_symlink());
+    Ok(!is_in_use || status.modified().is_ok_and(is_since))
 }
 
 fn is_same_inode(file: &Located, id: Inode, check: Check) -> bool {
@@ -307,8 +421,6 @@ fn is_same_inode(file: &Located, id: Inode, check: Check) -> bool {
 fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = PathBuf> + 'a {
     const MAX_DESCRIPTORS: usize = 4096;
     let proc = PathBuf::from(format!("/proc/{pid}"));
-    let range = wanted.range.as_ref();
-    let mapped = range.map(|r| proc.join(format!("map_files/{:x}-{:x}", r.start, r.end)));
     let rooted = under(&proc.join("root"), without_deleted(wanted.path));
     // The kernel names a file the same way in a mapping and in these links.
     let is_wanted = |link: &PathBuf| {
@@ -324,7 +436,9 @@ fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = P
     let links = std::iter::once(exe).chain(descriptors).filter(is_wanted);
     // The process may have run another program since, or mapped something else at this range.
     let checkable = wanted.build_id.is_some() || wanted.inode.is_some();
-    let mapped = mapped.filter(|link| checkable || is_wanted(link));
+    let mapped = wanted
+        .map_file()
+        .filter(|link| checkable || is_wanted(link));
     mapped.into_iter().chain([rooted]).chain(links)
 }
 

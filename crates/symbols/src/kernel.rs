@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 
 use crate::BuildId;
+use crate::names::Kallsyms;
 
 /// The build id of the running kernel.
 pub fn kernel_build_id() -> Option<BuildId> {
@@ -17,6 +18,12 @@ pub fn module_build_id(name: &str) -> Option<BuildId> {
     }
     let notes = format!("/sys/module/{name}/notes/.note.gnu.build-id");
     BuildId::of_notes(&fs::read(notes).ok()?)
+}
+
+/// What tells the running kernel's symbols from those of another build. It takes a tenth of a
+/// second; [`Cache::kallsyms_checksum`](crate::Cache::kallsyms_checksum) is quick.
+pub fn kallsyms_checksum() -> Option<u64> {
+    Kallsyms::parse(read_kallsyms().ok()?).checksum()
 }
 
 /// Text that changes whenever the kernel's symbols move: at boot, and with each module loaded.

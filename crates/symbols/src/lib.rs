@@ -6,6 +6,7 @@
 mod binary;
 mod build_id;
 mod cache;
+mod checksum;
 mod debug_file;
 mod debuginfod;
 mod finder;
@@ -23,5 +24,5 @@ pub use cache::{Cache, StoreError};
 pub use debuginfod::Debuginfod;
 pub use finder::{Finder, Inode, Missing, Wanted};
 pub use jit_keeper::JitKeeper;
-pub use kernel::{kernel_build_id, module_build_id};
+pub use kernel::{kallsyms_checksum, kernel_build_id, module_build_id};
 use mapped::MappedFile;

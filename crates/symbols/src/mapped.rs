@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use rustix::fs::{SeekFrom, seek};
 
 use crate::open::Located;
@@ -42,6 +42,21 @@ impl MappedFile {
         }
         let guard = Guard::new(&map);
         Ok(Self(Bytes::Mapped { guard, map }))
+    }
+
+    /// Passes all of the bytes to `visit`, a part at a time, and keeps none of them resident.
+    pub(crate) fn stream<E>(&self, mut visit: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        const PART: usize = 4 << 20;
+        for (index, part) in self.as_ref().chunks(PART).enumerate() {
+            visit(part)?;
+            if let Bytes::Mapped { map, .. } = &self.0 {
+                // SAFETY: the mapping is read-only, so a later read finds the same bytes again.
+                let _ = unsafe {
+                    map.unchecked_advise_range(UncheckedAdvice::DontNeed, index * PART, part.len())
+                };
+            }
+        }
+        Ok(())
     }
 
     /// Whether some read has met a part of the file that no longer exists.

@@ -10,7 +10,7 @@ use std::{fmt, os};
 use anyhow::{Context, Result};
 use prec_format::KERNEL_NAME;
 use prec_pipeline::mapped::is_memfd;
-use prec_symbols::names::plain;
+use prec_symbols::names::{JitNames, plain};
 use prec_symbols::{Binary, BuildId, Cache, Finder, StoreError, Wanted};
 
 use super::needs::Needs;
@@ -92,7 +92,7 @@ impl Gatherer<'_> {
         };
         // Readers can look in the cache only for a build id that the recording gives.
         let copy = match wanted.build_id {
-            None if path.is_absolute() => self.under_own_path(path, binary.bytes())?,
+            None if path.is_absolute() => self.under_own_path(path, |out| binary.write_to(out))?,
             _ => self.stored(path, self.cache.store(path, &binary))?,
         };
         self.gathered.binaries.extend(copy);
@@ -111,7 +111,9 @@ impl Gatherer<'_> {
     fn debug_file(&mut self, binary: &Path, file: &Binary) -> io::Result<Option<PathBuf>> {
         match (file.build_id(), file.path().file_name()) {
             // `.gnu_debuglink` finds it by its name, beside the binary.
-            (None, Some(name)) => self.under_own_path(&binary.with_file_name(name), file.bytes()),
+            (None, Some(name)) => {
+                self.under_own_path(&binary.with_file_name(name), |out| file.write_to(out))
+            }
             _ => self.stored(file.path(), self.cache.store_debug(binary, file)),
         }
     }
@@ -121,19 +123,20 @@ impl Gatherer<'_> {
         for (path, file) in self.finder.jit_files(pid, address, dump) {
             let bytes = file.as_ref();
             let copy = if bytes.starts_with(b"DTiJ") || bytes.starts_with(b"JiTD") {
-                self.under_own_path(&path, bytes)?
+                self.under_own_path(&path, |out| out.write_all(bytes))?
             } else {
-                let lines = bytes
-                    .split_inclusive(|&byte| byte == b'\n')
-                    .filter(|line| is_map_line(line));
-                self.under_own_path(&path, &lines.collect::<Vec<_>>().concat())?
+                self.under_own_path(&path, |out| out.write_all(&JitNames::clean_map(bytes)))?
             };
             self.gathered.jit_files += usize::from(copy.is_some());
         }
         Ok(())
     }
 
-    fn under_own_path(&mut self, recorded: &Path, bytes: &[u8]) -> io::Result<Option<PathBuf>> {
+    fn under_own_path(
+        &mut self,
+        recorded: &Path,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> io::Result<Option<PathBuf>> {
         let relative = recorded.strip_prefix("/").unwrap_or(recorded);
         let is_plain = relative
             .components()
@@ -147,9 +150,10 @@ impl Gatherer<'_> {
             return Ok(None);
         };
         match fs::create_dir_all(parent).and_then(|()| File::create_new(&copy)) {
-            Ok(mut file) => file.write_all(bytes)?,
+            Ok(mut file) => fill(&mut file)?,
             Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
-            Err(_) if fs::read(&copy).is_ok_and(|earlier| earlier == bytes) => {}
+            // Several mappings can lead to one path, and each found what is there now.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && copy.is_file() => {}
             Err(error) => {
                 self.miss(recorded, error);
                 return Ok(None);
@@ -177,20 +181,6 @@ impl Gatherer<'_> {
 
 fn shown(path: &Path) -> String {
     plain(path.as_os_str().as_bytes()).to_string()
-}
-
-/// `START SIZE NAME`, the numbers in hexadecimal.
-fn is_map_line(line: &[u8]) -> bool {
-    let is_hex = |word: &&[u8]| {
-        word.strip_prefix(b"0x")
-            .unwrap_or(word)
-            .iter()
-            .all(u8::is_ascii_hexdigit)
-    };
-    let words = line
-        .split(u8::is_ascii_whitespace)
-        .filter(|word| !word.is_empty());
-    words.take(2).filter(is_hex).count() == 2
 }
 
 impl fmt::Display for Gathered {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use prec_format::{
     BuildIdEntry, FileId, KERNEL_NAME, Mmap, RawRecords, Reader, Record, Sample, misc,
 };
-use prec_pipeline::mapped::{is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
+use prec_pipeline::mapped::{WallClock, is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
 use prec_pipeline::{Options, Replay, Tasks};
 use prec_symbols::{BuildId, Finder, Wanted, kernel_build_id};
 
@@ -35,8 +35,9 @@ pub struct Generated {
 
 #[derive(Default)]
 pub struct Needs {
-    /// Each file, with the addresses of one of its mappings.
-    files: Vec<(Mapped, Range<u64>)>,
+    /// Each file, with the addresses and the time of its first mapping.
+    files: Vec<(Mapped, Range<u64>, u64)>,
+    wall_clock: Option<WallClock>,
     sampled: BTreeSet<usize>,
     build_ids: HashMap<Vec<u8>, BuildId>,
     /// By process.
@@ -50,6 +51,7 @@ pub struct Needs {
 impl Needs {
     /// Dumps are unwound on the way, since the files that their callers are in are needed too.
     pub fn of(reader: Reader, finder: Finder) -> Result<Self> {
+        let wall_clock = WallClock::of(reader.features(), &finder);
         let mut replay = Replay::new(reader, Options::new(finder));
         let codec = replay.codec().clone();
         let (mut needs, mut tasks) = (Self::default(), Tasks::default());
@@ -87,6 +89,7 @@ impl Needs {
             .generated
             .iter_mut()
             .for_each(|(pid, code)| code.dump = dumps.remove(pid));
+        needs.wall_clock = wall_clock;
         needs.warnings = reader.warnings().iter().map(ToString::to_string).collect();
         Ok(needs)
     }
@@ -94,11 +97,12 @@ impl Needs {
     /// The binaries that some frame is in.
     pub fn binaries(&self) -> impl Iterator<Item = Wanted<'_>> {
         self.sampled.iter().map(|&number| {
-            let (file, range) = &self.files[number];
+            let (file, range, time) = &self.files[number];
             let mut wanted = wanted(&file.path, file.id);
             let listed = self.build_ids.get(listed_name(&file.path, range.start));
             wanted.build_id = wanted.build_id.or(listed.copied());
             wanted.range = Some(range.clone());
+            wanted.mapped_at = self.wall_clock.map(|clock| clock.at(*time));
             wanted
         })
     }
@@ -123,6 +127,7 @@ impl Needs {
             self.files.push((
                 file.clone(),
                 mmap.start..mmap.start.saturating_add(mmap.len),
+                mmap.trailer.time,
             ));
             self.files.len() - 1
         })

@@ -7,7 +7,7 @@ use prec_format::{
 use prec_pipeline::Summary;
 use prec_record::Opened;
 use prec_record::describe::{Kernel, Machine};
-use prec_symbols::{kernel_build_id, module_build_id};
+use prec_symbols::{Cache, kallsyms_checksum, kernel_build_id, module_build_id};
 
 /// More would not fit one record.
 const MOST_LISTED_THREADS: usize = 2500;
@@ -54,6 +54,9 @@ pub fn features(
         features.set(Feature::TRACING_DATA, data);
     }
     if let Some(kernel) = kernel {
+        if let Some(checksum) = cached_kallsyms_checksum() {
+            features.set_kallsyms_checksum(checksum);
+        }
         let modules = kernel
             .modules()
             .iter()
@@ -84,6 +87,17 @@ pub fn complete(features: &mut Features, summary: &Summary) {
     if let Some((first, last)) = summary.sample_times {
         features.set_sample_time(first, last);
     }
+    let has_kernel = features.build_ids().any(|it| it.misc == misc::KERNEL);
+    if has_kernel
+        && features.kallsyms_checksum().is_none()
+        && let Some(checksum) = cached_kallsyms_checksum().or_else(kallsyms_checksum)
+    {
+        features.set_kallsyms_checksum(checksum);
+    }
+}
+
+fn cached_kallsyms_checksum() -> Option<u64> {
+    Cache::of_user()?.kallsyms_checksum()
 }
 
 /// The CPU and thread maps.

@@ -42,6 +42,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let name = args.input.display();
     let reader = open(&args.input)?;
     let finder = input::finder(&reader, args.symfs.as_deref(), &args.debug_dir)?;
+    let file = args.input.metadata().ok().filter(|it| it.is_file());
+    let written = file.and_then(|it| it.modified().ok());
+    let finder = written.into_iter().fold(finder, Finder::with_recording_end);
     let finder = servers
         .iter()
         .cloned()

@@ -5,9 +5,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use prec_format::{
-    Codec, Due, FileId, Mmap, RawRecords, Record, RecordKind, Sample, StackExtension, misc,
-};
+use prec_format::{Codec, Due, Mmap, RawRecords, Record, RecordKind, Sample, StackExtension, misc};
 use prec_symbols::JitKeeper;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -151,6 +149,8 @@ impl Follower {
 
     fn add_job(&mut self, sample: &Sample<'_>, index: usize) {
         let recovery = self.recoveries.get(&sample.pid);
+        let mut space = self.tasks.space(sample.pid).cloned().unwrap_or_default();
+        self.binaries.renew_if_overwritten(&mut space);
         self.extensions.retain(|&(_, time, _)| time >= sample.time);
         let own = self
             .extensions
@@ -158,7 +158,7 @@ impl Follower {
         self.plan.jobs.push(Job {
             index,
             extensions: own.map(|(.., index)| index).collect(),
-            space: self.tasks.space(sample.pid).cloned().unwrap_or_default(),
+            space,
             has_exited: sample.stack_user.is_empty()
                 && self.tasks.has_exited(sample.tid) == Some(true),
             space_is_inferred: recovery.is_some_and(|it| sample.time < it.inferred_until),
@@ -233,7 +233,7 @@ impl Follower {
                     object.mark_sampled();
                 }
                 // A path may stand for several builds, and a killed recording has no table of them.
-                better.file = object.build_id().map_or(mmap.file, FileId::BuildId);
+                better.file = object.file_id(mmap.file);
             }
             _ => {
                 if let Some(jit) = &mut self.jit {

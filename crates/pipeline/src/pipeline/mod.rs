@@ -119,7 +119,8 @@ impl Pipeline {
         let totals =
             (recording.is_some() || reads_counters).then(|| CounterTotals::new(&mut events));
 
-        let mut binaries = Binaries::new(options.finder, recording.is_some(), cache.clone());
+        let live = recording.as_ref().map(|it| it.live.clone());
+        let mut binaries = Binaries::new(options.finder, features, live, cache.clone());
         features
             .build_ids()
             .for_each(|entry| binaries.declare(&entry));

@@ -13,6 +13,7 @@ mod window;
 
 use prec_format::{Event, Feature, Features, Reader, SampleType, misc};
 use prec_pipeline::Replay;
+use prec_pipeline::mapped::WallClock;
 use prec_symbols::names::{KernelMissing, plain};
 use prec_symbols::{BuildId, Finder};
 use rustc_hash::FxHashMap;
@@ -190,6 +191,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector<'_>, features: &Featur
             .or_insert(Some(id));
     }
     kernel.release = features.text(Feature::OSRELEASE);
+    kernel.checksum = features.kallsyms_checksum();
     kernel.kallsyms = collector.options.kallsyms.clone();
     Namer {
         finder,
@@ -201,6 +203,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector<'_>, features: &Featur
             .filter_map(|(path, id)| Some((path, id?)))
             .collect(),
         detail: collector.options.detail,
+        wall_clock: WallClock::of(features, finder),
     }
 }
 

@@ -4,18 +4,18 @@ use std::cmp::Reverse;
 use std::sync::Mutex;
 
 use prec_format::KERNEL_NAME;
-use prec_pipeline::mapped::{listed_name, wanted};
+use prec_pipeline::mapped::{WallClock, listed_name, wanted};
 use prec_symbols::names::{
     self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel, plain,
 };
-use prec_symbols::{BuildId, Finder, Missing};
+use prec_symbols::{BuildId, Finder, Inode, Missing};
 use rustc_hash::FxHashMap;
 
 use super::kernel::module_name;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
 use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
-use crate::words::percent;
+use crate::words::{counted, percent};
 
 /// What is known about the binaries of a recording.
 pub(super) struct Namer<'a> {
@@ -25,6 +25,7 @@ pub(super) struct Namer<'a> {
     /// By recorded path.
     pub(super) build_ids: FxHashMap<Vec<u8>, BuildId>,
     pub(super) detail: Detail,
+    pub(super) wall_clock: Option<WallClock>,
 }
 
 /// The sites of one source.
@@ -48,7 +49,7 @@ impl Namer<'_> {
         entries: &[Entry],
     ) -> Result<(Code, Vec<String>), KernelMissing> {
         let mut batches = self.batches(stacks, entries);
-        self.look_up(&mut batches)?;
+        let kernel_doubt = self.look_up(&mut batches)?;
 
         let mut code = Code::default();
         code.locations
@@ -72,6 +73,7 @@ impl Namer<'_> {
         }
         code.binaries = binaries.values().to_vec();
         notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
+        notes.splice(..0, kernel_doubt);
         Ok((code, notes))
     }
 
@@ -95,8 +97,9 @@ impl Namer<'_> {
         batches.into_values().collect()
     }
 
-    /// Binaries are independent and their DWARF is slow, so each core takes the next one.
-    fn look_up(&self, batches: &mut [Batch]) -> Result<(), KernelMissing> {
+    /// Binaries are independent and their DWARF is slow, so each core takes the next one. Returns
+    /// any doubt about the kernel's symbols.
+    fn look_up(&self, batches: &mut [Batch]) -> Result<Option<String>, KernelMissing> {
         const MAX_WORKERS: usize = 8;
         let is_file =
             |batch: &&mut Batch| matches!(self.sites.source(batch.source), Source::File { .. });
@@ -141,6 +144,11 @@ impl Namer<'_> {
         let (mut wanted, address) = (wanted(path, *id), if *is_low { 0 } else { u64::MAX });
         wanted.build_id = self.build_id(listed_name(path, address), wanted.build_id);
         wanted.range = Some(address..address);
+        let time = self.wall_clock.zip(self.sites.first_mapped(id));
+        wanted.mapped_at = time.map(|(clock, time)| clock.at(time));
+        let is_lost = wanted
+            .inode
+            .is_some_and(|it| it.generation == Inode::OVERWRITTEN);
         match self
             .finder
             .name_offsets(&wanted, mapped.clone(), &batch.offsets, self.detail)
@@ -159,6 +167,10 @@ impl Namer<'_> {
             Err(why) => {
                 let fix = match (&why, wanted.build_id) {
                     (Missing::Replaced, _) => "If it is a copy of that file, pass --symfs /".into(),
+                    (Missing::Changed, _) if is_lost => {
+                        "Link it with -Wl,--build-id, and record again".into()
+                    }
+                    (Missing::Changed, _) => "If its contents are the same, pass --symfs /".into(),
                     (Missing::NotFound, Some(id)) => {
                         format!("Put build {id} under --symfs DIR, or set DEBUGINFOD_URLS")
                     }
@@ -172,7 +184,7 @@ impl Namer<'_> {
         }
     }
 
-    fn name_others(&self, batches: Vec<&mut Batch>) -> Result<(), KernelMissing> {
+    fn name_others(&self, batches: Vec<&mut Batch>) -> Result<Option<String>, KernelMissing> {
         let mut kernel = None;
         for batch in batches {
             let source = self.sites.source(batch.source);
@@ -200,8 +212,18 @@ impl Namer<'_> {
                     .iter()
                     .map(|&n| named(self.sites.jit_name(n)))
                     .collect()),
-                (Source::UnnamedJit { has_file }, _) => {
+                (
+                    &Source::UnnamedJit {
+                        has_file,
+                        malformed_lines,
+                    },
+                    _,
+                ) => {
                     batch.advice = Some(match has_file {
+                        true if malformed_lines > 0 => format!(
+                            "the runtime's map file does not cover the code, and has {} other than START SIZE NAME in ASCII or UTF-8.",
+                            counted(malformed_lines, "line")
+                        ),
                         true => "the runtime's map file does not cover the code.".into(),
                         false => "there is no /tmp/perf-PID.map or jitdump. Run node with --perf-basic-prof, \
                             java with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit, or Python with -X perf.".into(),
@@ -221,7 +243,7 @@ impl Namer<'_> {
                 }
             }
         }
-        Ok(())
+        Ok(kernel.and_then(|kernel| Some(plain(kernel.doubt()?.as_bytes()))))
     }
 
     fn binary(&self, source: &Source) -> Binary {

@@ -48,6 +48,7 @@ pub(super) enum Source {
     Jit,
     UnnamedJit {
         has_file: bool,
+        malformed_lines: u64,
     },
     /// No mapping is known. It holds what to show instead.
     Nowhere(&'static str),
@@ -65,6 +66,8 @@ pub(super) struct Sites {
     sources: Interner<Source>,
     sites: Interner<Site>,
     jit_names: Interner<String>,
+    /// When each file that is known only by its inode was first mapped.
+    first_mapped: FxHashMap<FileId, u64>,
 }
 
 impl Sites {
@@ -78,6 +81,10 @@ impl Sites {
 
     pub(super) fn jit_name(&self, offset: u64) -> &str {
         &self.jit_names[offset as u32]
+    }
+
+    pub(super) fn first_mapped(&self, file: &FileId) -> Option<u64> {
+        self.first_mapped.get(file).copied()
     }
 
     fn add(&mut self, source: Source, offset: u64) -> u32 {
@@ -126,6 +133,10 @@ impl<'a> Locator<'a> {
             misc::KERNEL => return self.kernel_mut().map(mmap),
             misc::GUEST_KERNEL | misc::GUEST_USER => return,
             _ => {}
+        }
+        if let FileId::Inode { .. } = mmap.file {
+            let first = self.sites.first_mapped.entry(mmap.file);
+            first.or_insert(mmap.trailer.time);
         }
         let process = self.processes.entry(mmap.pid).or_default();
         process.known.clear();
@@ -198,9 +209,15 @@ impl<'a> Locator<'a> {
                 return self.sites.add(Source::Jit, number.into());
             }
             // A memfd that the runtime does not describe may hold an ELF file.
-            let has_file = !jit.files().is_empty();
+            let (has_file, malformed_lines) = (!jit.files().is_empty(), jit.malformed_lines());
             if is_anonymous(&mapping.backing.path) {
-                return self.sites.add(Source::UnnamedJit { has_file }, 0);
+                return self.sites.add(
+                    Source::UnnamedJit {
+                        has_file,
+                        malformed_lines,
+                    },
+                    0,
+                );
             }
         }
         let source = Source::File {

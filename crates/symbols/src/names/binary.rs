@@ -18,6 +18,8 @@ pub struct Detail {
     pub inlined: bool,
     /// The source file and line.
     pub lines: bool,
+    /// The same, but not at the price of reading a vmlinux.
+    pub user_lines: bool,
 }
 
 /// The best source of names that a binary had.
@@ -120,7 +122,8 @@ impl Finder {
         let with_dwarf = (debug.into_iter().chain([binary]))
             .filter_map(|binary| Some((binary, parse(binary).ok()?)))
             .find(|(_, file)| dwarf::is_present(file));
-        let wants_dwarf = detail.inlined || detail.lines || !table.is_full;
+        let lines = detail.lines || detail.user_lines;
+        let wants_dwarf = detail.inlined || lines || !table.is_full;
         let used = with_dwarf.as_ref().filter(|_| wants_dwarf);
         let supplement = used.and_then(|(binary, _)| self.supplementary_file(binary));
         let supplement = supplement
@@ -140,7 +143,7 @@ impl Finder {
             file: &file,
             table: &table,
             lookup,
-            detail,
+            detail: Detail { lines, ..detail },
         };
         let places = addresses
             .map(|at| at.map_or(Place::UNKNOWN, |at| namer.place(at)))

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Frame;
 use super::reader::Shallow;
+use super::start_line::Units;
 use super::text::{demangle, plain};
 
 pub(super) fn is_present(file: &object::File<'_>) -> bool {
@@ -62,6 +63,7 @@ pub(super) struct Lookup<'a> {
     whole: Option<gimli::Dwarf<Shallow<'a>>>,
     /// By the address of the mangled name: a hot function is met at many places.
     demangled: FxHashMap<*const u8, String>,
+    units: Units<'a>,
 }
 
 impl<'a> Lookup<'a> {
@@ -83,6 +85,7 @@ impl<'a> Lookup<'a> {
             context: addr2line::Context::from_dwarf(pruned).ok()?,
             whole: Some(borrow()),
             demangled: FxHashMap::default(),
+            units: Units::new(borrow()),
         })
     }
 
@@ -102,6 +105,7 @@ impl<'a> Lookup<'a> {
         if address == u64::MAX {
             return Ok(frames);
         }
+        let unit = lines.then(|| self.context.find_dwarf_and_unit(address).skip_all_loads());
         let mut found = self.context.find_frames(address).skip_all_loads()?;
         while let Some(frame) = found.next()? {
             if frames.len() == MAX_DEPTH {
@@ -120,6 +124,8 @@ impl<'a> Lookup<'a> {
                     .as_ref()
                     .and_then(|at| Some(plain(at.file?.as_bytes()))),
                 line: location.and_then(|at| at.line),
+                start_line: (unit.flatten().zip(frame.dw_die_offset))
+                    .and_then(|(unit, offset)| self.units.start_line(unit.unit, offset)),
             });
         }
         frames.reverse();

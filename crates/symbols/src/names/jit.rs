@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
+use super::lines::{hex, lines, word};
 use super::text::plain;
 use crate::finder::without_deleted;
 use crate::jit_keeper::own_pid;
@@ -67,6 +68,7 @@ pub struct JitNames {
     /// The dump's times cannot be compared with the recording's.
     timeless: bool,
     files: Vec<PathBuf>,
+    malformed_lines: u64,
 }
 
 impl JitNames {
@@ -96,6 +98,21 @@ impl JitNames {
     /// The files that were read.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
+    }
+
+    /// How many lines of the map file are not `START SIZE NAME`.
+    pub fn malformed_lines(&self) -> u64 {
+        self.malformed_lines
+    }
+
+    /// The entries of a map file and nothing else of it, in the one form that perf reads.
+    pub fn clean_map(text: &[u8]) -> Vec<u8> {
+        let mut clean = Vec::new();
+        for (range, name) in lines(text).filter_map(|(_, line)| map_entry(line)) {
+            let numbers = format!("{:x} {:x} ", range.start, range.end - range.start);
+            clean.extend([numbers.as_bytes(), name, b"\n"].concat());
+        }
+        clean
     }
 
     /// Whether some address held several functions in turn, with no times to tell which one ran.
@@ -134,25 +151,14 @@ impl JitNames {
         })
     }
 
-    /// Each line is `START SIZE NAME`, in hex. The JVM writes `0x` before the numbers.
     fn read_map(&mut self, text: &[u8]) {
-        let number = |field: &[u8]| {
-            let digits = field.strip_prefix(b"0x").unwrap_or(field);
-            u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-        };
-        for line in text.split(|&b| b == b'\n') {
-            let mut fields = line.splitn(3, |&b| b == b' ');
-            if let Some(start) = fields.next().and_then(number)
-                && let Some(end) = fields
-                    .next()
-                    .and_then(|size| start.checked_add(number(size)?))
-                && let Some(name) = fields
-                    .next()
-                    .map(<[u8]>::trim_ascii)
-                    .filter(|n| !n.is_empty())
-            {
-                let name = self.intern(name);
-                self.from_map.insert(start..end, name);
+        for (_, line) in lines(text) {
+            match map_entry(line) {
+                Some((range, name)) => {
+                    let name = self.intern(name);
+                    self.from_map.insert(range, name);
+                }
+                None => self.malformed_lines += 1,
             }
         }
     }
@@ -237,6 +243,13 @@ impl Finder {
         let dump = dump.map(without_deleted).and_then(|dump| open(dump, dump));
         map.into_iter().chain(dump).collect()
     }
+}
+
+/// `START SIZE NAME`, in hex. The name may hold spaces.
+fn map_entry(mut line: &[u8]) -> Option<(Range<u64>, &[u8])> {
+    let start = hex(word(&mut line))?;
+    let end = start.checked_add(hex(word(&mut line))?)?;
+    (!line.is_empty()).then_some((start..end, line))
 }
 
 fn map_of(pid: u32) -> PathBuf {

@@ -1,84 +1,17 @@
-//! Names kernel addresses, from the kernel that was recorded and no other.
+//! The text of /proc/kallsyms.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
-use object::{Object, ObjectSymbol};
+use rustc_hash::FxHashSet;
 
+use super::Place;
+use super::lines::{hex, lines, word};
 use super::text::demangle;
-use super::{Detail, Place};
-use crate::open::{read_regular, under};
-use crate::{Binary, BuildId, Finder, Origin, kernel, kernel_build_id, module_build_id};
 
-/// Real tables take 5 to 20 MB.
-const MAX_SIZE: u64 = 256 << 20;
-const PAGE: u64 = 4096;
-
-/// What a recording says about its kernel.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct RecordedKernel {
-    /// Its build id.
-    pub build_id: Option<BuildId>,
-    /// Its `uname -r`.
-    pub release: Option<String>,
-    /// A symbol, usually `_text`, and its address in that boot.
-    pub anchor: Option<(String, u64)>,
-    /// The end of its mapping.
-    pub end: u64,
-    /// A copy of its /proc/kallsyms that the user vouches for.
-    pub kallsyms: Option<PathBuf>,
-}
-
-/// A kernel module as it was recorded.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct KernelModule {
-    /// Its name, as in /proc/modules.
-    pub name: String,
-    /// Its build id.
-    pub build_id: Option<BuildId>,
-    /// Where it was loaded.
-    pub range: Range<u64>,
-}
-
-impl KernelModule {
-    /// From its name, its build id and its addresses.
-    pub fn new(name: String, build_id: Option<BuildId>, range: Range<u64>) -> Self {
-        Self {
-            name,
-            build_id,
-            range,
-        }
-    }
-}
-
-/// Why kernel addresses have no names.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum KernelMissing {
-    /// The recorded kernel is running, but this user may not see its addresses.
-    #[error("/proc/kallsyms hides its addresses from this user")]
-    Hidden,
-    /// No symbols of the recorded build are here.
-    #[error("it is not the running kernel, and its symbols are not in the build-id cache")]
-    OtherKernel,
-    /// The recording has no build id, and the running kernel looks different.
-    #[error("no build id was recorded, and the running kernel does not look the same")]
-    Unidentified,
-    /// The recorder was not allowed to see where KASLR had put the kernel.
-    #[error("the recording does not say where the kernel was loaded")]
-    NoAnchor,
-    /// The symbols at hand have the module at another address, and nothing says it is that build.
-    #[error("the symbols at hand are from another boot or build of this module")]
-    OtherModule,
-    /// The file that the user named cannot be used.
-    #[error("{0}")]
-    Unusable(String),
-}
+pub(super) const PAGE: u64 = 4096;
 
 /// A parsed copy of /proc/kallsyms.
-struct Kallsyms {
+pub(crate) struct Kallsyms {
     text: Vec<u8>,
     /// By address, and in the file's order among aliases.
     symbols: Vec<Symbol>,
@@ -86,362 +19,114 @@ struct Kallsyms {
 
 struct Symbol {
     address: u64,
-    is_code: bool,
+    /// Its letter, in lower case.
+    kind: u8,
     name: Range<usize>,
     /// Empty for the kernel itself.
     module: Range<usize>,
 }
 
-impl Kallsyms {
-    fn parse(text: Vec<u8>) -> Self {
-        let mut symbols = Vec::new();
-        let mut start = 0;
-        for line in text.split(|&b| b == b'\n') {
-            symbols.extend(Self::parse_line(line, start));
-            start += line.len() + 1;
-        }
-        symbols.sort_by_key(|symbol| symbol.address);
-        Self { text, symbols }
-    }
-
-    /// `ADDRESS KIND NAME`, then perhaps a tab and `[MODULE]`.
-    fn parse_line(line: &[u8], start: usize) -> Option<Symbol> {
-        let digits = line.iter().position(|&b| b == b' ')?;
-        let address = u64::from_str_radix(str::from_utf8(&line[..digits]).ok()?, 16).ok()?;
-        let [_, kind, b' ', rest @ ..] = &line[digits..] else {
+impl Symbol {
+    /// `ADDRESS KIND NAME`, then perhaps `[MODULE]`. The line lies at `start` in the text.
+    fn parse((start, mut line): (usize, &[u8])) -> Option<Self> {
+        let end = start + line.len();
+        let address = hex(word(&mut line))?;
+        let &[kind] = word(&mut line) else {
             return None;
         };
-        let length = rest
-            .iter()
-            .position(u8::is_ascii_whitespace)
-            .unwrap_or(rest.len());
-        let name = start + digits + 3..start + digits + 3 + length;
-        let module = match rest[length..] {
-            [_, b'[', .., b']'] => name.end + 2..start + line.len() - 1,
+        let name_start = end - line.len();
+        let name = word(&mut line);
+        let module = match line {
+            [b'[', .., b']'] => end - line.len() + 1..end - 1,
             _ => 0..0,
         };
         // `$x` and `$d` are Arm's mapping symbols.
-        (address != 0 && !rest.starts_with(b"$")).then_some(Symbol {
+        (*name.first()? != b'$').then_some(Self {
             address,
-            is_code: b"tTwW".contains(kind),
-            name,
+            kind: kind.to_ascii_lowercase(),
+            name: name_start..name_start + name.len(),
             module,
         })
     }
 
-    fn address_of(&self, name: &str) -> Option<u64> {
-        let is_it =
-            |s: &&Symbol| s.module.is_empty() && self.text[s.name.clone()] == *name.as_bytes();
+    fn is_code(&self) -> bool {
+        matches!(self.kind, b't' | b'w')
+    }
+}
+
+impl Kallsyms {
+    pub(crate) fn parse(text: Vec<u8>) -> Self {
+        let symbols = lines(&text).filter_map(Symbol::parse);
+        let mut symbols: Vec<_> = symbols.filter(|symbol| symbol.address != 0).collect();
+        symbols.sort_by_key(|symbol| symbol.address);
+        Self { text, symbols }
+    }
+
+    /// Whether `text` is of use, unlike the zeros that an ordinary user sees.
+    pub(super) fn has_addresses(text: &[u8]) -> bool {
+        let mut symbols = lines(text).filter_map(Symbol::parse);
+        symbols.any(|symbol| symbol.address != 0)
+    }
+
+    /// Why there are no symbols, if there are none.
+    pub(super) fn fault(&self) -> Option<&'static str> {
+        self.symbols.is_empty().then(|| {
+            match lines(&self.text).any(|line| Symbol::parse(line).is_some()) {
+                true => "its addresses are all zero; copy it as root",
+                false => {
+                    "no line of it reads ADDRESS TYPE NAME; pass a plain copy of /proc/kallsyms, in ASCII or UTF-8"
+                }
+            }
+        })
+    }
+
+    pub(super) fn address_of(&self, name: &str) -> Option<u64> {
+        let is_it = |s: &&Symbol| s.module.is_empty() && self.reads(&s.name, name);
         Some(self.symbols.iter().find(is_it)?.address)
     }
 
-    fn belongs_to(&self, symbol: &Symbol, module: &str) -> bool {
-        self.text[symbol.module.clone()] == *module.as_bytes()
+    fn reads(&self, range: &Range<usize>, text: &str) -> bool {
+        self.text[range.clone()].eq_ignore_ascii_case(text.as_bytes())
+    }
+
+    /// Tells builds apart, wherever KASLR put them: the sum of the distinct CRC-32s of the kernel's
+    /// own functions, each of its distance from `_stext` and its name. Recordings hold this number.
+    pub(crate) fn checksum(&self) -> Option<u64> {
+        let start = self.address_of("_stext")?;
+        let is_counted = |s: &&Symbol| s.kind == b't' && s.module.is_empty() && s.address >= start;
+        let mut line = Vec::new();
+        let crc = |symbol: &Symbol| {
+            line.clear();
+            line.extend((symbol.address - start).to_le_bytes());
+            line.extend(
+                self.text[symbol.name.clone()]
+                    .iter()
+                    .map(u8::to_ascii_lowercase),
+            );
+            u64::from(crc32fast::hash(&line))
+        };
+        let distinct: FxHashSet<_> = self.symbols.iter().filter(is_counted).map(crc).collect();
+        Some(distinct.into_iter().sum())
     }
 
     /// The page where a module's code starts.
-    fn base_of(&self, module: &str) -> Option<u64> {
-        let first = self
-            .symbols
-            .iter()
-            .find(|s| s.is_code && self.belongs_to(s, module))?;
-        Some(first.address / PAGE * PAGE)
+    pub(super) fn base_of(&self, module: &str) -> Option<u64> {
+        let is_in_it = |s: &&Symbol| s.is_code() && self.reads(&s.module, module);
+        Some(self.symbols.iter().find(is_in_it)?.address / PAGE * PAGE)
     }
 
     /// Names `address` in `module`, or in the kernel itself if that is empty.
-    fn place(&self, address: u64, module: &str) -> Place {
+    pub(super) fn place(&self, address: u64, module: &str) -> Place {
         let (before, after) = self
             .symbols
             .split_at(self.symbols.partition_point(|s| s.address <= address));
         // Symbols have no sizes. Past the kernel's last one lies code that it made at run time.
         let bounded = !module.is_empty() || after.first().is_some_and(|s| s.module.is_empty());
         match before.last() {
-            Some(s) if s.is_code && bounded && self.belongs_to(s, module) => {
+            Some(s) if s.is_code() && bounded && self.reads(&s.module, module) => {
                 Place::function(demangle(&self.text[s.name.clone()]))
             }
             _ => Place::UNKNOWN,
         }
-    }
-}
-
-/// The symbols of a recorded kernel and its modules, each source read at most once.
-pub struct KernelNames<'a> {
-    finder: &'a Finder,
-    kernel: &'a RecordedKernel,
-    saved: Option<Kallsyms>,
-    running: Option<Result<Kallsyms, KernelMissing>>,
-}
-
-impl<'a> KernelNames<'a> {
-    /// Reads the copy of kallsyms that the user named, or else the one in a cache.
-    pub fn new(finder: &'a Finder, kernel: &'a RecordedKernel) -> Result<Self, KernelMissing> {
-        let saved = match &kernel.kallsyms {
-            Some(path) => {
-                let unusable = |why| KernelMissing::Unusable(format!("{}: {why}", path.display()));
-                let file = std::fs::File::open(path);
-                let text = file.and_then(|file| crate::open::read_bounded(file, MAX_SIZE));
-                let table = Kallsyms::parse(text.map_err(|error| unusable(error.to_string()))?);
-                if table.symbols.is_empty() {
-                    return Err(unusable("it holds no addresses; copy it as root".into()));
-                }
-                Some(table)
-            }
-            None => kernel
-                .build_id
-                .and_then(|id| finder.cached_kallsyms(id))
-                .map(Kallsyms::parse),
-        };
-        Ok(Self {
-            finder,
-            kernel,
-            saved,
-            running: None,
-        })
-    }
-
-    /// Names addresses in the kernel itself, from kallsyms or else from a vmlinux.
-    pub fn name_kernel(
-        &mut self,
-        addresses: &[u64],
-        detail: Detail,
-    ) -> Result<Vec<Place>, KernelMissing> {
-        let (finder, kernel) = (self.finder, self.kernel);
-        if kernel.anchor.is_none() && kernel.kallsyms.is_none() {
-            return Err(KernelMissing::NoAnchor);
-        }
-        // Only a vmlinux has lines. Otherwise it is the last resort: it takes seconds to read.
-        if detail.lines
-            && let Some(places) = finder.name_by_vmlinux(kernel, addresses, detail)
-        {
-            return Ok(places);
-        }
-        let table = match &self.saved {
-            Some(table) => Ok(table),
-            None => self.running(),
-        };
-        match table {
-            Ok(table) => {
-                let shift = shift(kernel, |name| table.address_of(name)).ok_or_else(|| {
-                    KernelMissing::Unusable(
-                        "its symbols lack the one that fixes the addresses".into(),
-                    )
-                })?;
-                Ok(addresses
-                    .iter()
-                    .map(|a| table.place(a.wrapping_add(shift), ""))
-                    .collect())
-            }
-            Err(why) => finder.name_by_vmlinux(kernel, addresses, detail).ok_or(why),
-        }
-    }
-
-    /// Names addresses in a module.
-    pub fn name_module(
-        &mut self,
-        module: &KernelModule,
-        addresses: &[u64],
-    ) -> Result<Vec<Place>, KernelMissing> {
-        let name = &module.name;
-        let places = |table: &Kallsyms, shift: u64| {
-            Ok(addresses
-                .iter()
-                .map(|a| table.place(a.wrapping_add(shift), name))
-                .collect())
-        };
-        let base = module.range.start / PAGE * PAGE;
-        let loaded_id = module_build_id(name);
-        let same_build = module
-            .build_id
-            .zip(loaded_id)
-            .map(|(ours, theirs)| ours == theirs);
-        // Each boot loads a module at a new random place, so the same place means the same load.
-        if let Some(table) = self
-            .saved
-            .as_ref()
-            .filter(|t| t.base_of(name) == Some(base))
-        {
-            return places(table, 0);
-        }
-        let had_saved = self.saved.is_some();
-        let table = self.running().map_err(|why| {
-            if had_saved {
-                KernelMissing::OtherModule
-            } else {
-                why
-            }
-        })?;
-        match (table.base_of(name), same_build) {
-            (Some(now), Some(true)) => places(table, now.wrapping_sub(base)),
-            (Some(now), None) if now == base => places(table, 0),
-            _ => Err(KernelMissing::OtherModule),
-        }
-    }
-
-    fn running(&mut self) -> Result<&Kallsyms, KernelMissing> {
-        let table = self
-            .running
-            .get_or_insert_with(|| read_running(self.kernel));
-        table.as_ref().map_err(Clone::clone)
-    }
-}
-
-fn read_running(recorded: &RecordedKernel) -> Result<Kallsyms, KernelMissing> {
-    let uname = rustix::system::uname();
-    let other_release = recorded
-        .release
-        .as_ref()
-        .is_some_and(|r| r.as_bytes() != uname.release().to_bytes());
-    match recorded.build_id {
-        Some(id) if kernel_build_id() != Some(id) => return Err(KernelMissing::OtherKernel),
-        None if other_release => return Err(KernelMissing::OtherKernel),
-        _ => {}
-    }
-    let table = Kallsyms::parse(kernel::read_kallsyms().map_err(|_| KernelMissing::Hidden)?);
-    // With no build id, as in a pipe or after a crash, the exact size of the image has to do.
-    let end = shift(recorded, |name| table.address_of(name)).map(|s| recorded.end.wrapping_add(s));
-    let same_size = end.is_some()
-        && ["_etext", "_edata", "_end"]
-            .iter()
-            .any(|name| table.address_of(name) == end);
-    match recorded.build_id.is_some() || same_size {
-        true => Ok(table),
-        false => Err(KernelMissing::Unidentified),
-    }
-}
-
-/// What to add to a recorded address to get the one in a symbol table, since KASLR moves the kernel.
-fn shift(kernel: &RecordedKernel, address_of: impl Fn(&str) -> Option<u64>) -> Option<u64> {
-    match &kernel.anchor {
-        Some((name, recorded)) => Some(address_of(name)?.wrapping_sub(*recorded)),
-        None => Some(0),
-    }
-}
-
-impl Finder {
-    /// The text of /proc/kallsyms for the kernel `id`: from a cache, or live if it is running.
-    pub fn kallsyms(&self, id: BuildId) -> Option<Vec<u8>> {
-        let live = || (kernel_build_id() == Some(id)).then(|| kernel::read_kallsyms().ok())?;
-        self.cached_kallsyms(id).or_else(live)
-    }
-
-    fn cached_kallsyms(&self, id: BuildId) -> Option<Vec<u8>> {
-        // perf caches the zeros that an ordinary user sees, too.
-        let has_address = |text: &Vec<u8>| {
-            text.split(|&b| b == b'\n')
-                .any(|line| Kallsyms::parse_line(line, 0).is_some())
-        };
-        self.cached(id, "kallsyms")
-            .filter_map(|path| read_regular(&path, MAX_SIZE).ok())
-            .find(has_address)
-    }
-
-    fn name_by_vmlinux(
-        &self,
-        kernel: &RecordedKernel,
-        addresses: &[u64],
-        detail: Detail,
-    ) -> Option<Vec<Place>> {
-        // Without an anchor nothing says where KASLR put the image.
-        let id = kernel.build_id.filter(|_| kernel.anchor.is_some())?;
-        let release = kernel.release.as_deref().unwrap_or_default();
-        let usual = [
-            format!("/usr/lib/debug/boot/vmlinux-{release}"),
-            format!("/usr/lib/debug/lib/modules/{release}/vmlinux"),
-            format!("/lib/modules/{release}/build/vmlinux"),
-            format!("/boot/vmlinux-{release}"),
-        ];
-        let roots = self.symfs().into_iter().chain([Path::new("/")]);
-        let usual = roots.flat_map(|root| usual.iter().map(|path| under(root, path.as_ref())));
-        let vmlinux = (usual.chain(self.cached(id, "elf")))
-            .find_map(|path| Binary::open(&path, Origin::Path).ok()?.of_build(id).ok())
-            .or_else(|| self.debug_file_of_build(id))
-            .or_else(|| self.download(id, "debuginfo"))?;
-        let file = super::binary::parse(&vmlinux).ok()?;
-        let shift = shift(kernel, |name| Some(file.symbol_by_name(name)?.address()))?;
-        let addresses = addresses
-            .iter()
-            .map(|address| Some(address.wrapping_add(shift)));
-        Some(
-            self.name_addresses(&vmlinux, None, addresses, detail)
-                .ok()?
-                .places,
-        )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Cache;
-
-    const TABLE: &str = "\
-0000000000001000 A cpu_number
-ffffffff81000000 T _text
-ffffffff81000100 t alias
-ffffffff81000100 T schedule
-ffffffff81000200 D some_data
-ffffffff81000300 T last
-ffffffffc0002010 t xfs_read\t[xfs]
-ffffffffc0002080 t xfs_write\t[xfs]
-ffffffffc0009000 t nf_hook\t[nf]
-";
-
-    fn names(places: Result<Vec<Place>, KernelMissing>) -> Vec<String> {
-        let name = |place| match place {
-            Place::Named(mut frames) => frames.remove(0).name,
-            Place::Unnamed { .. } => "?".into(),
-        };
-        places.unwrap().into_iter().map(name).collect()
-    }
-
-    #[test]
-    fn a_cached_table_follows_kaslr_but_not_a_module_that_moved() {
-        let dir = tempfile::tempdir().unwrap();
-        let id = BuildId::new(&[9; 20]).unwrap();
-        let cache = Cache::new(dir.path());
-        cache.store_kallsyms_text(id, TABLE.as_bytes()).unwrap();
-        let finder = Finder::new().with_cache(cache);
-        let mut kernel = RecordedKernel {
-            build_id: Some(id),
-            anchor: Some(("_text".into(), 0xffff_ffff_9a00_0000)),
-            ..RecordedKernel::default()
-        };
-        let mut table = KernelNames::new(&finder, &kernel).unwrap();
-        let addresses = [0x0ff, 0x100, 0x1ff, 0x200, 0x9000].map(|a| 0xffff_ffff_9a00_0000 + a);
-        let found = names(table.name_kernel(&addresses, Detail::default()));
-        assert_eq!(found, ["_text", "schedule", "schedule", "?", "?"]);
-
-        let mut module = KernelModule {
-            name: "xfs".into(),
-            build_id: None,
-            range: 0xffff_ffff_c000_2000..0xffff_ffff_c000_4000,
-        };
-        let addresses = [0x0, 0x20, 0x90].map(|a| module.range.start + a);
-        assert_eq!(
-            names(table.name_module(&module, &addresses)),
-            ["?", "xfs_read", "xfs_write"]
-        );
-        module.range.start -= PAGE;
-        assert_eq!(
-            table.name_module(&module, &addresses),
-            Err(KernelMissing::OtherModule)
-        );
-
-        let unplaced = RecordedKernel {
-            anchor: None,
-            ..kernel.clone()
-        };
-        let mut table = KernelNames::new(&finder, &unplaced).unwrap();
-        assert_eq!(
-            table.name_kernel(&addresses, Detail::default()),
-            Err(KernelMissing::NoAnchor)
-        );
-
-        kernel.build_id = BuildId::new(&[8; 20]);
-        let mut other = KernelNames::new(&finder, &kernel).unwrap();
-        assert_eq!(
-            other.name_kernel(&addresses, Detail::default()),
-            Err(KernelMissing::OtherKernel)
-        );
     }
 }

@@ -7,14 +7,18 @@ mod binary;
 mod dwarf;
 mod jit;
 mod kallsyms;
+mod kernel;
+mod lines;
 mod plt;
 mod reader;
+mod start_line;
 mod table;
 mod text;
 
 pub use binary::{BinaryNames, Detail, Source};
 pub use jit::JitNames;
-pub use kallsyms::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
+pub(crate) use kallsyms::Kallsyms;
+pub use kernel::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
 pub use text::{demangle, plain};
 
 /// A function that is active at an address.
@@ -27,6 +31,8 @@ pub struct Frame {
     pub file: Option<String>,
     /// The line in that file.
     pub line: Option<u32>,
+    /// The line at which the function is declared.
+    pub start_line: Option<u32>,
 }
 
 /// What is at an address.

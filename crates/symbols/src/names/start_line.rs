@@ -1,0 +1,67 @@
+//! The line at which a function is declared, which addr2line does not give.
+
+use std::rc::Rc;
+
+use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset};
+use rustc_hash::FxHashMap;
+
+use super::reader::Shallow;
+
+/// An inlined call refers to its function, and that to its declaration in a class.
+const MAX_LINKS: usize = 8;
+
+/// The units that other units refer to, as in Go and after link-time optimisation.
+pub(super) struct Units<'a> {
+    dwarf: Dwarf<Shallow<'a>>,
+    /// In the order of their offsets. Read at the first such reference.
+    headers: Option<Vec<UnitHeader<Shallow<'a>>>>,
+    /// By the index of the header.
+    parsed: FxHashMap<usize, Option<Rc<Unit<Shallow<'a>>>>>,
+}
+
+impl<'a> Units<'a> {
+    pub(super) fn new(dwarf: Dwarf<Shallow<'a>>) -> Self {
+        Self {
+            dwarf,
+            headers: None,
+            parsed: FxHashMap::default(),
+        }
+    }
+
+    /// For the function, or the inlined call, at `offset` in `unit`.
+    pub(super) fn start_line(
+        &mut self,
+        unit: &Unit<Shallow<'a>>,
+        mut offset: UnitOffset,
+    ) -> Option<u32> {
+        let mut other = None;
+        for _ in 0..MAX_LINKS {
+            let entry = other.as_deref().unwrap_or(unit).entry(offset).ok()?;
+            if let Some(line) = entry.attr_value(gimli::DW_AT_decl_line) {
+                return line.udata_value()?.try_into().ok();
+            }
+            let origin = entry.attr_value(gimli::DW_AT_abstract_origin);
+            (other, offset) = match origin.or(entry.attr_value(gimli::DW_AT_specification))? {
+                AttributeValue::UnitRef(offset) => (other, offset),
+                AttributeValue::DebugInfoRef(offset) => {
+                    let unit = self.around(offset)?;
+                    let offset = offset.to_unit_offset(&unit.header)?;
+                    (Some(unit), offset)
+                }
+                _ => return None,
+            };
+        }
+        None
+    }
+
+    fn around(&mut self, offset: DebugInfoOffset) -> Option<Rc<Unit<Shallow<'a>>>> {
+        let headers = self.headers.get_or_insert_with(|| {
+            let mut headers = self.dwarf.units();
+            std::iter::from_fn(|| headers.next().ok()?).collect()
+        });
+        let after = headers.partition_point(|it| it.debug_info_offset() <= Some(offset));
+        let index = after.checked_sub(1)?;
+        let parse = || self.dwarf.unit(headers[index]).ok().map(Rc::new);
+        self.parsed.entry(index).or_insert_with(parse).clone()
+    }
+}
