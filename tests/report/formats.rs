@@ -19,7 +19,7 @@ fn hostile_names(dir: &Scratch) {
     file.finish("<script>\x1b[31m\n");
 }
 
-fn pprof(dir: &Scratch, arguments: &str) -> String {
+pub fn pprof(dir: &Scratch, arguments: &str) -> String {
     let mut go = dir.command("go");
     go.env("GOTOOLCHAIN", "local").env("GOPROXY", "off");
     go.args(["tool", "pprof"])
@@ -31,7 +31,7 @@ fn pprof(dir: &Scratch, arguments: &str) -> String {
 }
 
 /// What fixtures/report/browser.html saw in graph.svg.
-fn browse(dir: &Scratch, search: &str) -> Value {
+pub fn browse(dir: &Scratch, search: &str) -> Value {
     std::fs::copy(fixture("report/browser.html"), dir.join("page.html")).unwrap();
     let mut chromium = dir.command("chromium");
     chromium.args([

@@ -1,14 +1,18 @@
 //! `prec report`, on recordings by perf and by prec, and on made-up ones whose answers are exact.
 
+mod doubt;
 mod formats;
 mod jit;
+mod limits;
 mod made_up;
 mod manual;
 mod memory;
 mod names;
 mod other_builds;
+mod pprof;
 mod saved_text;
 mod views;
+mod weights;
 
 use std::collections::BTreeMap;
 

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod abridge;
 mod collect;
 mod intern;
 mod options;

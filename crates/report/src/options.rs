@@ -60,8 +60,10 @@ pub struct Options {
     pub view: Option<View>,
     /// The name of the event to show, by default the first that has samples.
     pub event: Option<String>,
-    /// In [`View::Cpu`], weigh each sample by its period.
+    /// In [`View::Cpu`], weigh a clock's samples by their period, as other events' are by default.
     pub by_period: bool,
+    /// In [`View::Cpu`], count each sample once, whatever its event. It overrides `by_period`.
+    pub by_count: bool,
     /// Which samples to keep.
     pub filter: Filter,
     /// Whether to look up inlined functions and source lines.

@@ -31,6 +31,8 @@ pub(crate) struct About {
     pub(crate) command: Option<String>,
     pub(crate) machine: Option<String>,
     pub(crate) event: String,
+    /// Its name without PMU and modifiers.
+    pub(crate) base_event: String,
     /// The event's period is nanoseconds.
     pub(crate) event_is_clock: bool,
     /// The nanoseconds between samples of a busy thread, if that is fixed.
@@ -54,6 +56,8 @@ pub(crate) enum Unit {
 #[derive(Debug, Default)]
 pub(crate) struct Code {
     pub(crate) binaries: Vec<Binary>,
+    /// The executable that most of the profile is of.
+    pub(crate) program: Option<u32>,
     pub(crate) functions: Interner<Function>,
     pub(crate) files: Interner<String>,
     pub(crate) locations: Vec<Location>,
@@ -102,6 +106,8 @@ pub(crate) struct Frame {
     pub(crate) inlined: bool,
     /// An index into `Code::files`, and a line.
     pub(crate) source: Option<(u32, u32)>,
+    /// Where the function is declared, or 0.
+    pub(crate) start_line: u32,
 }
 
 /// A thread under one of its names.
@@ -142,6 +148,15 @@ impl Entry {
 
     pub(crate) fn is_inferred(&self) -> bool {
         self.note.is_some_and(|note| note.inferred)
+    }
+
+    /// The part of the weight that is estimated.
+    pub(crate) fn estimated(&self) -> u64 {
+        let Totals {
+            period, estimated, ..
+        } = self.totals;
+        (u128::from(self.weight) * u128::from(estimated.min(period)) / u128::from(period.max(1)))
+            as u64
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -200,6 +215,12 @@ impl Profile {
     pub(crate) fn weight_of(&self, keep: impl Fn(&Entry) -> bool) -> u64 {
         let kept = self.entries.iter().filter(|entry| keep(entry));
         kept.fold(0, |sum, entry| sum.saturating_add(entry.weight))
+    }
+
+    /// The part of the whole weight that is estimated.
+    pub(crate) fn estimated(&self) -> u64 {
+        let amounts = self.entries.iter().map(Entry::estimated);
+        amounts.fold(0, u64::saturating_add)
     }
 
     /// Whether no sample was kept.

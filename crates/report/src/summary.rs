@@ -8,7 +8,7 @@ use crate::profile::{Entry, Profile, State, Unit};
 use crate::words::{counted, duration, percent};
 
 impl Profile {
-    /// One line on what the weights are, and their total.
+    /// One line on what the weights are, their total, and what share of that is estimated.
     pub fn headline(&self) -> String {
         let total = self.unit.phrase(self.weight_of(|_| true));
         let what = match self.view {
@@ -38,8 +38,12 @@ impl Profile {
             length => format!(" over {}", duration(length)),
         };
         let threads = counted(tids.len() as u64, "thread");
+        let estimated = match (self.view, self.estimated()) {
+            (View::Cpu, 0) => String::new(),
+            (_, part) => format!(", {} estimated", percent(part, self.weight_of(|_| true))),
+        };
         format!(
-            "{what}{span}, {threads} in {}",
+            "{what}{span}, {threads} in {}{estimated}",
             counted(pids.len() as u64, "process")
         )
     }
@@ -78,6 +82,19 @@ impl Profile {
         } else {
             parts.join(", ")
         }
+    }
+
+    /// The share of the stacks that have inferred frames, if any have.
+    pub(crate) fn inferred_share(&self) -> Option<String> {
+        let total = self.weight_of(|entry| entry.state != State::NotSampled);
+        let inferred = self.weight_of(Entry::is_inferred);
+        (inferred > 0).then(|| percent(inferred, total))
+    }
+
+    /// The share of the weight that is estimated, if any is.
+    pub(crate) fn estimated_share(&self) -> Option<String> {
+        let estimated = self.estimated();
+        (estimated > 0).then(|| percent(estimated, self.weight_of(|_| true)))
     }
 
     /// What is missing or doubtful, each with the way to mend it.

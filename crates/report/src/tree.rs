@@ -1,10 +1,13 @@
 //! The call tree that text, folded stacks and flame graphs show.
 
+use std::cmp::Reverse;
+
 use prec_format::StackEnd;
 use rustc_hash::FxHashMap;
 
+use crate::abridge::MaxDepth;
 use crate::intern::{Interner, PathId, Paths};
-use crate::profile::{Entry, Frame, Kind, Profile, State};
+use crate::profile::{Entry, Frame, Kind, Profile, State, Thread};
 use crate::{GroupBy, Style};
 
 /// What a box in the tree stands for.
@@ -39,7 +42,11 @@ impl Label {
         }
     }
 
-    pub(crate) fn of_frame(profile: &Profile, frame: Frame) -> Self {
+    /// `None` stands for the frames that were left out of a deep stack.
+    pub(crate) fn of_frame(profile: &Profile, frame: Option<Frame>) -> Self {
+        let Some(frame) = frame else {
+            return Self::new("[frames left out]".into(), Role::Remark);
+        };
         let binary = profile.code.binary_of(frame.function);
         Self {
             text: profile.code.label(frame),
@@ -78,8 +85,7 @@ impl Label {
         }
     }
 
-    fn group(profile: &Profile, entry: &Entry, by: GroupBy) -> Option<Self> {
-        let thread = &profile.threads[entry.thread as usize];
+    fn group(thread: &Thread, by: GroupBy) -> Option<Self> {
         let text = match by {
             GroupBy::Comm => thread.name.clone(),
             GroupBy::Process => format!("{}-{}", thread.process, thread.pid as i32),
@@ -95,9 +101,10 @@ pub(crate) struct Node {
     /// The weight of the stacks that end here.
     pub(crate) own: u64,
     pub(crate) total: u64,
-    /// The parts of `total` that waited, and that have inferred frames.
+    /// The parts of `total` that waited, that have inferred frames, and that are estimated.
     pub(crate) waiting: u64,
     pub(crate) inferred: u64,
+    pub(crate) estimated: u64,
     /// In the order of their labels.
     pub(crate) children: Vec<PathId>,
 }
@@ -111,21 +118,35 @@ pub(crate) struct Tree {
 impl Tree {
     pub(crate) const ROOT: PathId = PathId::EMPTY;
 
-    pub(crate) fn new(profile: &Profile, style: &Style) -> Self {
+    /// With the middle of deep stacks left out if it would have more than `max_nodes`, and then
+    /// with a note that says so.
+    pub(crate) fn abridged(
+        profile: &Profile,
+        style: &Style,
+        max_nodes: usize,
+    ) -> (Self, Option<String>) {
+        let mut groups = Interner::default();
+        let threads = profile.threads.iter();
+        let groups: Vec<_> = threads
+            .map(|it| groups.intern(Label::group(it, style.group_by)))
+            .collect();
+        let depth = MaxDepth::to_fit(profile, max_nodes, |entry| groups[entry.thread as usize]);
+        (Self::new(profile, style, depth), depth.note(profile))
+    }
+
+    pub(crate) fn new(profile: &Profile, style: &Style, depth: MaxDepth) -> Self {
         let mut labels = Interner::default();
         let mut paths = Paths::default();
         let mut of_frame = FxHashMap::default();
-        let mut frames = Vec::new();
         let mut ends = Vec::new();
         for entry in profile.entries.iter().filter(|entry| entry.weight > 0) {
-            let roots = Label::group(profile, entry, style.group_by)
+            let roots = Label::group(&profile.threads[entry.thread as usize], style.group_by)
                 .into_iter()
                 .chain(Label::roots(entry, style));
             let mut path = roots.fold(Self::ROOT, |path, label| {
                 paths.push(path, labels.intern(label))
             });
-            frames.extend(profile.frames(entry.stack));
-            for frame in frames.drain(..).rev() {
+            for frame in depth.frames(profile, entry) {
                 let label = of_frame
                     .entry(frame)
                     .or_insert_with(|| labels.intern(Label::of_frame(profile, frame)));
@@ -146,13 +167,14 @@ impl Tree {
                 entry.weight,
                 share(entry.is_waiting()),
                 share(entry.is_inferred()),
+                entry.estimated(),
             ]);
         }
         for path in paths.all().rev() {
             let node = &mut nodes[path.index()];
             node.children
                 .sort_by_key(|&child| paths.split(child).map(|(_, label)| &labels[label].text));
-            let sums = [node.total, node.waiting, node.inferred];
+            let sums = node.sums();
             if let Some((parent, _)) = paths.split(path) {
                 nodes[parent.index()].add(sums);
                 nodes[parent.index()].children.push(path);
@@ -178,6 +200,47 @@ impl Tree {
         Some(&self.labels[self.label_number(path)?])
     }
 
+    /// A test, of a node and its depth, that passes at most `count` nodes: the widest, and among
+    /// equals the outermost, so that the parent of each passes too.
+    pub(crate) fn widest(&self, count: usize) -> impl Fn(&Node, usize) -> bool + use<> {
+        let rank = |node: &Node, depth| (Reverse(node.total), depth);
+        let ranks = self
+            .walk()
+            .map(|(path, depth)| rank(self.node(path), depth));
+        let mut ranks: Vec<_> = ranks.collect();
+        let first_out = (count < ranks.len()).then(|| *ranks.select_nth_unstable(count).1);
+        move |node, depth| first_out.is_none_or(|out| rank(node, depth) < out)
+    }
+
+    /// Gets down to `max_nodes` by merging each node's thinnest callees into one remark. Returns
+    /// the weight of those remarks.
+    pub(crate) fn prune(&mut self, max_nodes: usize) -> u64 {
+        if self.nodes.len() <= max_nodes {
+            return 0;
+        }
+        // Each node that stays may get a remark.
+        let stays = self.widest(max_nodes / 2);
+        let remark = Label::new("[thin callees left out]".into(), Role::Remark);
+        let (remark, mut merged_weight) = (self.labels.intern(remark), 0u64);
+        let mut pending = vec![(Self::ROOT, 0)];
+        while let Some((path, depth)) = pending.pop() {
+            let mut children = std::mem::take(&mut self.nodes[path.index()].children);
+            let mut merged = Node::default();
+            for child in children.extract_if(.., |child| !stays(self.node(*child), depth + 1)) {
+                merged.add(self.node(child).sums());
+            }
+            pending.extend(children.iter().map(|&child| (child, depth + 1)));
+            if merged.total > 0 {
+                merged.own = merged.total;
+                merged_weight = merged_weight.saturating_add(merged.total);
+                children.push(self.paths.push(path, remark));
+                self.nodes.push(merged);
+            }
+            self.nodes[path.index()].children = children;
+        }
+        merged_weight
+    }
+
     /// Every node with its depth, parents before their children. Stacks are too deep for recursion.
     pub(crate) fn walk(&self) -> impl Iterator<Item = (PathId, usize)> {
         let mut pending = vec![(Self::ROOT, 0)];
@@ -196,7 +259,12 @@ impl Tree {
 }
 
 impl Node {
-    fn add(&mut self, [total, waiting, inferred]: [u64; 3]) {
+    fn sums(&self) -> [u64; 4] {
+        [self.total, self.waiting, self.inferred, self.estimated]
+    }
+
+    fn add(&mut self, [total, waiting, inferred, estimated]: [u64; 4]) {
+        self.estimated = self.estimated.saturating_add(estimated);
         self.total = self.total.saturating_add(total);
         self.waiting = self.waiting.saturating_add(waiting);
         self.inferred = self.inferred.saturating_add(inferred);

@@ -373,6 +373,7 @@ mod tests {
                 function,
                 inlined: false,
                 source: None,
+                start_line: 0,
             }
         };
         let frames: Vec<_> = stack.split_whitespace().map(frame).collect();

@@ -70,9 +70,12 @@ pub struct Args {
     /// Gather stacks with inferred frames under the root `[inferred]`
     #[arg(long, help_heading = LAYOUT)]
     mark_inferred: bool,
-    /// Weigh each sample by its period, as perf's percentages do
+    /// Weigh each sample by its period; the default for every event but cpu-clock and task-clock
     #[arg(long, help_heading = LAYOUT)]
     by_period: bool,
+    /// Count each sample once, whatever its period
+    #[arg(long, conflicts_with = "by_period", help_heading = LAYOUT)]
+    by_count: bool,
     /// The number of rows in each table
     #[arg(long, value_name = "N", default_value_t = Style::default().rows, help_heading = LAYOUT)]
     top: usize,
@@ -163,9 +166,10 @@ impl Args {
             ViewName::Wall => View::Wall,
         });
         options.event = self.event.clone();
-        options.by_period = self.by_period;
+        (options.by_period, options.by_count) = (self.by_period, self.by_count);
         options.detail.inlined = !self.no_inline;
         options.detail.lines = self.lines;
+        options.detail.user_lines = format == Format::Pprof;
         options.kallsyms = self.kallsyms.clone();
         options.timeline = matches!(format, Format::Firefox | Format::FirefoxGzip);
 

@@ -1,6 +1,7 @@
 //! `prec report`.
 
 mod args;
+mod output;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -52,14 +53,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let profile = Profile::read(reader, finder, &options)
         .with_context(|| format!("cannot report on {name}"))?;
 
-    match args.output_file() {
-        Some(path) => File::create(path)
-            .and_then(|file| profile.write(format, &args.style(None), file))
-            .with_context(|| format!("cannot write {}", path.display()))?,
+    let omissions = match args.output_file() {
+        Some(path) => output::write(path, |file| {
+            profile.write_with_omissions(format, &args.style(None), file)
+        })
+        .with_context(|| format!("cannot write {}", path.display()))?,
         None => profile
-            .write(format, &args.style(columns()), io::stdout().lock())
+            .write_with_omissions(format, &args.style(columns()), io::stdout().lock())
             .context("cannot write the report")?,
-    }
+    };
 
     // A report on the screen has said all this itself.
     if args.output_file().is_some() || !matches!(format, Format::Text | Format::Waits) {
@@ -73,6 +75,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         profile
             .notes()
             .iter()
+            .chain(&omissions)
             .for_each(|note| say(&format!("Note: {note}")));
     }
     if args.has_unknown_extension() {

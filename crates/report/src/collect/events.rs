@@ -1,7 +1,7 @@
 //! Chooses the events that a view shows.
 
 use prec_format::software::{BPF_OUTPUT, CPU_CLOCK, DUMMY, TASK_CLOCK};
-use prec_format::{Attr, AttrFlags, Event, OFF_CPU_EVENT};
+use prec_format::{Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType};
 use prec_symbols::names::plain;
 
 use super::Error;
@@ -11,7 +11,7 @@ const CYCLES: u64 = 0;
 const REF_CYCLES: u64 = 9;
 
 /// An event's name without its PMU and modifiers: `cycles` for `cpu_core/cycles/u` and `cycles:P`.
-fn base_name(event: &Event) -> &str {
+pub(super) fn base_name(event: &Event) -> &str {
     let name = event.name.as_str();
     match name.split('/').collect::<Vec<_>>()[..] {
         [_, inner, _] if !inner.contains('=') && !inner.is_empty() => inner,
@@ -33,6 +33,13 @@ pub(super) fn is_perfs_off_cpu(event: &Event) -> bool {
 /// Whether the event's period is nanoseconds on the CPU.
 pub(super) fn is_clock(attr: &Attr) -> bool {
     attr.kind == Attr::SOFTWARE && matches!(attr.config, CPU_CLOCK | TASK_CLOCK)
+}
+
+/// Whether the event's samples tell how many events each stands for.
+pub(super) fn has_period(attr: &Attr) -> bool {
+    attr.sample_type
+        .intersects(SampleType::PERIOD | SampleType::READ)
+        || !attr.flags.contains(AttrFlags::FREQ) && attr.sample_period > 0
 }
 
 /// Whether the event's samples are spread over the time on the CPU.

@@ -5,6 +5,7 @@ mod doubts;
 mod events;
 mod kernel;
 mod naming;
+mod programs;
 mod sites;
 mod stream;
 mod switches;
@@ -84,11 +85,13 @@ impl Profile {
         let reader = replay.reader();
         let (events, features) = (reader.events(), reader.features());
         let (view, chosen) = events::choose(events, &collector.samples, options)?;
-        let by_period = options.by_period
-            || chosen
-                .iter()
-                .any(|event| collector.gaps.read_events.contains(event));
         let about = about(events, features, &chosen, &collector.window);
+        // At a frequency, the kernel varies the period of every event but a clock.
+        let is_weighed = |&event: &usize| {
+            events::has_period(&events[event].attr) && !about.event_is_clock
+                || collector.gaps.read_events.contains(&event)
+        };
+        let by_period = !options.by_count && (options.by_period || chosen.iter().any(is_weighed));
         let unit = match view {
             View::Cpu if !by_period => Unit::Samples,
             View::Cpu if !about.event_is_clock => Unit::Events,
@@ -125,7 +128,14 @@ impl Profile {
         }
         let namer = namer(&finder, &collector, features);
         let (code, missing) = namer
-            .name(&collector.stacks, &entries)
+            .name(
+                &collector.stacks,
+                &entries,
+                collector
+                    .locator
+                    .programs
+                    .heaviest(&collector.threads, &entries),
+            )
             .map_err(Error::Kallsyms)?;
         notes.extend(missing);
 
@@ -233,6 +243,9 @@ fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Windo
             [] => prec_format::OFF_CPU_EVENT.to_owned(),
             _ => events::names(events, chosen.iter().copied()),
         },
+        base_event: (chosen.first()).map_or_else(String::new, |&i| {
+            plain(events::base_name(&events[i]).as_bytes())
+        }),
         event_is_clock: first.is_some_and(events::is_clock),
         interval: first.and_then(events::interval),
         duration: window.duration(),

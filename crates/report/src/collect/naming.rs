@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Mutex;
 
-use prec_format::KERNEL_NAME;
+use prec_format::{FileId, KERNEL_NAME};
 use prec_pipeline::mapped::{WallClock, listed_name, wanted};
 use prec_symbols::names::{
     self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel, plain,
@@ -12,6 +12,7 @@ use prec_symbols::{BuildId, Finder, Inode, Missing};
 use rustc_hash::FxHashMap;
 
 use super::kernel::module_name;
+use super::programs::Program;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
 use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
@@ -47,6 +48,7 @@ impl Namer<'_> {
         &self,
         stacks: &Paths,
         entries: &[Entry],
+        program: Option<&Program>,
     ) -> Result<(Code, Vec<String>), KernelMissing> {
         let mut batches = self.batches(stacks, entries);
         let kernel_doubt = self.look_up(&mut batches)?;
@@ -71,6 +73,7 @@ impl Namer<'_> {
                 ));
             }
         }
+        code.program = program.map(|(path, id)| binaries.intern(self.file(path, *id)));
         code.binaries = binaries.values().to_vec();
         notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
         notes.splice(..0, kernel_doubt);
@@ -246,13 +249,17 @@ impl Namer<'_> {
         Ok(kernel.and_then(|kernel| Some(plain(kernel.doubt()?.as_bytes()))))
     }
 
+    fn file(&self, path: &[u8], id: FileId) -> Binary {
+        Binary {
+            path: plain(path),
+            build_id: self.build_id(path, wanted(path, id).build_id),
+            kind: Kind::User,
+        }
+    }
+
     fn binary(&self, source: &Source) -> Binary {
         let (path, build_id, kind) = match source {
-            Source::File { path, id, .. } => (
-                plain(path),
-                self.build_id(path, wanted(path, *id).build_id),
-                Kind::User,
-            ),
+            Source::File { path, id, .. } => return self.file(path, *id),
             Source::Kernel => (KERNEL_NAME.into(), self.kernel.build_id, Kind::Kernel),
             Source::Module { path, build_id, .. } => (
                 format!("[{}]", module_name(path)),
@@ -376,6 +383,7 @@ fn frames(
                     binary,
                 }),
                 inlined: depth > 0,
+                start_line: frame.start_line.unwrap_or(0),
                 source: frame
                     .file
                     .clone()
@@ -396,5 +404,6 @@ fn frames(
         function,
         inlined: false,
         source: None,
+        start_line: 0,
     }]
 }

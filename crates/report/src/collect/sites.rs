@@ -13,6 +13,7 @@ use prec_symbols::{BuildId, Finder};
 use rustc_hash::FxHashMap;
 
 use super::kernel::KernelSpace;
+use super::programs::Programs;
 use crate::intern::Interner;
 
 pub(super) type Tasks = prec_pipeline::Tasks<Rc<Mapped>>;
@@ -105,6 +106,7 @@ pub(super) struct Locator<'a> {
     finder: &'a Finder,
     pub(super) sites: Sites,
     pub(super) kernel: KernelSpace,
+    pub(super) programs: Programs,
     known_in_kernel: FxHashMap<u64, u32>,
     processes: FxHashMap<i32, Process>,
     /// Some JIT address held several functions in turn, and nothing tells when.
@@ -117,6 +119,7 @@ impl<'a> Locator<'a> {
             finder,
             sites: Sites::default(),
             kernel: KernelSpace::default(),
+            programs: Programs::default(),
             known_in_kernel: FxHashMap::default(),
             processes: FxHashMap::default(),
             ambiguous_jit: false,
@@ -134,6 +137,7 @@ impl<'a> Locator<'a> {
             misc::GUEST_KERNEL | misc::GUEST_USER => return,
             _ => {}
         }
+        self.programs.map(mmap);
         if let FileId::Inode { .. } = mmap.file {
             let first = self.sites.first_mapped.entry(mmap.file);
             first.or_insert(mmap.trailer.time);
@@ -165,6 +169,7 @@ impl<'a> Locator<'a> {
     /// The process has a new address space.
     pub(super) fn forget(&mut self, pid: i32) {
         self.processes.remove(&pid);
+        self.programs.forget(pid);
     }
 
     pub(super) fn nowhere(&mut self, name: &'static str) -> u32 {

@@ -10,8 +10,37 @@ use fxprof_processed_profile::{
 use rustc_hash::FxHashMap;
 
 use crate::Style;
-use crate::profile::{Entry, Happening, Kind, Moment, Profile, Thread};
+use crate::abridge::MaxDepth;
+use crate::profile::{Entry, Happening, Kind, Moment, Profile, Thread, Unit};
 use crate::tree::{Label, Role};
+
+/// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
+const MAX_NODES: usize = 2_000_000;
+
+/// The viewer colours a sample by the category of its innermost frame, and merges a function's
+/// frames whatever their categories. So doubt shows on the timeline, and splits no branch.
+const CATEGORIES: [[(&str, CategoryColor); 2]; 5] = [
+    [
+        ("User", CategoryColor::Yellow),
+        ("User, inferred stack", CategoryColor::Brown),
+    ],
+    [
+        ("Kernel", CategoryColor::Orange),
+        ("Kernel, inferred stack", CategoryColor::Red),
+    ],
+    [
+        ("JIT", CategoryColor::Green),
+        ("JIT, inferred stack", CategoryColor::LightGreen),
+    ],
+    [
+        ("Off-CPU", CategoryColor::LightBlue),
+        ("Off-CPU, inferred stack", CategoryColor::Blue),
+    ],
+    [
+        ("Off-CPU, estimated", CategoryColor::Purple),
+        ("Off-CPU, estimated, inferred stack", CategoryColor::Magenta),
+    ],
+];
 
 /// A time during which a thread was switched out.
 struct Switch {
@@ -56,36 +85,47 @@ struct Builder<'a> {
     style: &'a Style,
     out: fx::Profile,
     interval: u64,
-    /// User, kernel, JIT and off-CPU.
-    categories: [CategoryHandle; 4],
+    depth: MaxDepth,
+    /// As in [`CATEGORIES`].
+    categories: [[CategoryHandle; 2]; 5],
+    /// The events that one unit of weight stands for, since a weight has 31 bits.
+    events_per_weight: u64,
     processes: FxHashMap<u32, fx::ProcessHandle>,
     tracks: FxHashMap<(u32, u32), Track>,
     stacks: FxHashMap<u32, Option<fx::StackHandle>>,
 }
 
-pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+pub(super) fn write(
+    profile: &Profile,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
     let no_timeline = || io::Error::other("the profile was read without its timeline");
     let timeline = profile.timeline.as_ref().ok_or_else(no_timeline)?;
     let interval = profile.about.interval.unwrap_or(1_000_000).max(1);
     let began = Duration::from_nanos(profile.about.wall_clock.unwrap_or(0));
     let began = fx::ReferenceTimestamp::from_duration_since_unix_epoch(began);
+    let depth = MaxDepth::to_fit(profile, MAX_NODES, |entry| entry.thread);
+    omissions.extend(depth.note(profile));
     let mut fx = fx::Profile::new(
-        profile.title(),
+        &title(profile, omissions),
         began,
         fx::SamplingInterval::from_nanos(interval),
     );
     fx.set_os_name(profile.about.machine.as_deref().unwrap_or("Linux"));
     fx.set_symbolicated(true);
-    let categories = [
-        ("User", CategoryColor::Yellow),
-        ("Kernel", CategoryColor::Orange),
-        ("JIT", CategoryColor::Green),
-        ("Off-CPU", CategoryColor::LightBlue),
-    ];
+    // In this order, the plain categories have the numbers 1 to 4.
+    let [plain, inferred] =
+        [0, 1].map(|i| CATEGORIES.map(|pair| fx.add_category(pair[i].0, pair[i].1)));
+    let categories = std::array::from_fn(|i| [plain[i], inferred[i]]);
+    let heaviest = profile.entries.iter().map(mean_weight).max();
     let mut builder = Builder {
         profile,
         style,
-        categories: categories.map(|(name, color)| fx.add_category(name, color)),
+        depth,
+        categories,
+        events_per_weight: heaviest.unwrap_or(0) / i32::MAX as u64 + 1,
         out: fx,
         interval,
         processes: FxHashMap::default(),
@@ -94,6 +134,31 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     };
     timeline.iter().for_each(|moment| builder.add(moment));
     Ok(serde_json::to_writer(out, &builder.out)?)
+}
+
+/// The viewer shows this above the timelines, and has no other place for a summary.
+fn title(profile: &Profile, omissions: &[String]) -> String {
+    let inferred = profile
+        .inferred_share()
+        .map(|share| format!("{share} of stacks have inferred frames."));
+    let estimated = profile
+        .estimated_share()
+        .map(|share| format!("{share} of the time is estimated."));
+    let remarks: Vec<_> = inferred
+        .into_iter()
+        .chain(estimated)
+        .chain(omissions.iter().cloned())
+        .collect();
+    match remarks.is_empty() {
+        true => profile.title().to_owned(),
+        false => format!("{} ({})", profile.title(), remarks.join(" ")),
+    }
+}
+
+/// The timeline has no periods, so the samples of an entry share its weight evenly.
+fn mean_weight(entry: &Entry) -> u64 {
+    let count = entry.totals.count.max(1);
+    entry.weight.saturating_add(count / 2) / count
 }
 
 impl Builder<'_> {
@@ -108,7 +173,7 @@ impl Builder<'_> {
                     .intern_string(if preempted { "Preempted" } else { "Blocked" });
                 let marker = Switch {
                     name,
-                    category: self.categories[3],
+                    category: self.categories[3][0],
                 };
                 self.out
                     .add_marker(thread, fx::MarkerTiming::Interval(from, to), marker);
@@ -119,12 +184,16 @@ impl Builder<'_> {
                 let thread = track.handle;
                 if !entry.is_waiting() {
                     let stack = self.stack(index, entry, thread);
+                    let weight = match self.profile.unit {
+                        Unit::Events => (mean_weight(entry) / self.events_per_weight) as i32,
+                        _ => 1,
+                    };
                     return self.out.add_sample(
                         thread,
                         to,
                         stack,
                         fx::CpuDelta::from_nanos(moment.length),
-                        1,
+                        weight,
                     );
                 }
                 // A wait weighs as many samples as a busy thread would have had. One at each end
@@ -184,16 +253,15 @@ impl Builder<'_> {
         thread: ThreadHandle,
     ) -> Option<fx::StackHandle> {
         *self.stacks.entry(index).or_insert_with(|| {
-            let frames: Vec<_> = self.profile.frames(entry.stack).collect();
-            let frames = frames
-                .into_iter()
-                .rev()
-                .map(|frame| Label::of_frame(self.profile, frame));
-            let labels = Label::roots(entry, self.style)
-                .chain(frames)
-                .chain(Label::leaf(entry));
-            labels.fold(None, |parent, label| {
-                let [user, kernel, jit, off_cpu] = self.categories;
+            let frames = self.depth.frames(self.profile, entry).into_iter();
+            let labels: Vec<_> = Label::roots(entry, self.style)
+                .chain(frames.map(|frame| Label::of_frame(self.profile, frame)))
+                .chain(Label::leaf(entry))
+                .collect();
+            labels.iter().zip(1..).fold(None, |parent, (label, depth)| {
+                let is_inferred = depth == labels.len() && entry.is_inferred();
+                let [user, kernel, jit, off_cpu, estimated] =
+                    self.categories.map(|pair| pair[usize::from(is_inferred)]);
                 let category = match label.role {
                     Role::Code {
                         kind: Kind::User, ..
@@ -204,6 +272,7 @@ impl Builder<'_> {
                     Role::Code {
                         kind: Kind::Jit, ..
                     } => jit,
+                    Role::Wait if entry.estimated() > entry.weight / 2 => estimated,
                     Role::Wait => off_cpu,
                     Role::Group | Role::Remark => CategoryHandle::OTHER,
                 };

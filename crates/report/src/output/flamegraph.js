@@ -7,11 +7,11 @@ const { layout, unit, labels, nodes: rows } = JSON.parse(document.getElementById
 
 // Parents come before their children, so a node's descendants are the deeper nodes right after it.
 const path = [];
-const nodes = rows.map(([depth, label, total, waiting = 0, inferred = 0], index) => {
+const nodes = rows.map(([depth, label, total, waiting = 0, inferred = 0, estimated = 0], index) => {
   const parent = path[depth - 1];
   const start = parent ? parent.start + parent.inChildren : 0;
   if (parent) parent.inChildren += total;
-  return (path[depth] = { index, depth, label, total, waiting, inferred, parent, start, inChildren: 0 });
+  return (path[depth] = { index, depth, label, total, waiting, inferred, estimated, parent, start, inChildren: 0 });
 });
 let zoomed = nodes[0];
 let matches = [];
@@ -38,6 +38,7 @@ function describe(node) {
   if (node.total > node.inChildren) facts.push(`self ${amount(node.total - node.inChildren)}`);
   if (node.waiting) facts.push(`${percent(node.waiting, node.total)} waiting`);
   if (node.inferred) facts.push(`${percent(node.inferred, node.total)} from inferred stacks`);
+  if (node.estimated) facts.push(`${percent(node.estimated, node.total)} estimated`);
   if (binary) facts.push(inlined ? `inlined in ${binary}` : binary);
   return `${name} (${facts.join(", ")})`;
 }
@@ -55,6 +56,10 @@ function draw() {
   for (let node = zoomed; node; node = node.parent) shown.push(node);
   for (let i = zoomed.index + 1; i < nodes.length && nodes[i].depth > zoomed.depth; i++) {
     if (nodes[i].total * scale >= layout.minWidth) shown.push(nodes[i]);
+  }
+  if (shown.length > layout.maxDrawn) {
+    shown.sort((a, b) => b.total - a.total || a.depth - b.depth);
+    shown.length = layout.maxDrawn;
   }
   const deepest = shown.reduce((depth, node) => Math.max(depth, node.depth), 0);
   const height = layout.header + (deepest + 1) * layout.row + layout.margin;
@@ -80,6 +85,9 @@ function draw() {
     if (lesser) {
       const fill = mostlyWaits ? layout.onCpu : layout.offCpu;
       add(box, "rect", { x, y: y + 13, width: size * lesser / node.total, height: 3, fill });
+    }
+    if (node.inferred) {
+      add(box, "rect", { x, y, width: size * node.inferred / node.total, height: 2, fill: "url(#inferred)" });
     }
     const room = Math.floor((size - 5) / layout.character);
     if (room >= 3) add(box, "text", { x: x + 3, y: y + 12 }, shorten(forms, room));

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use crate::Style;
+use crate::abridge::MaxDepth;
 use crate::profile::{Profile, Unit};
 use crate::tree::Tree;
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-    let tree = Tree::new(profile, style);
+    let tree = Tree::new(profile, style, MaxDepth::NONE);
     // The format has no escapes.
     let texts: Vec<String> = tree
         .labels

@@ -5,6 +5,7 @@ mod folded;
 mod pprof;
 mod svg;
 mod text;
+mod text_inferred;
 mod text_tree;
 mod waits;
 
@@ -20,17 +21,30 @@ impl Profile {
     ///
     /// The Firefox formats fail unless it was read with [`Options::timeline`](crate::Options::timeline).
     pub fn write(&self, format: Format, style: &Style, out: impl Write) -> io::Result<()> {
+        self.write_with_omissions(format, style, out).map(drop)
+    }
+
+    /// Like [`write`](Self::write), and returns a note on each thing that was left out to keep the
+    /// output within its limits. The output has these notes too.
+    pub fn write_with_omissions(
+        &self,
+        format: Format,
+        style: &Style,
+        out: impl Write,
+    ) -> io::Result<Vec<String>> {
         let mut out = BufWriter::with_capacity(64 << 10, out);
+        let mut omissions = Vec::new();
+        let notes = &mut omissions;
         match format {
-            Format::Text => text::write(self, style, &mut out),
+            Format::Text => text::write(self, style, &mut out, notes),
             Format::Waits => waits::write(self, style, &mut out),
             Format::Folded => folded::write(self, style, &mut out),
-            Format::Svg => svg::write(self, style, &mut out),
+            Format::Svg => svg::write(self, style, &mut out, notes),
             Format::Pprof => gzip(&mut out, |out| pprof::write(self, style, out)),
-            Format::Firefox => firefox::write(self, style, &mut out),
-            Format::FirefoxGzip => gzip(&mut out, |out| firefox::write(self, style, out)),
+            Format::Firefox => firefox::write(self, style, &mut out, notes),
+            Format::FirefoxGzip => gzip(&mut out, |out| firefox::write(self, style, out, notes)),
         }?;
-        out.flush()
+        out.flush().map(|()| omissions)
     }
 }
 

@@ -107,14 +107,17 @@ struct Function {
     name: u32,
     #[prost(uint32, tag = "4")]
     file: u32,
+    /// Go finds a call site by its distance from here, for profile-guided optimisation.
+    #[prost(uint32, tag = "5")]
+    start_line: u32,
 }
 
 #[derive(Default)]
 struct Builder {
     pprof: Pprof,
     strings: Interner<String>,
-    /// The name and the file of each function.
-    functions: Interner<(u32, u32)>,
+    /// The name, the file and the start line of each function.
+    functions: Interner<(u32, u32, u32)>,
     location_ids: FxHashMap<u32, u32>,
     mapping_ids: FxHashMap<u32, u32>,
     remark_ids: FxHashMap<String, u32>,
@@ -124,9 +127,10 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     let mut builder = Builder::default();
     builder.string("");
     let about = &profile.about;
+    let event = type_name(&about.base_event);
     let (counts, name, unit) = match profile.view {
         View::Cpu if about.event_is_clock => ("samples", "cpu", "nanoseconds"),
-        View::Cpu => ("samples", about.event.as_str(), "count"),
+        View::Cpu => ("samples", event.as_str(), "count"),
         View::OffCpu => ("waits", "off_cpu", "nanoseconds"),
         View::Wall => ("samples", "wall", "nanoseconds"),
     };
@@ -134,6 +138,10 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         name: builder.string(name),
         unit: builder.string(unit),
     });
+    // Readers take the first mapping for the program.
+    if let Some(program) = profile.code.program {
+        builder.mapping(profile, program);
+    }
     for entry in &profile.entries {
         builder.add_sample(profile, entry, style);
     }
@@ -158,13 +166,27 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         time_nanos: about.wall_clock.map_or(0, signed),
         duration_nanos: signed(about.duration),
         functions: functions
-            .map(|(id, &(name, file))| Function { id, name, file })
+            .map(|(id, &(name, file, start_line))| Function {
+                id,
+                name,
+                file,
+                start_line,
+            })
             .collect(),
         strings: builder.strings.values().to_vec(),
         comments,
         ..builder.pprof
     };
     out.write_all(&pprof.encode_to_vec())
+}
+
+/// Parca and Pyroscope join a profile's types with colons, and put the result into queries.
+fn type_name(event: &str) -> String {
+    let is_safe = |c: char| c.is_ascii_alphanumeric() || "-.".contains(c);
+    match event {
+        "" => "events".into(),
+        _ => event.replace(|c| !is_safe(c), "_"),
+    }
 }
 
 fn signed(value: u64) -> i64 {
@@ -177,12 +199,8 @@ impl Builder {
     }
 
     fn add_sample(&mut self, profile: &Profile, entry: &Entry, style: &Style) {
-        // Readers take the first mapping for the program, so locations are made from the root.
-        let mut locations: Vec<u32> = profile.stacks.backwards(entry.stack).collect();
-        locations
-            .iter_mut()
-            .rev()
-            .for_each(|at| *at = self.location(profile, *at));
+        let sites = profile.stacks.backwards(entry.stack);
+        let mut locations: Vec<u32> = sites.map(|at| self.location(profile, at)).collect();
         let roots: Vec<_> = tree::Label::roots(entry, style).collect();
         locations.extend(roots.into_iter().rev().map(|label| self.remark(label.text)));
         if locations.is_empty() {
@@ -203,22 +221,39 @@ impl Builder {
             _ => {}
         }
         labels.extend(entry.is_inferred().then_some(("inferred", "true")));
-        let labels = labels
-            .into_iter()
-            .map(|(key, text)| Label {
-                key: self.string(key),
-                text: self.string(text),
-            })
-            .collect();
         let amount = if profile.view == View::Cpu {
             entry.totals.period
         } else {
             entry.weight
         };
-        let values = vec![signed(entry.totals.count), signed(amount)];
+        // A label is of a whole sample, so what is partly estimated makes two.
+        let (count, estimated) = (entry.totals.count, entry.estimated().min(amount));
+        let estimated_count = u128::from(count) * u128::from(estimated) / u128::from(amount.max(1));
+        let estimated_count = estimated_count as u64;
+        if estimated == 0 || estimated < amount {
+            self.push_sample(
+                &locations,
+                [count - estimated_count, amount - estimated],
+                &labels,
+            );
+        }
+        if estimated > 0 {
+            labels.push(("estimated", "true"));
+            self.push_sample(&locations, [estimated_count, estimated], &labels);
+        }
+    }
+
+    fn push_sample(&mut self, locations: &[u32], values: [u64; 2], labels: &[(&str, &str)]) {
+        let labels = labels
+            .iter()
+            .map(|(key, text)| Label {
+                key: self.string(key),
+                text: self.string(text),
+            })
+            .collect();
         self.pprof.samples.push(Sample {
-            locations,
-            values,
+            locations: locations.to_vec(),
+            values: values.map(signed).into(),
             labels,
         });
     }
@@ -237,7 +272,12 @@ impl Builder {
                 let (file, line) = frame
                     .source
                     .map_or(("", 0), |(file, line)| (&code.files[file], line));
-                self.line(&code.functions[frame.function].name, file, line)
+                self.line(
+                    &code.functions[frame.function].name,
+                    file,
+                    frame.start_line,
+                    line,
+                )
             })
             .collect();
         let binary = location
@@ -254,7 +294,7 @@ impl Builder {
         if let Some(&id) = self.remark_ids.get(&text) {
             return id;
         }
-        let line = self.line(&text, "", 0);
+        let line = self.line(&text, "", 0, 0);
         let id = self.add_location(0, 0, vec![line]);
         self.remark_ids.insert(text, id);
         id
@@ -271,8 +311,8 @@ impl Builder {
         id
     }
 
-    fn line(&mut self, name: &str, file: &str, line: u32) -> Line {
-        let key = (self.string(name), self.string(file));
+    fn line(&mut self, name: &str, file: &str, start_line: u32, line: u32) -> Line {
+        let key = (self.string(name), self.string(file), start_line);
         Line {
             function: self.functions.intern(key) + 1,
             line,

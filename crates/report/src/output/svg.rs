@@ -11,8 +11,8 @@ use serde_json::json;
 
 use crate::Style;
 use crate::profile::{Kind, Profile, Unit};
-use crate::tree::{Label, Role, Tree};
-use crate::words::{cut, fit, percent, shorter_forms};
+use crate::tree::{Label, Node, Role, Tree};
+use crate::words::{cut, fit, number, percent, shorter_forms};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;
@@ -23,6 +23,9 @@ const CHARACTER: f64 = 7.23;
 /// No window has room for a longer form of a name.
 const WIDEST_LABEL: usize = 250;
 const MIN_WIDTH: f64 = 0.5;
+/// The most frames in the data, at about 15 bytes each, and in one picture, at about 200.
+const MAX_NODES: usize = 1_000_000;
+const MAX_DRAWN: usize = 40_000;
 
 const USER: &str = "#f6b565";
 const KERNEL: &str = "#ec8a8a";
@@ -30,6 +33,7 @@ const JIT: &str = "#8fd08a";
 const OFF_CPU: &str = "#8ab8ee";
 const REMARK: &str = "#cbb6e6";
 const GROUP: &str = "#d5d5d5";
+const INFERRED: &str = "#6b46a8";
 
 /// Text as XML content. Profiles hold no characters that XML forbids.
 struct Xml<'a>(&'a str);
@@ -45,14 +49,41 @@ impl Display for Xml<'_> {
     }
 }
 
-pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-    let tree = Tree::new(profile, style);
+pub(super) fn write(
+    profile: &Profile,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
+    let (mut tree, note) = Tree::abridged(profile, style, MAX_NODES);
+    omissions.extend(note);
     let total = tree.node(Tree::ROOT).total;
+    if let merged @ 1.. = tree.prune(MAX_NODES) {
+        omissions.push(format!(
+            "The flame graph holds at most {} frames, so the thinnest are merged ({} of the profile ends there). Narrow it with --comm, --from or --to.",
+            number(MAX_NODES as u64),
+            percent(merged, total)
+        ));
+    }
     let scale = (WIDTH - 2.0 * MARGIN) / total.max(1) as f64;
-    let is_visible = |path| tree.node(path).total as f64 * scale >= MIN_WIDTH;
+    let is_wide = |node: &Node| node.total as f64 * scale >= MIN_WIDTH;
+    let wide = tree
+        .walk()
+        .filter(|&(path, _)| is_wide(tree.node(path)))
+        .count();
+    if wide > MAX_DRAWN {
+        omissions.push(format!(
+            "Of {} frames that are wide enough to see, only the widest {} are drawn at once. Zoom in for the others.",
+            number(wide as u64),
+            number(MAX_DRAWN as u64)
+        ));
+    }
+    let is_among_widest = tree.widest(MAX_DRAWN);
+    let is_visible =
+        |path, depth| is_wide(tree.node(path)) && is_among_widest(tree.node(path), depth);
     let deepest = tree
         .walk()
-        .filter(|&(path, _)| is_visible(path))
+        .filter(|&(path, depth)| is_visible(path, depth))
         .map(|(_, depth)| depth)
         .max();
     let rows = deepest.unwrap_or(0) + 1;
@@ -71,6 +102,10 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     )?;
     writeln!(
         out,
+        r#"<defs><pattern id="inferred" width="4" height="{ROW}" patternUnits="userSpaceOnUse"><rect width="2" height="{ROW}" fill="{INFERRED}"/></pattern></defs>"#
+    )?;
+    writeln!(
+        out,
         r#"<rect width="100%" height="100%" fill="white"/><g id="frames">"#
     )?;
     let root = Label {
@@ -85,7 +120,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         let start = starts[depth];
         starts.truncate(depth);
         starts.extend([node.total.saturating_add(start), start]);
-        if !is_visible(path) {
+        if !is_visible(path, depth) {
             continue;
         }
         let label = tree.label(path).unwrap_or(&root);
@@ -98,8 +133,17 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
             true => (off_cpu, USER, running),
             false => (on_cpu, OFF_CPU, node.waiting),
         };
-        let title = format!("{} ({amount}, {share})", label.text);
-        write!(out, "<g><title>{}</title>", Xml(&title))?;
+        let name = cut(&label.text, WIDEST_LABEL);
+        write!(out, "<g><title>{} ({amount}, {}", Xml(&name), Xml(&share))?;
+        for (part, what) in [
+            (node.inferred, "from inferred stacks"),
+            (node.estimated, "estimated"),
+        ] {
+            if part > 0 {
+                write!(out, ", {} {what}", Xml(&percent(part, node.total)))?;
+            }
+        }
+        write!(out, ")</title>")?;
         write!(
             out,
             r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="16" fill="{fill}"/>"#
@@ -109,6 +153,13 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
             write!(
                 out,
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="3" fill="{bar}"/>"#
+            )?;
+        }
+        if node.inferred > 0 {
+            let width = node.inferred as f64 * scale;
+            write!(
+                out,
+                r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="2" fill="url(#inferred)"/>"#
             )?;
         }
         if let room @ 3.. = ((width - 5.0) / CHARACTER) as usize {
@@ -123,7 +174,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         writeln!(out, "</g>")?;
     }
     writeln!(out, "</g>")?;
-    write_header(profile, out)?;
+    write_header(profile, omissions, out)?;
     write_data(profile, &tree, &root, out)?;
     writeln!(
         out,
@@ -132,7 +183,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     )
 }
 
-fn write_header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) -> io::Result<()> {
     let columns = ((WIDTH - 2.0 * MARGIN) / CHARACTER) as usize;
     writeln!(
         out,
@@ -167,13 +218,37 @@ fn write_header(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         x += 30.0 + name.len() as f64 * CHARACTER;
     }
     writeln!(out, r#"<text x="{x:.0}" y="62">(paler: inlined)</text>"#)?;
-    if let Some(first) = profile.notes.first() {
-        let heading = match profile.notes.len() {
+    x += 18.0 * CHARACTER;
+    // The summary above is cut to fit, and these two must always show.
+    if let Some(share) = profile.inferred_share() {
+        let text = format!("{share} inferred");
+        write!(
+            out,
+            r#"<rect x="{x:.0}" y="57" width="12" height="2" fill="url(#inferred)"/>"#
+        )?;
+        writeln!(
+            out,
+            r#"<text x="{:.0}" y="62">{}</text>"#,
+            x + 15.0,
+            Xml(&text)
+        )?;
+        x += 30.0 + text.len() as f64 * CHARACTER;
+    }
+    if let Some(share) = profile.estimated_share() {
+        writeln!(
+            out,
+            r#"<text x="{x:.0}" y="62">{} estimated</text>"#,
+            Xml(&share)
+        )?;
+    }
+    let notes = [omissions, &profile.notes].concat();
+    if let Some(first) = notes.first() {
+        let heading = match notes.len() {
             1 => "Note".to_owned(),
             count => format!("Note 1 of {count}"),
         };
         let line = cut(&format!("{heading}: {first}"), columns);
-        let all = profile.notes.join("\n");
+        let all = notes.join("\n");
         writeln!(
             out,
             r#"<g id="notes"><title>{}</title><text x="{MARGIN}" y="82">{}</text></g>"#,
@@ -199,7 +274,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
         Unit::Events => "event",
         Unit::Nanoseconds => "ns",
     };
-    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "onCpu": USER, "offCpu": OFF_CPU });
+    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "maxDrawn": MAX_DRAWN, "onCpu": USER, "offCpu": OFF_CPU });
     let head = format!(
         r#"{{"layout":{layout},"unit":"{unit}","labels":{},"nodes":["#,
         json!(labels)
@@ -209,8 +284,10 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
         let (node, comma) = (tree.node(path), if depth == 0 { "" } else { "," });
         let label = tree.label_number(path).unwrap_or(labels.len() as u32 - 1);
         write!(out, "{comma}[{depth},{label},{}", node.total)?;
-        if node.waiting > 0 || node.inferred > 0 {
-            write!(out, ",{},{}", node.waiting, node.inferred)?;
+        let parts = [node.waiting, node.inferred, node.estimated];
+        let last = parts.iter().rposition(|&part| part > 0);
+        for part in &parts[..last.map_or(0, |last| last + 1)] {
+            write!(out, ",{part}")?;
         }
         write!(out, "]")?;
     }

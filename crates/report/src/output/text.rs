@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
 
-use super::text_tree;
+use super::{text_inferred, text_tree};
 use crate::Style;
 use crate::profile::{Kind, Profile};
 use crate::tree::{Label, Tree};
@@ -14,7 +14,15 @@ use crate::words::{cut, fit, percent, wrap};
 /// However narrow the terminal, a name keeps this many columns.
 pub(super) const MIN_NAME: usize = 12;
 
-pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+/// The call tree is built whole before it is pruned, at about 150 bytes a node.
+const MAX_NODES: usize = 2_000_000;
+
+pub(super) fn write(
+    profile: &Profile,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
     write_summary(profile, style, out)?;
     if profile.is_empty() {
         return Ok(());
@@ -28,7 +36,21 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         rows.retain(|row| !row.is_relay);
         rows.sort_by_key(|row| (Reverse(row.total), row.own));
         write_functions(profile, style, "total", &rows, out)?;
-        text_tree::write(profile, &Tree::new(profile, style), style, out)?;
+        let (tree, note) = Tree::abridged(profile, style, MAX_NODES);
+        text_tree::write(profile, &tree, style, out)?;
+        if let Some(note) = note {
+            writeln!(
+                out,
+                "{}",
+                wrap(
+                    &format!("Note: {note}"),
+                    6,
+                    style.width.unwrap_or(usize::MAX)
+                )
+            )?;
+            omissions.push(note);
+        }
+        text_inferred::write(profile, &tree, style, out)?;
     }
     Ok(())
 }

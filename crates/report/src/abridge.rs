@@ -1,0 +1,78 @@
+//! Leaves out the middle of very deep stacks, where a call tree would be too large to hold or to view.
+
+use rustc_hash::FxHashSet;
+
+use crate::intern::{Interner, PathId, Paths};
+use crate::profile::{Entry, Frame, Profile};
+use crate::words::{number, percent};
+
+/// The depths that are tried. Stacks without runaway recursion stay below the last as a rule.
+const DEPTHS: [usize; 3] = [1024, 512, 256];
+
+/// The most frames to keep of a stack: half from each end.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct MaxDepth(usize);
+
+impl MaxDepth {
+    pub(crate) const NONE: Self = Self(usize::MAX);
+
+    /// The greatest depth at which the call tree has at most `max_nodes`, or else the least of
+    /// [`DEPTHS`]. `root` tells apart the entries that share no nodes.
+    pub(crate) fn to_fit(
+        profile: &Profile,
+        max_nodes: usize,
+        root: impl Fn(&Entry) -> u32,
+    ) -> Self {
+        let depths = profile
+            .entries
+            .iter()
+            .map(|it| profile.frames(it.stack).count());
+        let (sum, deepest) = depths.fold((0, 0), |(sum, max), depth| (sum + depth, depth.max(max)));
+        if sum <= max_nodes {
+            return Self::NONE;
+        }
+        let fits = |depth: Self| {
+            let (mut labels, mut paths) = (Interner::default(), Paths::default());
+            let mut known = FxHashSet::default();
+            profile.entries.iter().all(|entry| {
+                if known.insert((root(entry), entry.stack)) {
+                    let root = paths.push(PathId::EMPTY, root(entry));
+                    (depth.frames(profile, entry).into_iter())
+                        .fold(root, |path, frame| paths.push(path, labels.intern(frame)));
+                }
+                paths.all().len() <= max_nodes
+            })
+        };
+        let mut depth = Self::NONE;
+        for less in DEPTHS.into_iter().filter(|&less| less < deepest) {
+            if fits(depth) {
+                break;
+            }
+            depth = Self(less);
+        }
+        depth
+    }
+
+    /// An entry's frames, the root first, with one `None` for all that are left out.
+    pub(crate) fn frames(self, profile: &Profile, entry: &Entry) -> Vec<Option<Frame>> {
+        let mut frames: Vec<_> = profile.frames(entry.stack).map(Some).collect();
+        frames.reverse();
+        if frames.len() > self.0 {
+            frames.splice(self.0 / 2..frames.len() - self.0 / 2, [None]);
+        }
+        frames
+    }
+
+    /// Says what is left out, if anything is.
+    pub(crate) fn note(self, profile: &Profile) -> Option<String> {
+        (self != Self::NONE).then(|| {
+            let is_deep = |entry: &Entry| profile.frames(entry.stack).nth(self.0).is_some();
+            format!(
+                "Stacks deeper than {} frames ({} of the profile) show only their first and last {}. The formats folded and pprof keep every frame.",
+                number(self.0 as u64),
+                percent(profile.weight_of(is_deep), profile.weight_of(|_| true)),
+                self.0 / 2
+            )
+        })
+    }
+}
