@@ -69,6 +69,28 @@ fn very_deep_stacks_lose_their_middles_and_say_so() {
 }
 
 #[test]
+fn folded_stacks_are_abridged_only_if_a_deep_recursion_has_long_names() {
+    for (length, frames) in [(8, 7002), (8000, 1025)] {
+        let dir = Scratch::new();
+        let (mut file, name) = (MadeUp::new(&dir, None), "f".repeat(length));
+        for (ms, leaf) in [(0, "left"), (1, "right")] {
+            let stack = [vec!["main"], vec![name.as_str(); 7000], vec![leaf]].concat();
+            file.run(PID, ms..ms + 1, &stack, WHOLE);
+        }
+        file.finish("app");
+        let report = prec(&dir, "report --symfs . --format folded --group-by none").success();
+        let depths: Vec<_> = report
+            .stdout
+            .lines()
+            .map(|it| it.split(';').count())
+            .collect();
+        assert_eq!(depths, [frames; 2]);
+        assert!(report.stdout.starts_with("main;") && report.stdout.ends_with(";right 1\n"));
+        assert_eq!(report.stderr.contains("deeper than 1,024"), frames == 1025);
+    }
+}
+
+#[test]
 fn a_flame_graph_of_too_many_frames_merges_the_thinnest() {
     let dir = Scratch::new();
     branching(&dir, 6000, 200);

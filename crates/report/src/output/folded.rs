@@ -8,8 +8,18 @@ use crate::abridge::MaxDepth;
 use crate::profile::{Profile, Unit};
 use crate::tree::Tree;
 
-pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-    let tree = Tree::new(profile, style, MaxDepth::NONE);
+/// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
+const MAX_DEEP_BYTES: usize = 64 << 20;
+
+pub(super) fn write(
+    profile: &Profile,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
+    let depth = MaxDepth::to_save(profile, MAX_DEEP_BYTES);
+    omissions.extend(depth.note(profile));
+    let tree = Tree::new(profile, style, depth);
     // The format has no escapes.
     let texts: Vec<String> = tree
         .labels

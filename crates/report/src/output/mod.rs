@@ -25,7 +25,7 @@ impl Profile {
     }
 
     /// Like [`write`](Self::write), and returns a note on each thing that was left out to keep the
-    /// output within its limits. The output has these notes too.
+    /// output within its limits. Every format but folded holds these notes too.
     pub fn write_with_omissions(
         &self,
         format: Format,
@@ -38,7 +38,7 @@ impl Profile {
         match format {
             Format::Text => text::write(self, style, &mut out, notes),
             Format::Waits => waits::write(self, style, &mut out),
-            Format::Folded => folded::write(self, style, &mut out),
+            Format::Folded => folded::write(self, style, &mut out, notes),
             Format::Svg => svg::write(self, style, &mut out, notes),
             Format::Pprof => gzip(&mut out, |out| pprof::write(self, style, out)),
             Format::Firefox => firefox::write(self, style, &mut out, notes),

@@ -12,6 +12,8 @@ use crate::{Binary, BuildId, Finder, Origin, kernel, kernel_build_id, module_bui
 
 /// Real tables take 5 to 20 MB.
 const MAX_SIZE: u64 = 256 << 20;
+/// The symbols at which recorders end the kernel's mapping.
+const ENDS: [&str; 4] = ["_etext", "_edata", "_end", "__init_begin"];
 
 /// What a recording says about its kernel.
 #[derive(Clone, Debug, Default)]
@@ -230,19 +232,20 @@ fn compare(
     const MAX_IMAGE: u64 = 256 << 20;
     let of_build = || Kallsyms::parse(finder.kallsyms(kernel.build_id?)?).checksum();
     let size = (kernel.anchor.as_ref()).and_then(|(_, start)| kernel.end.checked_sub(*start));
+    let has_end = ENDS.iter().any(|name| table.address_of(name).is_some());
     match (kernel.checksum.or_else(of_build), &kernel.anchor) {
         (Some(checksum), _) if table.checksum() != Some(checksum) => Err("its functions differ"),
         (_, None) => Ok(Some("the recording does not say where that was loaded")),
         (Some(_), _) => Ok(None),
-        _ if !size.is_some_and(|size| (1..MAX_IMAGE).contains(&size)) => {
-            Ok(Some("the recording has nothing to check it by"))
+        _ if !has_end || !size.is_some_and(|size| (1..MAX_IMAGE).contains(&size)) => {
+            Ok(Some("not even its size could be checked"))
         }
         _ if has_recorded_size(table, kernel) => Ok(Some("only its size could be checked")),
         _ => Err("its code has another size"),
     }
 }
 
-/// Whether the recorded mapping ends at one of the symbols that recorders end it at.
+/// Whether the recorded mapping ends at one of the [`ENDS`].
 fn has_recorded_size(table: &Kallsyms, recorded: &RecordedKernel) -> bool {
     let address_of = |name: &str| table.address_of(name);
     let Some(end) = shift(recorded, address_of).map(|it| recorded.end.wrapping_add(it)) else {
@@ -251,8 +254,7 @@ fn has_recorded_size(table: &Kallsyms, recorded: &RecordedKernel) -> bool {
     // prec adds the size of the code in /proc/iomem to `_stext`, though it may count from `_text`.
     let head = address_of("_stext").zip(address_of("_text"));
     let head = head.map_or(0, |(stext, text)| stext.wrapping_sub(text));
-    ["_etext", "_edata", "_end", "__init_begin"]
-        .into_iter()
+    ENDS.into_iter()
         .filter_map(address_of)
         .any(|address| address == end || address.wrapping_add(head) == end)
 }
