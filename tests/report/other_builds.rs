@@ -42,9 +42,11 @@ fn a_program_overwritten_after_the_recording_gives_no_names_and_unwinds_nothing(
     let before = named();
     assert!(before.iter().all(|&count| count > 10), "{before:?}");
     for perf in Perf::all() {
-        let samples = dir.samples(&perf, "chains.data");
-        let theirs = samples.iter().filter(|it| it.has("inner")).count();
-        assert_eq!(theirs as u64, before[0], "{perf}");
+        for (file, ours) in files.into_iter().zip(before).take(2) {
+            let samples = dir.samples(&perf, file);
+            let theirs = samples.iter().filter(|it| it.folded().contains(STACK));
+            assert_eq!(theirs.count() as u64, ours, "{perf} {file}");
+        }
     }
 
     for other in ["renamed", "unrolled"] {

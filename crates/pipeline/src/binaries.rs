@@ -230,20 +230,38 @@ impl Binaries {
         }
     }
 
-    pub fn backing(&mut self, mmap: &Mmap<'_>) -> Backing {
-        if is_anonymous(mmap.path) {
-            return None;
-        }
+    fn key(&self, mmap: &Mmap<'_>) -> Key {
         let listed_as = listed_name(mmap.path, mmap.start);
         let id = match (mmap.file, self.ids_by_path.get(listed_as)) {
             (FileId::BuildId(_), _) | (_, None) => mmap.file,
             (_, Some(&id)) => FileId::BuildId(id),
         };
-        let key = Key {
+        Key {
             path: mmap.path.to_vec(),
             id,
             is_compat_vdso: listed_as != mmap.path,
+        }
+    }
+
+    /// The id to record for a mapping that is not executable. perf takes the parts of a binary for
+    /// different files unless their ids agree, and 5.10 then finds no symbols.
+    pub fn id_of_data(&mut self, mmap: &Mmap<'_>) -> FileId {
+        const MAP_PRIVATE: u32 = 2;
+        let is_loaded = mmap.flags & MAP_PRIVATE != 0 && mmap.path.starts_with(b"/");
+        // A loader maps the ELF header first, and the rest of the data after the code.
+        let object = match mmap.offset {
+            _ if !is_loaded => None,
+            0 => self.backing(mmap),
+            _ => self.objects.get(&self.key(mmap)).cloned(),
         };
+        object.map_or(mmap.file, |it| it.file_id(mmap.file))
+    }
+
+    pub fn backing(&mut self, mmap: &Mmap<'_>) -> Backing {
+        if is_anonymous(mmap.path) {
+            return None;
+        }
+        let key = self.key(mmap);
         if let Some(known) = self.objects.get(&key)
             && (self.live.is_none() || known.serves_again())
         {

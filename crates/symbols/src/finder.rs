@@ -212,35 +212,45 @@ impl Finder {
             return Err(Missing::Changed);
         }
         let mut why = Missing::NotFound;
-        let mut attempt = |path: &Path, origin, check| match self.load(path, origin, wanted, check)
+        let path = without_deleted(wanted.path);
+        for link in wanted
+            .live_pid
+            .into_iter()
+            .flat_map(|pid| process_paths(pid, wanted))
         {
+            match self.load(&link, Origin::Process, wanted, Check::Inode) {
+                Ok(binary) => return Ok(binary),
+                // This is the very inode, so the process's descriptors need no search.
+                Err(error @ (Missing::NotElf | Missing::Changed))
+                    if wanted.inode.is_some() && wanted.build_id.is_none() =>
+                {
+                    return Err(error);
+                }
+                // map_files is closed to ordinary users, which says nothing about the file.
+                Err(_) => {}
+            }
+        }
+        let mut attempt = |path: &Path, check| match self.load(path, Origin::Path, wanted, check) {
             Ok(binary) => Some(binary),
             Err(error) => {
-                // map_files is closed to ordinary users, which says nothing about the file.
-                let is_telling = origin != Origin::Process || error == Missing::Changed;
-                if why == Missing::NotFound && is_telling {
+                if why == Missing::NotFound {
                     why = error;
                 }
                 None
             }
         };
-        let path = without_deleted(wanted.path);
-        let in_process = wanted.live_pid.and_then(|pid| {
-            process_paths(pid, wanted).find_map(|p| attempt(&p, Origin::Process, Check::Inode))
-        });
-        in_process
-            .or_else(|| {
-                let root = self.symfs.as_ref()?;
+        self.symfs
+            .as_ref()
+            .and_then(|root| {
                 // Like perf, accept a flat directory of binaries too, but only by build id.
                 let flat = wanted.build_id.and(path.file_name());
                 std::iter::once(under(root, path))
                     .chain(flat.map(|name| root.join(name)))
-                    .find_map(|path| attempt(&path, Origin::Path, Check::Nothing))
+                    .find_map(|path| attempt(&path, Check::Nothing))
             })
             .or_else(|| {
                 let allowed = self.symfs.is_none() || wanted.build_id.is_some();
-                (allowed && path.is_absolute())
-                    .then(|| attempt(path, Origin::Path, Check::InodeAndDevice))?
+                (allowed && path.is_absolute()).then(|| attempt(path, Check::InodeAndDevice))?
             })
             .or_else(|| self.by_build_id(wanted.build_id?))
             .or_else(|| self.download(wanted.build_id?, "executable"))

@@ -222,11 +222,12 @@ impl Follower {
             backing = self.binaries.backing(mmap);
             backing.clone()
         });
-        if !is_live || !mmap.is_executable() || mmap.misc & misc::MODE_MASK != misc::USER {
+        if !is_live || mmap.misc & misc::MODE_MASK != misc::USER {
             return false;
         }
         let (mut better, pid, dump_copy) = (mmap, mmap.pid as u32, self.jit_dump_copy(&mmap));
         match backing {
+            _ if !mmap.is_executable() => better.file = self.binaries.id_of_data(&mmap),
             _ if dump_copy.is_some() => better.path = dump_copy.as_deref().unwrap_or_default(),
             Some(object) if !object.is_generated() => {
                 if self.sampled.contains(&mmap.pid) {
@@ -253,7 +254,8 @@ impl Follower {
 
     /// Where the jitdump file of a process in a container will be found later.
     fn jit_dump_copy(&mut self, mmap: &Mmap<'_>) -> Option<Vec<u8>> {
-        let path = is_jitdump(mmap.path).then(|| Path::new(OsStr::from_bytes(mmap.path)))?;
+        let path = (mmap.is_executable() && is_jitdump(mmap.path))
+            .then(|| Path::new(OsStr::from_bytes(mmap.path)))?;
         let copy = self.jit.as_mut()?.saw_dump(mmap.pid as u32, path)?;
         Some(copy.into_os_string().into_encoded_bytes())
     }
