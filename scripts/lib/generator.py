@@ -44,6 +44,8 @@ class StackProgram:
     touch_pages: bool
     frame_pointers: bool
     seed: int
+    # A recorder that shares the program's only CPU never sees it run.
+    one_cpu: bool
     off_cpu: bool = False
 
     def frames(self, depth: int) -> list[str]:
@@ -76,7 +78,8 @@ class StackProgram:
     def __str__(self) -> str:
         depth = self.outer_depth + self.inner_depth
         size = depth * sum(self.frame_bytes) // len(self.frame_bytes) // KIB
-        return f"{depth} frames, {size} KiB, {len(self.routes)} callers, {self.threads} threads"
+        shape = f"{depth} frames, {size} KiB, {len(self.routes)} callers, {self.threads} threads"
+        return shape + ", on one CPU with prec" * self.one_cpu
 
 
 @dataclass
@@ -136,6 +139,7 @@ def with_stack(rng: Random, size: int, routes: list[Route]) -> StackProgram:
         touch_pages=rng.random() < 0.7,
         frame_pointers=rng.random() < 0.3,
         seed=rng.getrandbits(31),
+        one_cpu=rng.random() < 0.5,
     )
 
 
