@@ -101,7 +101,9 @@ fn assert_opens_whole(dir: &Scratch, expected: &Expected) {
     assert_reported_whole(dir, &["--symfs", "root", "-i", "unwound.data"], expected);
 
     require!(Need::Perf);
-    let samples = dir.samples_with(&Perf::installed(), "unwound.data", &["--symfs", "root"]);
+    // perf changes directory if a recorded pid now belongs to a process in another mount namespace.
+    let symfs = format!("--symfs={}", dir.join("root").display());
+    let samples = dir.samples_with(&Perf::installed(), "unwound.data", &[&symfs]);
     assert_eq!(expected::events_of(&samples), expected.events);
 }
 
