@@ -110,7 +110,7 @@ impl StackNote {
 /// What an [`OFF_CPU_EVENT`] sample stands for.
 ///
 /// Its period is the total of `count` waits of one thread, the last of which ended by the
-/// sample's time. A single wait covers `time - period` to `time`.
+/// sample's time. A wait that was not merged covers `time - period` to `time`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WaitNote {
@@ -122,6 +122,12 @@ pub struct WaitNote {
     pub count: u32,
     /// The longest of them, in nanoseconds.
     pub longest: u64,
+    /// For merged waits, a start and an end. The samples of one thread and kind that have the same
+    /// span divide among themselves all the waits in it that have no sample of their own.
+    /// prec 0.1.0 wrote no spans.
+    pub span: Option<(u64, u64)>,
+    /// The stack of an estimated share was taken more than 50 ms outside its span.
+    pub borrowed: bool,
 }
 
 impl WaitNote {
@@ -136,6 +142,8 @@ impl WaitNote {
             estimated: false,
             count: 1,
             longest: length,
+            span: None,
+            borrowed: false,
         }
     }
 
@@ -143,19 +151,31 @@ impl WaitNote {
     pub fn from_raw(raw: &[u8]) -> Option<Self> {
         let (flags, rest) = raw.strip_prefix(&Self::MAGIC)?.split_first_chunk::<4>()?;
         let (count, rest) = rest.split_first_chunk()?;
+        let mut words = rest.as_chunks().0.iter().copied().map(u64::from_le_bytes);
         Some(Self {
             preempted: flags[0] & 1 != 0,
             estimated: flags[0] & 2 != 0,
             count: u32::from_le_bytes(*count),
-            longest: u64::from_le_bytes(*rest.first_chunk()?),
+            longest: words.next()?,
+            span: words.next().zip(words.next()),
+            borrowed: flags[0] & 4 != 0,
         })
     }
 
-    /// The raw field that holds this note. It is little-endian in files of either byte order.
+    /// The raw field that holds this note, with its span if it has one.
+    pub fn to_raw_with_span(self) -> Vec<u8> {
+        let times = self.span.into_iter().flat_map(|(start, end)| [start, end]);
+        let span = times.flat_map(u64::to_le_bytes);
+        self.to_raw().into_iter().chain(span).collect()
+    }
+
+    /// The raw field that holds this note, less its span. It is little-endian in files of either
+    /// byte order.
     pub fn to_raw(self) -> [u8; Self::SIZE] {
         let mut raw = [0; Self::SIZE];
         raw[..4].copy_from_slice(&Self::MAGIC);
-        raw[4] = u8::from(self.preempted) | u8::from(self.estimated) << 1;
+        raw[4] =
+            u8::from(self.preempted) | u8::from(self.estimated) << 1 | u8::from(self.borrowed) << 2;
         raw[8..12].copy_from_slice(&self.count.to_le_bytes());
         raw[12..].copy_from_slice(&self.longest.to_le_bytes());
         raw
@@ -186,10 +206,9 @@ mod tests {
     #[test]
     fn wait_notes_keep_their_released_bytes() {
         let note = WaitNote {
-            preempted: false,
             estimated: true,
             count: 3,
-            longest: 0x0102,
+            ..WaitNote::new(0x0102, false)
         };
         assert_eq!(
             &note.to_raw(),
@@ -197,5 +216,16 @@ mod tests {
         );
         assert_eq!(WaitNote::from_raw(&note.to_raw()), Some(note));
         assert_eq!(WaitNote::from_raw(&note.to_raw()[..19]), None);
+    }
+
+    #[test]
+    fn a_span_follows_the_released_bytes() {
+        let mut note = WaitNote::new(7, true);
+        assert_eq!(note.to_raw_with_span(), note.to_raw());
+        (note.span, note.borrowed) = (Some((0x0102, 0x0304)), true);
+        let raw = note.to_raw_with_span();
+        assert_eq!(raw[..20], *b"wait\x05\0\0\0\x01\0\0\0\x07\0\0\0\0\0\0\0");
+        assert_eq!(raw[20..], *b"\x02\x01\0\0\0\0\0\0\x04\x03\0\0\0\0\0\0");
+        assert_eq!(WaitNote::from_raw(&raw), Some(note));
     }
 }

@@ -1,5 +1,6 @@
 //! The pipeline on constructed records, for cases that a real kernel gives rarely or never.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -322,7 +323,165 @@ fn in_a_storm_the_total_is_exact_and_the_shares_are_right() {
         waits.iter().map(|it| u64::from(it.2.count)).sum::<u64>(),
         rounds + 1
     );
-    assert!(waits.len() <= 10 && waits.iter().any(|it| it.2.estimated));
+    assert!(waits.len() <= 20 && waits.iter().any(|it| it.2.estimated));
+}
+
+/// A thread that waits in `cycle`, given as place, length and repeats, until `end`. Each wait is
+/// sampled if `is_sampled` says so of its number, and then loses `shortened_by` to its sample.
+/// Returns the true time of each place.
+fn storm(
+    stream: &mut Stream,
+    during: std::ops::Range<u64>,
+    cycle: &[(u64, u64, usize)],
+    shortened_by: u64,
+    mut is_sampled: impl FnMut(u64) -> bool,
+) -> BTreeMap<u64, u64> {
+    let waits = cycle
+        .iter()
+        .flat_map(|&(place, length, times)| std::iter::repeat_n((place, length), times));
+    let (mut time, mut truth) = (during.start, BTreeMap::new());
+    for (number, (place, length)) in (0..).zip(waits.cycle()) {
+        if time + length >= during.end {
+            break;
+        }
+        let mut from = time + 1;
+        if is_sampled(number) {
+            stream.sample(WAITS.some_switches, PID, time, place);
+            from += shortened_by;
+        }
+        stream.wait(from, time + length - from, &[], 0);
+        *truth.entry(place).or_default() += time + length - from;
+        time += length + 2000;
+    }
+    truth
+}
+
+/// Chooses one number in about `period`, by no pattern that a cycle could share.
+fn by_chance(period: u64) -> impl Fn(u64) -> bool {
+    move |number| {
+        let mixed = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32).is_multiple_of(period)
+    }
+}
+
+#[track_caller]
+fn assert_shares(waits: &[Wait], truth: &BTreeMap<u64, u64>, tolerance: f64) {
+    let total = |place| {
+        waits
+            .iter()
+            .filter(|it| it.0 == place)
+            .map(|it| it.1)
+            .sum::<u64>()
+    };
+    for (&place, &time) in truth {
+        let ratio = total(place) as f64 / time as f64;
+        assert!((ratio - 1.0).abs() <= tolerance, "place {place}: {ratio}");
+    }
+    assert_eq!(
+        waits.iter().map(|it| it.1).sum::<u64>(),
+        truth.values().sum::<u64>()
+    );
+}
+
+#[test]
+fn a_rare_caller_with_longer_waits_gets_its_time_from_few_examples() {
+    for cycle in [
+        [(1, 3000, 30), (2, 90_000, 1)],
+        [(1, 9000, 60), (2, 85_000, 1)],
+        [(1, 20_000, 300), (2, 900_000, 1)],
+        [(1, 40_000, 8), (2, 60_000, 1)],
+    ] {
+        let mut stream = Stream::new();
+        let truth = storm(stream.present(PID), MS..1000 * MS, &cycle, 0, by_chance(59));
+        assert_shares(&stream.waits(1000 * MS), &truth, 0.001);
+    }
+}
+
+#[test]
+fn a_wait_that_its_sample_shortened_stands_for_its_own_caller() {
+    // Sampled, the second caller's waits are as long as the first caller's usual ones.
+    let cycle = [(1, 30_000, 5), (2, 45_000, 1)];
+    let mut stream = Stream::new();
+    let truth = storm(
+        stream.present(PID),
+        MS..500 * MS,
+        &cycle,
+        15_000,
+        by_chance(23),
+    );
+    assert_shares(&stream.waits(500 * MS), &truth, 0.001);
+}
+
+#[test]
+fn spans_are_short_and_a_stack_from_another_time_is_marked() {
+    let mut stream = Stream::new();
+    // Only the first wait of the first phase is sampled, and the last few of the second.
+    stream.present(PID);
+    storm(&mut stream, MS..300 * MS, &[(1, 500_000, 1)], 0, |it| {
+        it == 0
+    });
+    storm(
+        &mut stream,
+        300 * MS..600 * MS,
+        &[(2, 500_000, 1)],
+        0,
+        |it| it > 590,
+    );
+    let waits = stream.waits(600 * MS);
+    let spanned = waits
+        .iter()
+        .filter_map(|it| Some((it.0, it.2.span?, it.2.borrowed)));
+    assert!(spanned.clone().count() >= 15);
+    for (place, (start, end), borrowed) in spanned {
+        assert!(end - start <= 48 * MS);
+        let (to_first, to_second) = (start.saturating_sub(2 * MS), (596 * MS).saturating_sub(end));
+        assert_eq!(place, if to_first < to_second { 1 } else { 2 }, "{start}");
+        assert_eq!(borrowed, to_first.min(to_second) > 50 * MS, "{start}");
+    }
+}
+
+#[test]
+fn waits_unlike_any_example_stay_unknown() {
+    let mut stream = Stream::new();
+    let cycle = [(1, 10_000, 9), (2, 500_000, 1)];
+    let mut truth = storm(stream.present(PID), MS..100 * MS, &cycle, 0, |it| {
+        it % 10 == 0
+    });
+    let unsampled = truth.remove(&2).unwrap();
+    truth.insert(0, unsampled);
+    assert_shares(&stream.waits(100 * MS), &truth, 0.0);
+}
+
+#[test]
+fn the_old_id_of_a_thread_that_execs_does_not_go_on_waiting() {
+    let switch = |tid, time, misc| {
+        let trailer = Trailer {
+            pid: PID,
+            ..at(tid, time)
+        };
+        Record::Switch(Switch {
+            misc,
+            other: Some((-1, -1)),
+            trailer,
+        })
+    };
+    let mut stream = Stream::new();
+    stream
+        .present(PID)
+        .put(Record::Fork(task(PID, PID + 1, PID, 2 * MS)))
+        .put(switch(PID + 1, 3 * MS, 0))
+        .put(Record::Exit(task(PID, PID, 1, 4 * MS)))
+        // The main thread's last switch, after the two have exchanged ids.
+        .put(switch(PID + 1, 5 * MS, misc::SWITCH_OUT))
+        .put(Record::Comm(Comm {
+            misc: misc::COMM_EXEC,
+            pid: PID,
+            tid: PID,
+            name: b"new",
+            trailer: at(PID, 6 * MS),
+        }))
+        .wait(10 * MS, 20 * MS, &[WAITS.every_switch], 1);
+    assert_eq!(stream.lengths(100 * MS), [(0, MS), (1, 20 * MS)]);
 }
 
 #[test]

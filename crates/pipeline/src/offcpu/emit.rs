@@ -45,6 +45,19 @@ pub(crate) struct Emitter<'a> {
 }
 
 impl Emitter<'_> {
+    /// Writes one wait, which ends at `time`.
+    pub(super) fn single(
+        &mut self,
+        waiter: Waiter,
+        time: u64,
+        length: u64,
+        preempted: bool,
+        stack: Option<&WaitStack>,
+    ) {
+        let note = WaitNote::new(length, preempted);
+        self.emit(waiter, time, length, note, stack);
+    }
+
     pub(super) fn emit(
         &mut self,
         waiter: Waiter,
@@ -81,7 +94,7 @@ impl Emitter<'_> {
             time,
             period: length,
             callchain: stack.chain[..].into(),
-            raw: &note.to_raw(),
+            raw: &note.to_raw_with_span(),
             regs_user: Regs {
                 abi: stack.abi,
                 mask: stack.mask,

@@ -4,24 +4,27 @@
 //! from a reading of the thread while it was blocked, or else is unknown.
 
 mod emit;
+mod estimate;
 mod merge;
 
 use std::sync::Arc;
 
 use prec_format::{
-    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, WaitNote, misc, software,
+    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, misc, software,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Live;
 use emit::Waiter;
 pub(crate) use emit::{Emitter, WaitStack};
-use merge::ShortWaits;
+use merge::{ShortWaits, Wait};
 
 /// Shorter waits of a thread on one stack become one sample.
 const MERGE_BELOW: u64 = 1_000_000;
-/// How often merged waits are written.
-const FLUSH_INTERVAL: u64 = 250_000_000;
+/// A longer wait is read from /proc, never estimated.
+const ESTIMATE_BELOW: u64 = 8_000_000;
+/// How often merged waits are written. With one wait's length, a span stays under 50 ms.
+const FLUSH_INTERVAL: u64 = 40_000_000;
 
 /// The events that bring the stacks of waiting threads, by their index in the input.
 ///
@@ -34,7 +37,7 @@ const FLUSH_INTERVAL: u64 = 250_000_000;
 pub struct WaitEvents {
     /// Samples every switch, as long as switches are few.
     pub every_switch: usize,
-    /// Samples one switch in so many, at all times.
+    /// Samples switches by chance, in a storm. So do any events between this one and `blocked`.
     pub some_switches: usize,
     /// Readings of blocked threads. Their time is when the reading ended, their period how long it took.
     pub blocked: usize,
@@ -82,10 +85,24 @@ enum State {
     },
     #[default]
     Running,
+    /// Forked, and yet to get a CPU.
+    New {
+        since: u64,
+    },
     Waiting {
         since: u64,
         preempted: bool,
     },
+}
+
+/// How a wait came by its stack.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Source {
+    /// Every switch was being sampled, or the thread was read because it waited long.
+    #[default]
+    Certain,
+    /// So the stack also stands for waits that got none. The sample began at `time`.
+    Chance { time: u64 },
 }
 
 #[derive(Default)]
@@ -93,32 +110,48 @@ struct Thread {
     waiter: Waiter,
     state: State,
     /// The stack of the current wait, or of the one that is about to begin.
-    stack: Option<WaitStack>,
-    /// That stack was taken by chance alone, so it also stands for the waits that got none.
-    is_by_chance: bool,
+    stack: Option<Arc<WaitStack>>,
+    source: Source,
     short: ShortWaits,
 }
 
 impl Thread {
-    /// Ends the current wait, if there is one, and writes or merges it.
+    /// Ends the current wait at a switch, and merges or writes it.
     fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
-        let stack = self.stack.take();
-        let is_by_chance = std::mem::take(&mut self.is_by_chance);
-        let State::Waiting { since, preempted } = std::mem::take(&mut self.state) else {
-            return;
-        };
-        let length = time.saturating_sub(since);
-        if let (Some(stack), true) = (&stack, is_by_chance) {
-            self.short.add_example(stack, length, preempted, time);
-        }
-        match stack {
-            None if self.short.add_unsampled(length, preempted, time) => {}
-            Some(stack) if length < MERGE_BELOW => self.short.add(stack, length, preempted),
-            stack => {
-                let note = WaitNote::new(length, preempted);
-                out.emit(self.waiter, time, length, note, stack.as_ref());
+        if let State::Waiting { since, preempted } = self.state
+            && time.saturating_sub(since) < ESTIMATE_BELOW
+        {
+            let wait = Wait {
+                start: since.min(time),
+                end: time,
+                preempted,
+            };
+            if let (Some(stack), Source::Chance { time }) = (&self.stack, self.source) {
+                let cost = since.saturating_sub(time);
+                self.short.add_example(wait, stack.clone(), cost);
+            }
+            if self.stack.is_none() || wait.length() < MERGE_BELOW {
+                self.short.add(wait, self.stack.take());
+                self.state = State::Running;
             }
         }
+        self.end_wait(time, out);
+    }
+
+    /// Writes the current wait, if there is one, as a sample of its own.
+    fn end_wait(&mut self, time: u64, out: &mut Emitter<'_>) {
+        let stack = self.stack.take();
+        let (since, preempted) = match std::mem::take(&mut self.state) {
+            State::New { since } => (since, true),
+            State::Waiting { since, preempted } => (since, preempted),
+            State::Unseen { .. } | State::Running => return,
+        };
+        let length = time.saturating_sub(since);
+        out.single(self.waiter, time, length, preempted, stack.as_deref());
+    }
+
+    fn is_waiting(&self) -> bool {
+        matches!(self.state, State::New { .. } | State::Waiting { .. })
     }
 }
 
@@ -189,10 +222,7 @@ impl OffCpu {
             return;
         }
         let state = match self.start {
-            _ if task.misc & misc::FORK_EXEC == 0 => State::Waiting {
-                since: time,
-                preempted: true,
-            },
+            _ if task.misc & misc::FORK_EXEC == 0 => State::New { since: time },
             Some(start) => State::Unseen {
                 since: start.max(time),
             },
@@ -204,6 +234,11 @@ impl OffCpu {
 
     /// A launched command is first heard of here.
     pub fn exec(&mut self, pid: i32, tid: i32) {
+        // A thread that execs takes the id of the main thread, which has exited. Its own id gets no
+        // EXIT record, and the dying main thread may have switched out under it.
+        if !self.threads.contains_key(&tid) {
+            self.threads.retain(|_, thread| thread.waiter.pid != pid);
+        }
         if self.follows(pid, tid) {
             self.thread(pid, tid);
         }
@@ -222,9 +257,10 @@ impl OffCpu {
         if !is_alive || !self.follows(at.pid, at.tid) {
             return;
         }
+        self.tick(at.time, out);
         let thread = self.thread(at.pid, at.tid);
         if switch.is_out() {
-            if matches!(thread.state, State::Waiting { .. }) {
+            if thread.is_waiting() {
                 out.summary.waits.dropped += 1;
                 thread.stack = None;
             }
@@ -238,12 +274,10 @@ impl OffCpu {
         if let State::Unseen { since } = thread.state {
             // Too early to have been read, and not like the waits that were sampled.
             let length = at.time.saturating_sub(since);
-            let note = WaitNote::new(length, false);
-            out.emit(thread.waiter, at.time, length, note, None);
+            out.single(thread.waiter, at.time, length, false, None);
         }
         thread.wake(at.time, out);
         self.unflushed.insert(at.tid);
-        self.tick(at.time, out);
     }
 
     /// A sample of one of the [`WaitEvents`].
@@ -256,6 +290,7 @@ impl OffCpu {
         let Some(thread) = self.threads.get_mut(&sample.tid).filter(|_| self.gaps == 0) else {
             return;
         };
+        let mut source = Source::Certain;
         if sample.event == events.blocked {
             // The reading counts only if the thread did not run from its start to its end.
             let begun = sample.time.saturating_sub(sample.period);
@@ -266,16 +301,22 @@ impl OffCpu {
                         preempted: false,
                     }
                 }
-                State::Waiting { since, .. } if since <= begun => {}
+                State::New { since } | State::Waiting { since, .. } if since <= begun => {}
                 _ => return,
             }
-            thread.is_by_chance = false;
-            thread.stack = thread.stack.take().or_else(stack);
-        } else if !matches!(thread.state, State::Waiting { .. }) {
+        } else if thread.is_waiting() {
+            return;
+        } else {
             // The sample comes just before the record of its switch.
             thread.state = State::Running;
-            thread.is_by_chance = sample.event == events.some_switches && thread.stack.is_none();
-            thread.stack = thread.stack.take().or_else(stack);
+            if sample.event == events.every_switch {
+                thread.source = Source::Certain;
+            } else {
+                source = Source::Chance { time: sample.time };
+            }
+        }
+        if thread.stack.is_none() {
+            (thread.stack, thread.source) = (stack().map(Arc::new), source);
         }
     }
 
@@ -284,9 +325,8 @@ impl OffCpu {
     /// Waits are clipped here, rather than stretched over the gap.
     pub fn open_gap(&mut self, time: u64, out: &mut Emitter<'_>) {
         self.gaps += 1;
-        for (&tid, thread) in &mut self.threads {
-            thread.wake(time, out);
-            self.unflushed.insert(tid);
+        for thread in self.threads.values_mut() {
+            thread.end_wait(time, out);
         }
     }
 
@@ -328,8 +368,8 @@ impl OffCpu {
         threads.sort_by_key(|thread| thread.waiter.tid);
         for mut thread in threads {
             if self.live.is_recorded(thread.waiter.tid) {
-                thread.wake(time, out);
-            } else if matches!(thread.state, State::Waiting { .. }) {
+                thread.end_wait(time, out);
+            } else if thread.is_waiting() {
                 out.summary.waits.dropped += 1;
             }
             thread.short.flush(thread.waiter, time, true, out);

@@ -51,6 +51,8 @@ pub(crate) struct News {
     /// Switch records were lost until then, so any thread may be in a wait that nobody knows of.
     pub gap_ended: Option<u64>,
     threads: FxHashMap<i32, History>,
+    /// By thread, for the CPUs that the drain has entered. It keeps these for itself.
+    pub switch_counts: FxHashMap<u32, FxHashMap<i32, u64>>,
 }
 
 impl News {
@@ -58,7 +60,9 @@ impl News {
     pub fn take(&mut self, time: u64) -> Self {
         Self {
             as_of: time,
-            ..std::mem::take(self)
+            gap_ended: self.gap_ended.take(),
+            threads: std::mem::take(&mut self.threads),
+            switch_counts: FxHashMap::default(),
         }
     }
 
@@ -75,6 +79,13 @@ impl News {
 
     pub fn switched(&mut self, switch: &Switch) {
         let (at, is_blocked) = (switch.trailer, !switch.is_preempted());
+        if let Some(counts) = self
+            .switch_counts
+            .get_mut(&at.cpu)
+            .filter(|_| switch.is_out())
+        {
+            *counts.entry(at.tid).or_default() += 1;
+        }
         let history = self.of(at.pid, at.tid);
         if !switch.is_out() {
             history.came_in = history.came_in.max(at.time);

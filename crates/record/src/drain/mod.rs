@@ -4,10 +4,13 @@ mod copy;
 mod duplicates;
 mod extensions;
 mod outbox;
+mod sampler;
+mod slow;
 mod storm;
 #[cfg(test)]
 mod tests;
 
+use std::hash::{BuildHasher, RandomState};
 use std::ops::AddAssign;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
@@ -25,7 +28,7 @@ use crate::sys::{hurry_this_thread, now};
 use copy::{Copier, Kind, Lane};
 pub use outbox::Batch;
 use outbox::{Outbox, Pressure};
-use storm::StormGuard;
+use sampler::SwitchSampler;
 
 const MILLISECOND: u64 = 1_000_000;
 /// A record is stamped before it is in the ring, and a virtual CPU can be stopped in between. The
@@ -38,6 +41,9 @@ const BRISK_TICK: u64 = 20 * MILLISECOND;
 const BRISK_FOR: u64 = 300 * MILLISECOND;
 /// Quick enough to find a thread still in a wait of 10 ms.
 const FAST_TICK: u64 = 2 * MILLISECOND;
+/// Switching events takes longer the more threads have them, and gets one part in this many of a
+/// drain's time.
+const TURNS_SHARE: u64 = 30;
 /// Before 6.0 the kernel tells of a loss only ahead of the next record, which is awaited this long.
 const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
 /// A ring with less room than such a record takes may have refused one.
@@ -104,8 +110,8 @@ struct Source {
     lane: Lane,
     /// When the ring was found full, until the next record tells whether anything was lost.
     full_at: Option<u64>,
-    /// For a sideband ring whose CPU samples switches.
-    guard: Option<StormGuard>,
+    /// For a ring of stacks at switches.
+    sampler: Option<SwitchSampler>,
 }
 
 pub(crate) struct Drain {
@@ -114,6 +120,8 @@ pub(crate) struct Drain {
     copier: Copier,
     poller: OwnedFd,
     wiring: Wiring,
+    /// When the events that sample a storm next take turns.
+    next_turn: u64,
 }
 
 impl Drain {
@@ -131,18 +139,21 @@ impl Drain {
             switches,
         } in cpus
         {
-            let mut guard = switches.is_some().then(StormGuard::default);
             // A switch's sample precedes its record, so in this order no record lacks its sample.
             for (kind, ring) in [
                 (Kind::Sideband, Some(sideband)),
                 (Kind::Switches, switches),
                 (Kind::Samples, samples),
             ] {
-                sources.extend(ring.map(|ring| Source {
-                    ring,
-                    lane: Lane::new(kind, cpu).with_bpf(wiring.bpf.as_deref()),
-                    full_at: None,
-                    guard: guard.take(),
+                sources.extend(ring.map(|ring| {
+                    Source {
+                        ring,
+                        lane: Lane::new(kind, cpu).with_bpf(wiring.bpf.as_deref()),
+                        full_at: None,
+                        sampler: (kind == Kind::Switches)
+                            .then(|| SwitchSampler::new(cpu, &wiring))
+                            .flatten(),
+                    }
                 }));
             }
         }
@@ -171,6 +182,7 @@ impl Drain {
             copier,
             poller,
             wiring,
+            next_turn: 0,
         })
     }
 
@@ -186,6 +198,7 @@ impl Drain {
             let time = now();
             self.pass(time, self.copier.outbox.pressure() < Pressure::Stop);
             self.report(time, &mut had_news);
+            self.take_turns();
             if std::mem::take(&mut self.copier.saw_urgent) {
                 brisk_until = time + BRISK_FOR;
             }
@@ -196,7 +209,8 @@ impl Drain {
             };
             // Early on the pace is quick, so that a short program's deep stack is noticed in time.
             let tick = if self.is_in_a_hurry() {
-                FAST_TICK
+                // At random, so that the turns do not fall into step with a program's timer.
+                FAST_TICK / 2 + RandomState::new().hash_one(()) % FAST_TICK
             } else {
                 ((time - started) / 2).clamp(FAST_TICK, slowest)
             };
@@ -224,22 +238,28 @@ impl Drain {
 
     /// Whether a backlog is waiting, or some wait may have no stack unless it is caught in the act.
     fn is_in_a_hurry(&self) -> bool {
-        let mut sidebands = self
-            .sources
-            .iter()
-            .filter(|source| source.lane.kind == Kind::Sideband);
-        let misses_switches = |source: &Source| source.guard.as_ref().is_none_or(|it| it.is_storm);
-        self.copier.outbox.has_backlog()
-            || self.wiring.news.is_some() && sidebands.any(misses_switches)
+        let samplers = || self.sources.iter().flat_map(|source| &source.sampler);
+        let misses_switches = samplers().next().is_none() || samplers().any(|it| it.is_storm());
+        self.copier.outbox.has_backlog() || self.wiring.news.is_some() && misses_switches
+    }
+
+    fn take_turns(&mut self) {
+        let begun = now();
+        if begun >= self.next_turn {
+            let samplers = self.sources.iter_mut().flat_map(|it| &mut it.sampler);
+            samplers.for_each(SwitchSampler::next_turn);
+            self.next_turn = begun + (now() - begun) * TURNS_SHARE;
+        }
     }
 
     fn pass(&mut self, time: u64, has_room: bool) {
         let mut settled = time.saturating_sub(SETTLE);
+        let mut switches = 0;
         for Source {
             ring,
             lane,
             full_at,
-            guard,
+            sampler,
         } in &mut self.sources
         {
             let size = ring.size();
@@ -253,7 +273,12 @@ impl Drain {
                     };
                     lane.was_full = first.len() + second.len() + largest > size;
                     *full_at = (is_sideband && lane.was_full).then_some(time);
-                    self.copier.copy(lane, first, second);
+                    let mut copy =
+                        |first: &[u8], second: &[u8]| self.copier.copy(lane, first, second);
+                    match sampler {
+                        Some(sampler) => sampler.slow.relabel(first, second, copy),
+                        None => copy(first, second),
+                    }
                 });
                 // The next record may never come, and until then the gap would pass for waiting.
                 if *full_at == Some(time) {
@@ -265,14 +290,21 @@ impl Drain {
             if full_at.is_some_and(|since| time < since + LOSS_PATIENCE) {
                 settled = settled.min(lane.last_time.saturating_sub(1));
             }
-            if let Some(guard) = guard
-                && guard.observe(std::mem::take(&mut lane.switches), time)
-            {
-                let is_affected =
-                    |it: &&Instance| it.role == Role::EverySwitch && it.cpu == lane.cpu;
-                for instance in self.wiring.instances.iter().filter(is_affected) {
-                    // If this fails, stacks cost more or come by the other ways; the times hold.
-                    let _ = instance.fds[0].set_enabled(!guard.is_storm);
+            // A CPU's ring of switch records comes just before that of their stacks.
+            if lane.kind == Kind::Sideband {
+                switches = std::mem::take(&mut lane.switches);
+            }
+            if let (Some(sampler), Some(news)) = (sampler, &mut self.copier.news) {
+                let counts = news.switch_counts.entry(lane.cpu).or_default();
+                let was_storm = sampler.is_storm();
+                sampler.observe(switches, counts, ring, time);
+                // A sample that woke the drain would lengthen the very wait that it stands for,
+                // and then pass for an example of long waits. In a storm the ticks are enough.
+                if sampler.is_storm() != was_storm {
+                    let mut flags = epoll::EventFlags::empty();
+                    flags.set(epoll::EventFlags::IN, was_storm);
+                    let _ =
+                        epoll::modify(&self.poller, &*ring, epoll::EventData::new_u64(0), flags);
                 }
             }
         }

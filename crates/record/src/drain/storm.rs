@@ -1,34 +1,36 @@
-//! Telling when a CPU switches too often to take a stack at every switch.
+//! Telling when a CPU switches too often to take a stack at every switch, and by how much.
 
-/// Switches per second. A stack costs some microseconds, so this is about 2% of a CPU.
-const STORM_RATE: u64 = 5000;
+/// The switches per second at which each level of storm begins. A stack costs up to 10 µs, and
+/// each level takes about 5,000 a second at its top.
+const LEVELS: [u64; 3] = [5000, 45_000, 120_000];
 /// A burst of fewer switches is no storm, however fast.
 const LEAST_SWITCHES: u64 = 100;
 const WINDOW: u64 = 50_000_000;
 
 #[derive(Default)]
 pub(super) struct StormGuard {
-    pub is_storm: bool,
+    /// 0 while the CPU is calm.
+    pub level: usize,
     since: u64,
     switches: u64,
 }
 
 impl StormGuard {
-    /// Adds switches, and returns whether that began or ended a storm.
-    pub fn observe(&mut self, switches: u64, now: u64) -> bool {
+    /// Adds switches. The level rises at once, and falls after a window at half its rate.
+    pub fn observe(&mut self, switches: u64, now: u64) {
         self.switches += switches;
         let elapsed = now.saturating_sub(self.since).max(1);
-        let rate = self.switches * 1_000_000_000 / elapsed.min(WINDOW * 2);
-        let was_storm = self.is_storm;
-        if self.switches >= LEAST_SWITCHES && rate > STORM_RATE {
-            self.is_storm = true;
-        } else if elapsed >= WINDOW && rate < STORM_RATE / 2 {
-            self.is_storm = false;
+        let level_of = |switches: u64, elapsed: u64| {
+            LEVELS.partition_point(|&least| switches * 1_000_000_000 / elapsed > least)
+        };
+        let counted = elapsed.min(WINDOW * 2);
+        if self.switches >= LEAST_SWITCHES {
+            self.level = self.level.max(level_of(self.switches, counted));
         }
         if elapsed >= WINDOW {
+            self.level = self.level.min(level_of(self.switches * 2, counted));
             (self.since, self.switches) = (now, 0);
         }
-        self.is_storm != was_storm
     }
 }
 
@@ -37,14 +39,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_storm_begins_at_once_and_ends_after_a_calm_window() {
+    fn a_storm_grows_at_once_and_abates_after_a_calmer_window() {
         let mut guard = StormGuard::default();
-        let mut at = |millisecond: u64, switches| guard.observe(switches, millisecond * 1_000_000);
-        assert!(!at(50, 100), "2000 a second are affordable");
-        assert!(!at(51, 60), "a short burst is");
-        assert!(at(52, 600));
-        assert!(!at(100, 0), "the window still holds the storm");
-        assert!(!at(120, 10));
-        assert!(at(150, 10));
+        let mut at = |millisecond: u64, switches| {
+            guard.observe(switches, millisecond * 1_000_000);
+            guard.level
+        };
+        assert_eq!(at(50, 100), 0, "2000 a second are affordable");
+        assert_eq!(at(51, 60), 0, "a short burst is");
+        assert_eq!(at(54, 60), 1);
+        assert_eq!(at(56, 5000), 3);
+        assert_eq!(at(100, 0), 3, "the window still holds the storm");
+        assert_eq!(at(150, 2000), 2);
+        assert_eq!(at(170, 10), 2);
+        assert_eq!(at(200, 10), 0);
     }
 }

@@ -1,0 +1,210 @@
+//! Sharing out a thread's waits that got no stack among those that were sampled by chance.
+//!
+//! Every wait's length is known, so only waits of one kind and nearly one length stand for each
+//! other. That leaves little to chance where callers wait for different times. A class with no
+//! example in a span takes the one that is nearest in time, before or after. Looking at other
+//! classes first would favour the common caller, whose examples are always at hand.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::emit::WaitStack;
+use super::merge::{Attribution, Merged, Total, Wait};
+
+/// A stack from further outside a span is marked as borrowed.
+const NEAR: u64 = 50_000_000;
+/// How long waits are held back for an example, and examples kept for waits.
+const MAX_HOLD: u64 = 2_000_000_000;
+
+/// Waits of one kind whose lengths differ by less than about a fifth.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Class {
+    preempted: bool,
+    step: u32,
+}
+
+impl Class {
+    const STEPS_PER_DOUBLING: u32 = 4;
+    /// Added to each length, so that no class is narrower than the 2 µs by which cold caches
+    /// lengthen a sampled wait.
+    const OFFSET: u64 = 8192;
+
+    fn of(length: u64, preempted: bool) -> Self {
+        let length = length + Self::OFFSET;
+        let shift = length.ilog2() - Self::STEPS_PER_DOUBLING.ilog2();
+        let step = shift * Self::STEPS_PER_DOUBLING + (length >> shift) as u32;
+        Self { preempted, step }
+    }
+
+    /// The nanoseconds from its shortest wait to its longest.
+    fn width(self) -> u64 {
+        1 << (self.step / Self::STEPS_PER_DOUBLING - 1)
+    }
+
+    /// The classes from half its length to twice.
+    fn neighbours(self) -> std::ops::RangeInclusive<Self> {
+        let at = |step| Self { step, ..self };
+        at(self.step - Self::STEPS_PER_DOUBLING)..=at(self.step + Self::STEPS_PER_DOUBLING)
+    }
+}
+
+#[derive(Clone)]
+struct Example {
+    wait: Wait,
+    stack: Arc<WaitStack>,
+    /// How long taking the sample delayed the switch.
+    cost: u64,
+}
+
+impl Example {
+    fn distance(&self, span: &Range<u64>) -> u64 {
+        let before = span.start.saturating_sub(self.wait.end);
+        before.max(self.wait.start.saturating_sub(span.end))
+    }
+}
+
+/// The waits of one span whose classes had no example in it, each with the nearest so far.
+struct Held {
+    span: Range<u64>,
+    pools: Vec<(Class, Total, Option<Example>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Estimator {
+    unsampled: BTreeMap<Class, Total>,
+    examples: Vec<Example>,
+    held: VecDeque<Held>,
+    latest: BTreeMap<Class, Example>,
+    /// For blocked and for preempted waits: the log-likelihood that sampling shortens them.
+    shortened: [f64; 2],
+}
+
+impl Estimator {
+    pub fn add_unsampled(&mut self, wait: Wait) {
+        let class = Class::of(wait.length(), wait.preempted);
+        *self.unsampled.entry(class).or_default() += wait.into();
+    }
+
+    pub fn add_example(&mut self, wait: Wait, stack: Arc<WaitStack>, cost: u64) {
+        self.examples.push(Example { wait, stack, cost });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.examples.is_empty() && self.held.is_empty() && self.latest.is_empty()
+    }
+
+    /// Adds to `merged` the waits that have examples in their own `span`, and holds back the rest.
+    pub fn close_span(&mut self, span: Range<u64>, merged: &mut Merged) {
+        let examples = self.classify();
+        for Held { span, pools } in self.held.iter_mut().filter(|_| !examples.is_empty()) {
+            for (class, _, nearest) in pools {
+                if let Some((_, next)) = examples.get(class).and_then(|it| it.first())
+                    && nearest
+                        .as_ref()
+                        .is_none_or(|it| next.distance(span) < it.distance(span))
+                {
+                    *nearest = Some(next.clone());
+                }
+            }
+        }
+        let mut pools = Vec::new();
+        for (class, total) in std::mem::take(&mut self.unsampled) {
+            match examples.get(&class) {
+                Some(examples) => share_out(total, examples, merged),
+                None => pools.push((class, total, self.latest.get(&class).cloned())),
+            }
+        }
+        if !pools.is_empty() {
+            self.held.push_back(Held { span, pools });
+        }
+        let last = |(class, mut all): (Class, Vec<(u64, Example)>)| Some((class, all.pop()?.1));
+        self.latest.extend(examples.into_iter().filter_map(last));
+    }
+
+    /// Sorts the examples by the length that each would have had unsampled, which comes with it.
+    ///
+    /// A sample delays its switch. If the thread waits for this CPU's next task, the wait is just
+    /// as long. If it waits for a timer or another CPU, the delay comes off the wait. Nothing on
+    /// record tells which, so the lengths are taken that better match the unsampled waits.
+    fn classify(&mut self) -> BTreeMap<Class, Vec<(u64, Example)>> {
+        /// An example's say halves over some 70 later ones.
+        const DECAY: f64 = 0.99;
+        for Example { wait, cost, .. } in &self.examples {
+            let density = |length| {
+                let class = Class::of(length, wait.preempted);
+                let count = self.unsampled.get(&class).map_or(0, |it| it.count);
+                (count > 0).then(|| f64::from(count) / class.width() as f64)
+            };
+            let ratio = match (density(wait.length() + cost), density(wait.length())) {
+                (None, None) => continue,
+                (delayed, plain) => delayed.unwrap_or(0.0) / plain.unwrap_or(0.0),
+            };
+            let score = &mut self.shortened[usize::from(wait.preempted)];
+            *score = *score * DECAY + ratio.ln().clamp(-3.0, 3.0);
+        }
+        let mut classes = BTreeMap::<_, Vec<_>>::new();
+        for example in self.examples.drain(..) {
+            let Example { wait, cost, .. } = example;
+            let is_shortened = self.shortened[usize::from(wait.preempted)] > 0.0;
+            let length = wait.length() + if is_shortened { cost } else { 0 };
+            let class = Class::of(length, wait.preempted);
+            classes.entry(class).or_default().push((length, example));
+        }
+        classes
+    }
+
+    /// The oldest span that was held back, once no nearer example can come or it has waited enough.
+    pub fn release(&mut self, time: u64, everything: bool) -> Option<(Range<u64>, Merged)> {
+        let Held { span, pools } = self.held.front()?;
+        let age = time.saturating_sub(span.end);
+        let is_final =
+            |it: &Option<Example>| it.as_ref().is_some_and(|it| it.distance(span) <= age);
+        if !everything && age < MAX_HOLD && !pools.iter().all(|(.., it)| is_final(it)) {
+            return None;
+        }
+        let Held { span, pools } = self.held.pop_front()?;
+        let mut merged = Merged::default();
+        for (class, total, nearest) in pools {
+            let of_another_class = || {
+                let others = self.latest.range(class.neighbours());
+                let closest = others.min_by_key(|(other, _)| other.step.abs_diff(class.step));
+                closest.map(|(_, example)| example.clone())
+            };
+            let attribution = match nearest.or_else(of_another_class) {
+                Some(it) if it.distance(&span) <= NEAR => Attribution::Estimated(it.stack),
+                Some(it) => Attribution::Borrowed(it.stack),
+                None => Attribution::Unknown,
+            };
+            merged.add(attribution, class.preempted, total);
+        }
+        Some((span, merged))
+    }
+
+    /// Forgets old examples or, with `everything`, all of them.
+    pub fn expire(&mut self, time: u64, everything: bool) {
+        self.latest
+            .retain(|_, it| !everything && time.saturating_sub(it.wait.end) < MAX_HOLD);
+    }
+}
+
+/// Divides `total` among the examples in proportion to their lengths.
+fn share_out(total: Total, examples: &[(u64, Example)], merged: &mut Merged) {
+    let weight = |length: u64| u128::from(length.max(1));
+    let whole: u128 = examples.iter().map(|(length, _)| weight(*length)).sum();
+    let (mut so_far, mut given) = (0, Total::default());
+    for (index, (length, example)) in examples.iter().enumerate() {
+        // Rounding the running sums loses nothing.
+        so_far += weight(*length);
+        let length = (u128::from(total.length) * so_far / whole) as u64 - given.length;
+        let count = (u64::from(total.count) * (index as u64 + 1)).div_ceil(examples.len() as u64);
+        let share = Total {
+            length,
+            count: count as u32 - given.count,
+            longest: total.longest.min(length),
+        };
+        given += share;
+        let attribution = Attribution::Estimated(example.stack.clone());
+        merged.add(attribution, example.wait.preempted, share);
+    }
+}
