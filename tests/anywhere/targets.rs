@@ -243,8 +243,10 @@ fn a_cgroup_records_its_members_and_nobody_else() {
 
     // One that leaves while it waits is not heard of again, which must not pass for waiting.
     let (top, below) = (cgroup.0.parent().unwrap().display(), cgroup.0.join("below"));
-    let leave =
-        "sleep 0.2 & echo $! > $1/cgroup.procs; sleep 0.1; echo $! > $2/cgroup.procs; sleep 0.8";
+    let leave = r#"
+        sh -c 'echo $$ > $0/cgroup.procs; exec sleep 0.3' $1
+        sleep 0.2 & echo $! > $1/cgroup.procs; sleep 0.1; echo $! > $2/cgroup.procs; sleep 0.8
+    "#;
     dir.write("leave", leave);
     drop((inside, crowd));
     record(
@@ -257,6 +259,11 @@ fn a_cgroup_records_its_members_and_nobody_else() {
         samples.iter().all(|it| it.period < 700_000_000),
         "{samples:?}"
     );
+    // A member that stays gets its whole wait.
+    let waits = samples.iter().filter(|it| it.event == "offcpu-time");
+    let asleep = waits.filter(|it| it.folded().contains("nanosleep"));
+    let asleep: u64 = asleep.map(|it| it.period).sum();
+    assert!(asleep >= 290_000_000, "{samples:?}");
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Waits get the right time on the right stack.
 
+mod storms;
+mod threads;
+
 use std::collections::{HashMap, HashSet};
 use std::process::{Command, Stdio};
 
@@ -22,6 +25,18 @@ fn assert_near(what: &str, found: f64, expected: f64, tolerance: f64) {
         (found - expected).abs() <= tolerance,
         "{what}: {found} s, not {expected} s"
     );
+}
+
+/// The seconds that `prec report` gives to the stacks that hold some text.
+fn reported(dir: &Scratch, arguments: &str) -> impl Fn(&str) -> f64 + use<> {
+    let mut command = dir.command(PREC);
+    command.args(["report", "--format", "folded"]);
+    let folded = command.args(arguments.split(' ')).run().success().stdout;
+    move |part| {
+        let lines = folded.lines().filter(|line| line.contains(part));
+        let weights = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        weights.sum::<f64>() / 1e6
+    }
 }
 
 fn in_inner(all: &[Sample]) -> f64 {

@@ -1,6 +1,8 @@
 //! Views, filters and the text report.
 
-use prec_format::{Lost, Record, Sample, Task, misc};
+mod merged_waits;
+
+use prec_format::{Comm, Lost, Record, Sample, Task, misc};
 use prec_testkit::{Need, Run, Scratch, require};
 
 use crate::made_up::{MS, MadeUp, PID, WHOLE, sample, trailer, two_threads};
@@ -278,4 +280,33 @@ fn mistakes_are_refused_with_the_fix() {
     prec(&dir, "report --format folded")
         .success()
         .says("Run node with --perf-basic-prof");
+}
+
+#[test]
+fn a_thread_that_execs_keeps_its_running_time_under_both_ids() {
+    let dir = Scratch::new();
+    let mut file = MadeUp::new(&dir, Some(3));
+    let worker = PID + 1;
+    file.name_thread(worker, b"worker");
+    file.switch(worker, 0, 0);
+    file.run(worker, 0..20, &["prepare"], WHOLE);
+    file.add(Record::Exit(Task {
+        pid: PID,
+        tid: PID,
+        time: trailer(PID, 20).time,
+        trailer: trailer(PID, 20),
+        ..Task::default()
+    }));
+    file.add(Record::Comm(Comm {
+        misc: misc::COMM_EXEC,
+        pid: PID,
+        tid: PID,
+        name: b"new",
+        trailer: trailer(PID, 21),
+    }));
+    file.run(PID, 21..50, &["work"], WHOLE);
+    file.wait(PID, 50..60, &["nap"], false);
+    file.finish("app");
+    let wall = Folded::of(&dir, "--symfs .");
+    assert_eq!([wall.with("worker;"), wall.with("new;")], [21_000, 39_000]);
 }

@@ -1,8 +1,12 @@
 //! Sums the samples of a stream of records by thread and stack.
 
+mod ledger;
+mod unspanned;
+mod waits;
+
 use super::sites::Tasks;
 use prec_format::{
-    Attr, AttrFlags, ByteOrder, Codec, Record, Sample, StackEnd, StackNote, WaitNote, context, misc,
+    Attr, AttrFlags, ByteOrder, Codec, Record, Sample, StackEnd, StackNote, context, misc,
 };
 use prec_symbols::Finder;
 use prec_symbols::names::plain;
@@ -15,6 +19,8 @@ use super::window::Window;
 use crate::Options;
 use crate::intern::{Interner, PathId, Paths};
 use crate::profile::{Happening, Moment, Thread, Totals};
+pub(super) use waits::MAX_STACK_DISTANCE;
+use waits::MergedWaits;
 
 /// What samples must share to be summed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,6 +40,10 @@ pub(super) struct Gaps {
     pub(super) throttled: u64,
     /// perf sums short waits without counting them.
     pub(super) uncounted_waits: bool,
+    /// The nanoseconds of merged waits that had to be placed in time without their spans.
+    pub(super) unspanned_waits: u64,
+    /// The nanoseconds of waits shown as unknown, because their stacks come from another time.
+    pub(super) distant_waits: u64,
     /// Some samples were taken by another event of their group.
     pub(super) read_events: Vec<usize>,
 }
@@ -50,6 +60,9 @@ pub(super) struct Collector<'a> {
     pub(super) totals: Vec<Totals>,
     pub(super) timeline: Vec<Moment>,
     switches: Switches,
+    /// The recording has an event for waits.
+    pub(super) has_waits: bool,
+    merged: MergedWaits,
     /// The nanoseconds that each thread ran, by the switch records.
     pub(super) ran: FxHashMap<u32, u64>,
     /// The last value of each counter that samples read, by id and thread.
@@ -73,6 +86,8 @@ impl<'a> Collector<'a> {
             totals: Vec::new(),
             timeline: Vec::new(),
             switches: Switches::default(),
+            has_waits: false,
+            merged: MergedWaits::default(),
             ran: FxHashMap::default(),
             counters: FxHashMap::default(),
             samples: Vec::new(),
@@ -101,6 +116,9 @@ impl<'a> Collector<'a> {
                     self.locator.forget(comm.pid);
                 }
                 if comm.is_exec() && time != 0 {
+                    for (task, stretch) in self.switches.exec((comm.pid, comm.tid), time) {
+                        self.stretch(task, Some(stretch), tasks);
+                    }
                     self.switches.seen((comm.pid, comm.tid), time, time, cpu);
                 }
             }
@@ -114,6 +132,7 @@ impl<'a> Collector<'a> {
             Record::Exit(task) => {
                 let stretch = self.switches.exit((task.pid, task.tid), task.time);
                 self.stretch((task.pid, task.tid), stretch, tasks);
+                self.merged.exit((task.pid, task.tid));
                 if task.pid == task.tid {
                     self.locator.exited(task.pid);
                 }
@@ -150,6 +169,10 @@ impl<'a> Collector<'a> {
             Stretch::Ran { cpu, .. } if !self.keeps_cpu(cpu) => return None,
             Stretch::Ran { time, .. } => (time, None),
             Stretch::Out { time, preempted } => {
+                if self.places_waits() {
+                    let thread = self.thread(task, tasks);
+                    self.switched_out((task, preempted), time.clone(), thread);
+                }
                 (self.options.timeline.then_some(time)?, Some(preempted))
             }
         };
@@ -216,8 +239,8 @@ impl<'a> Collector<'a> {
                     callchain: chain[..].into(),
                     ..*sample
                 });
-            self.wait(&wait, &event.attr, tasks);
-            return;
+            let interval = events::interval(&codec.events()[0].attr).unwrap_or(u64::MAX);
+            return self.wait(&wait, &event.attr, interval.min(1_000_000), tasks);
         }
         self.window.extend(sample.time, 0);
         let interval = events::interval(&event.attr).unwrap_or(0);
@@ -263,45 +286,17 @@ impl<'a> Collector<'a> {
         }
     }
 
-    fn wait(&mut self, sample: &Sample<'_>, attr: &Attr, tasks: &Tasks) -> Option<()> {
-        self.samples[sample.event] += 1;
-        self.window.extend(sample.time, sample.period);
-        let (time, period) = self
-            .window
-            .clip(sample.time, sample.period)
-            .filter(|_| self.keeps_cpu(sample.cpu))?;
-        let mut key = self.key(sample, attr, tasks)?;
-        let mut totals = Totals {
-            count: 1,
-            period,
-            longest: period,
-            estimated: 0,
-        };
-        match WaitNote::from_raw(sample.raw) {
-            Some(note) => {
-                key.preempted = note.preempted;
-                totals.count = note.count.into();
-                totals.longest = note.longest.min(period);
-                if note.estimated || period < sample.period && note.count > 1 {
-                    totals.estimated = period;
-                }
-                // Merged waits are clipped as if they were one, so their number shrinks in step.
-                if period < sample.period {
-                    totals.count = (u128::from(note.count) * u128::from(period))
-                        .div_ceil(sample.period.into()) as u64;
-                }
-            }
-            None => self.gaps.uncounted_waits |= !Window::is_real(time),
-        }
-        self.count(key, totals, time, period);
-        Some(())
-    }
-
-    fn count(&mut self, key: Key, totals: Totals, time: u64, length: u64) {
+    /// Returns the number of the key's entry.
+    fn add_totals(&mut self, key: Key, totals: Totals) -> u32 {
         let entry = self.keys.intern(key);
         self.totals
             .resize_with(self.keys.values().len(), Totals::default);
         self.totals[entry as usize] += totals;
+        entry
+    }
+
+    fn count(&mut self, key: Key, totals: Totals, time: u64, length: u64) {
+        let entry = self.add_totals(key, totals);
         if self.options.timeline && Window::is_real(time) {
             self.timeline.push(Moment {
                 time,

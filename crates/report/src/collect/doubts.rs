@@ -1,10 +1,12 @@
 //! What a recording lacks or cannot be sure of, in sentences for the user.
 
 use prec_format::{AttrFlags, Event};
+use rustc_hash::FxHashMap;
 
-use super::collector::Collector;
+use super::collector::{Collector, MAX_STACK_DISTANCE};
+use super::events::{interval, is_clock};
 use crate::View;
-use crate::words::counted;
+use crate::words::{counted, duration};
 
 pub(super) fn doubts(
     collector: &Collector<'_>,
@@ -41,8 +43,60 @@ pub(super) fn doubts(
     if gaps.uncounted_waits && view != View::Cpu {
         notes.push("perf sums short waits without their number or time: each sum counts as one wait, and is on no timeline.".into());
     }
+    if gaps.unspanned_waits > 0 && view != View::Cpu {
+        notes.push(format!(
+            "This recording does not say when its merged short waits took place, so the stacks of {} of them are placed in time by estimate. A new recording would say.",
+            duration(gaps.unspanned_waits)
+        ));
+    }
+    if gaps.distant_waits > 0 && view != View::Cpu {
+        notes.push(format!(
+            "{} of short waits is shown as unknown, since its stacks may have been taken over {} away.",
+            duration(gaps.distant_waits),
+            duration(MAX_STACK_DISTANCE)
+        ));
+    }
+    notes.extend(short_threads(collector, events, chosen));
     if collector.locator.ambiguous_jit {
         notes.push("The runtime reused JIT addresses, and the last name of each is shown. A jitdump on CLOCK_MONOTONIC tells them apart.".into());
     }
     notes
+}
+
+/// A new thread's timer starts afresh, so the last part of its life, up to one interval, has no
+/// sample. The switch records show how much that misses.
+fn short_threads(collector: &Collector<'_>, events: &[Event], chosen: &[usize]) -> Option<String> {
+    /// A thread that runs for more intervals than this loses under a tenth on average.
+    const SHORT: u64 = 5;
+    let attr = &events[*chosen.first()?].attr;
+    let interval =
+        interval(attr).filter(|_| is_clock(attr) && attr.flags.contains(AttrFlags::INHERIT))?;
+    // Each thread's time by the switch records and by its samples, under all its names.
+    let mut threads = FxHashMap::<u32, [u128; 2]>::default();
+    for (&thread, &ran) in &collector.ran {
+        threads.entry(collector.threads[thread].tid).or_default()[0] += u128::from(ran);
+    }
+    for (key, totals) in collector.keys.values().iter().zip(&collector.totals) {
+        let tid = collector.threads[key.thread].tid;
+        if let Some([_, sampled]) = threads
+            .get_mut(&tid)
+            .filter(|_| chosen.contains(&key.event))
+        {
+            *sampled += u128::from(totals.period);
+        }
+    }
+    let all: u128 = threads.values().map(|[ran, _]| ran).sum();
+    threads.retain(|_, [ran, _]| *ran < u128::from(SHORT) * u128::from(interval));
+    let [ran, sampled] = [0, 1].map(|i| threads.values().map(|it| it[i]).sum::<u128>());
+    let missed = ran.saturating_sub(sampled);
+    let matters = missed >= (3 * u128::from(interval)).max(ran / 10).max(all / 100);
+    matters.then(|| {
+        format!(
+            "Short-lived threads are undercounted: {} ran for {} in all, but their samples cover {}. A thread needs {} on a CPU to get a sample. Record with -a, or at a higher rate (-F).",
+            counted(threads.len() as u64, "thread"),
+            duration(ran as u64),
+            duration(sampled as u64),
+            duration(interval)
+        )
+    })
 }

@@ -11,6 +11,7 @@ use super::{Error, events};
 
 pub(super) fn feed(replay: &mut Replay, collector: &mut Collector<'_>) -> Result<(), Error> {
     let codec = replay.codec().clone();
+    collector.has_waits = codec.events().iter().any(events::is_off_cpu);
     // perf writes its sums of short waits at the very end, after their threads have exited.
     let has_late_samples = codec.events().iter().any(events::is_perfs_off_cpu);
     let mut tasks = if has_late_samples {
@@ -39,6 +40,7 @@ pub(super) fn feed(replay: &mut Replay, collector: &mut Collector<'_>) -> Result
     deferred.finish(&codec, &mut joined)?;
     drain(&mut joined, &codec, &tasks, collector)?;
     collector.end_stretches(&tasks);
+    collector.settle_waits();
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Follows switch records, to learn when each thread ran.
 
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -29,8 +30,9 @@ pub(super) enum Stretch {
     Out { time: Range<u64>, preempted: bool },
 }
 
+/// By pid, then tid.
 #[derive(Default)]
-pub(super) struct Switches(FxHashMap<Task, Status>);
+pub(super) struct Switches(FxHashMap<i32, FxHashMap<i32, Status>>);
 
 impl Status {
     /// Ends the stretch at the last moment that is known to belong to it.
@@ -50,13 +52,32 @@ impl Status {
 }
 
 impl Switches {
+    fn get(&self, (pid, tid): Task) -> Option<Status> {
+        self.0.get(&pid)?.get(&tid).copied()
+    }
+
+    fn process(&mut self, pid: i32) -> &mut FxHashMap<i32, Status> {
+        self.0.entry(pid).or_default()
+    }
+
+    /// When the thread's current wait began.
+    pub(super) fn out_since(&self, task: Task) -> Option<u64> {
+        match self.get(task)? {
+            Status::Out { since, .. } => Some(since),
+            _ => None,
+        }
+    }
+
     /// The thread was running at `time`, and has been since `since` unless a switch says otherwise.
     pub(super) fn seen(&mut self, task: Task, since: u64, time: u64, cpu: u32) {
-        let status = self.0.entry(task).or_insert(Status::Running {
-            since,
-            last_seen: time,
-            cpu,
-        });
+        let status = self
+            .process(task.0)
+            .entry(task.1)
+            .or_insert(Status::Running {
+                since,
+                last_seen: time,
+                cpu,
+            });
         if let Status::Running { last_seen, .. } = status {
             *last_seen = time;
         }
@@ -92,7 +113,7 @@ impl Switches {
 
     /// Ends the stretch of a running thread, and begins another.
     pub(super) fn split(&mut self, task: Task, time: u64) -> Option<Stretch> {
-        match *self.0.get(&task)? {
+        match self.get(task)? {
             Status::Running { since, cpu, .. } if since < time => self.stop(
                 task,
                 time,
@@ -111,7 +132,24 @@ impl Switches {
     }
 
     pub(super) fn fork(&mut self, task: Task) {
-        self.0.remove(&task);
+        self.process(task.0).remove(&task.1);
+    }
+
+    /// A thread that execs takes the id of the main thread, which has exited, and its own id gets
+    /// no exit record. Returns its last stretch under the old id.
+    pub(super) fn exec(&mut self, task @ (pid, _): Task, time: u64) -> Vec<(Task, Stretch)> {
+        if !matches!(self.get(task), None | Some(Status::Exited)) {
+            return Vec::new();
+        }
+        let threads = self.0.remove(&pid).into_iter().flatten();
+        let running = threads.filter_map(|(tid, status)| match status {
+            Status::Running { since, cpu, .. } => {
+                let time = since..time;
+                Some(((pid, tid), Stretch::Ran { time, cpu }))
+            }
+            _ => None,
+        });
+        running.collect()
     }
 
     fn stop(&mut self, task: Task, time: u64, next: Status) -> Option<Stretch> {
@@ -125,16 +163,21 @@ impl Switches {
     }
 
     fn change(&mut self, task: Task, next: Status) -> Option<Status> {
-        match self.0.get(&task) {
-            Some(Status::Exited) => None,
-            _ => self.0.insert(task, next),
+        match self.process(task.0).entry(task.1) {
+            Entry::Occupied(it) if matches!(it.get(), Status::Exited) => None,
+            Entry::Occupied(mut it) => Some(it.insert(next)),
+            Entry::Vacant(it) => {
+                it.insert(next);
+                None
+            }
         }
     }
 
     /// Forgets every thread, because records were lost or have ended. Returns what is still certain.
     pub(super) fn reset(&mut self) -> Vec<(Task, Stretch)> {
         let all = std::mem::take(&mut self.0).into_iter();
-        all.filter_map(|(task, status)| Some((task, status.abandon()?)))
+        all.flat_map(|(pid, threads)| threads.into_iter().map(move |(tid, it)| ((pid, tid), it)))
+            .filter_map(|(task, status)| Some((task, status.abandon()?)))
             .collect()
     }
 }

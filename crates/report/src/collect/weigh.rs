@@ -72,7 +72,9 @@ pub(super) fn entries(
             ..*moment
         })
     };
-    let timeline = collector.timeline.iter().filter_map(renumber).collect();
+    let mut timeline: Vec<_> = collector.timeline.iter().filter_map(renumber).collect();
+    // Merged waits are placed last.
+    timeline.sort_by_key(|moment| moment.time);
     (entries, timeline)
 }
 

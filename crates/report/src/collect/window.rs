@@ -76,6 +76,23 @@ impl Window {
         (start < end && time < MADE_UP).then(|| (end, end - start))
     }
 
+    /// The part of `span` that was asked for.
+    pub(super) fn part_of(&self, span: &Range<u64>) -> Option<Range<u64>> {
+        let (end, length) = self.clip(span.end, span.end - span.start)?;
+        Some(end - length..end)
+    }
+
+    /// Whether `span` reaches no more than `margin` outside what was asked for.
+    pub(super) fn holds(&self, span: &Range<u64>, margin: u64) -> bool {
+        let range = self.range();
+        range.start <= span.start.saturating_add(margin)
+            && span.end.saturating_sub(margin) <= range.end
+    }
+
+    pub(super) fn is_filter(&self) -> bool {
+        self.is_filter
+    }
+
     /// How much of the recording was asked for.
     pub(super) fn duration(&self) -> u64 {
         let clip = |span: &Range<u64>| self.clip(span.end, span.end - span.start);

@@ -33,11 +33,14 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     for ((kind, (caller, call)), (totals, threads)) in groups.iter().take(style.rows) {
         any_estimated |= totals.estimated > 0;
         let about = if totals.estimated > 0 { "~" } else { "" };
+        // An estimated count can be too low for its total, which is the better known of the two.
+        let least = totals.period.div_ceil(totals.longest.max(1));
+        let count = totals.count.max(least).max(1);
         table.rows.push([
-            format!("{about}{}", number(totals.count)),
+            format!("{about}{}", number(count)),
             format!("{about}{}", duration(totals.period)),
             duration(totals.longest),
-            duration(totals.period / totals.count.max(1)),
+            duration(totals.period / count),
             number(threads.len() as u64),
             kind.name().to_owned(),
             caller.clone(),
