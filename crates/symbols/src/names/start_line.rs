@@ -10,21 +10,28 @@ use super::reader::Shallow;
 /// An inlined call refers to its function, and that to its declaration in a class.
 const MAX_LINKS: usize = 8;
 
-/// The units that other units refer to, as in Go and after link-time optimisation.
+/// The units that other units refer to: in Go, after link-time optimisation, and after `dwz`.
 pub(super) struct Units<'a> {
     dwarf: Dwarf<Shallow<'a>>,
-    /// In the order of their offsets. Read at the first such reference.
+    main: Parsed<'a>,
+    supplement: Parsed<'a>,
+}
+
+/// What has been read of one file's units.
+#[derive(Default)]
+struct Parsed<'a> {
+    /// In the order of their offsets.
     headers: Option<Vec<UnitHeader<Shallow<'a>>>>,
     /// By the index of the header.
-    parsed: FxHashMap<usize, Option<Rc<Unit<Shallow<'a>>>>>,
+    units: FxHashMap<usize, Option<Rc<Unit<Shallow<'a>>>>>,
 }
 
 impl<'a> Units<'a> {
     pub(super) fn new(dwarf: Dwarf<Shallow<'a>>) -> Self {
         Self {
             dwarf,
-            headers: None,
-            parsed: FxHashMap::default(),
+            main: Parsed::default(),
+            supplement: Parsed::default(),
         }
     }
 
@@ -34,17 +41,22 @@ impl<'a> Units<'a> {
         unit: &Unit<Shallow<'a>>,
         mut offset: UnitOffset,
     ) -> Option<u32> {
-        let mut other = None;
+        let (mut other, mut in_supplement) = (None, false);
         for _ in 0..MAX_LINKS {
             let entry = other.as_deref().unwrap_or(unit).entry(offset).ok()?;
             if let Some(line) = entry.attr_value(gimli::DW_AT_decl_line) {
                 return line.udata_value()?.try_into().ok();
             }
             let origin = entry.attr_value(gimli::DW_AT_abstract_origin);
-            (other, offset) = match origin.or(entry.attr_value(gimli::DW_AT_specification))? {
+            let link = origin.or(entry.attr_value(gimli::DW_AT_specification))?;
+            in_supplement |= matches!(link, AttributeValue::DebugInfoRefSup(_));
+            (other, offset) = match link {
                 AttributeValue::UnitRef(offset) => (other, offset),
-                AttributeValue::DebugInfoRef(offset) => {
-                    let unit = self.around(offset)?;
+                AttributeValue::DebugInfoRef(offset) | AttributeValue::DebugInfoRefSup(offset) => {
+                    let unit = match in_supplement {
+                        true => self.supplement.around(self.dwarf.sup()?, offset)?,
+                        false => self.main.around(&self.dwarf, offset)?,
+                    };
                     let offset = offset.to_unit_offset(&unit.header)?;
                     (Some(unit), offset)
                 }
@@ -53,15 +65,21 @@ impl<'a> Units<'a> {
         }
         None
     }
+}
 
-    fn around(&mut self, offset: DebugInfoOffset) -> Option<Rc<Unit<Shallow<'a>>>> {
+impl<'a> Parsed<'a> {
+    fn around(
+        &mut self,
+        dwarf: &Dwarf<Shallow<'a>>,
+        offset: DebugInfoOffset,
+    ) -> Option<Rc<Unit<Shallow<'a>>>> {
         let headers = self.headers.get_or_insert_with(|| {
-            let mut headers = self.dwarf.units();
+            let mut headers = dwarf.units();
             std::iter::from_fn(|| headers.next().ok()?).collect()
         });
         let after = headers.partition_point(|it| it.debug_info_offset() <= Some(offset));
         let index = after.checked_sub(1)?;
-        let parse = || self.dwarf.unit(headers[index]).ok().map(Rc::new);
-        self.parsed.entry(index).or_insert_with(parse).clone()
+        let parse = || dwarf.unit(headers[index]).ok().map(Rc::new);
+        self.units.entry(index).or_insert_with(parse).clone()
     }
 }
