@@ -1,6 +1,7 @@
 //! `prec record` on real programs, judged by the real perf.
 
 mod command_line;
+mod counters;
 mod deep;
 mod life;
 mod off_cpu;

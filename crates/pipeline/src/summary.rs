@@ -77,6 +77,8 @@ pub struct Summary {
     pub samples: u64,
     /// Those of them that came with a stack dump and were unwound.
     pub stacks: Tally,
+    /// Those of them whose stack was continued with memory from another moment.
+    pub joined: u64,
     /// Those of them that keep their dump.
     pub dumps_kept: u64,
     /// The most frames in one chain, kernel and user together.

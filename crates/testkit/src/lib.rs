@@ -12,6 +12,7 @@
 //! }
 //! ```
 
+pub mod elf;
 mod lock;
 mod need;
 mod perf;

@@ -28,6 +28,8 @@ pub struct Running<'a> {
     pub file: Option<&'a Path>,
     pub events: Vec<String>,
     pub samples_switches: bool,
+    /// How to get the BPF program, if it was left out or refused.
+    pub bpf_fix: Option<String>,
     pub child: Option<Child>,
     pub recorder: Recorder,
     pub control: Control,
@@ -79,6 +81,7 @@ impl Running<'_> {
             flowed,
             losses,
             samples_switches: self.samples_switches,
+            bpf_fix: self.bpf_fix,
         }
         .print();
         Ok(status?.unwrap_or(ExitCode::SUCCESS))

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use prec_format::{AttrFlags, Codec, Features, OFF_CPU_EVENT};
 use prec_pipeline::{Options, Pipeline, Recording, StackWatcher, WaitEvents};
 use prec_record::describe::{Describer, Kernel};
@@ -25,10 +25,6 @@ use crate::destination::Destination;
 use crate::words::warn;
 
 pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>> {
-    ensure!(
-        Path::new("/proc/self").exists(),
-        "/proc is not mounted; mount it with `mount -t proc proc /proc`"
-    );
     raise_descriptor_limit();
     let (host, catalog) = (HostState::read(), Catalog::system());
     let mut settings = args.settings(&catalog, &host)?;
@@ -46,8 +42,14 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
     );
     let mut opened = Opened::new(settings, &catalog, &host)?;
     let has_deep_stacks = !args.no_deep_stacks && !args.no_unwind;
-    let bpf = (has_deep_stacks && !args.no_bpf).then(|| opened.attach_bpf(&host));
-    let (bpf, _bpf_refusal) = bpf.map_or((None, None), |it| (it.clone().ok(), it.err()));
+    let (bpf, bpf_fix) = match has_deep_stacks {
+        true if args.no_bpf => (None, Some("leave out --no-bpf".into())),
+        true => match opened.attach_bpf(&host) {
+            Ok(program) => (Some(program), None),
+            Err(refusal) => (None, Some(refusal.fix)),
+        },
+        false => (None, None),
+    };
     let input = opened.codec().clone();
     let samples_kernel = input
         .events()
@@ -125,6 +127,7 @@ pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>
         file,
         events: names,
         samples_switches: waits.is_some_and(|it| it.samples_switches),
+        bpf_fix,
         control,
         recorder,
         live,

@@ -25,6 +25,7 @@ pub struct Closing<'a> {
     pub flowed: Flowed,
     pub losses: Losses,
     pub samples_switches: bool,
+    pub bpf_fix: Option<String>,
 }
 
 impl Closing<'_> {
@@ -58,6 +59,16 @@ impl Closing<'_> {
             size(self.flowed.written.bytes)
         ));
         stack_lines(summary, MOST_BINARIES).iter().for_each(say);
+        let uncertain = summary.joined + summary.stacks.ending(StackEnd::OutOfStack);
+        if let Some(fix) = self
+            .bpf_fix
+            .as_ref()
+            .filter(|_| uncertain * 100 > summary.samples)
+        {
+            say(format_args!(
+                "  Stacks that go on beyond their dump are inferred or cut. To copy them by BPF, {fix}"
+            ));
+        }
         if self.args.call_graph == CallGraph::FramePointers {
             say("Stacks: from frame pointers, so whether they are whole is not known");
         }

@@ -1,6 +1,7 @@
 //! The thread that keeps reading the outer parts of deep stacks.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -282,8 +283,8 @@ impl StackWatcher {
             .cloned()
     }
 
-    /// Reads every watched stack once. Returns false when there is nothing left to look after.
-    pub(super) fn read_all(&self, buffer: &mut Vec<u8>) -> bool {
+    /// Reads every watched stack once.
+    fn read_all(&self, buffer: &mut Vec<u8>) {
         let live = &*self.0.live;
         let now = live.now();
         let active: Vec<_> = {
@@ -293,9 +294,6 @@ impl StackWatcher {
                 watch.forget(now.saturating_sub(HISTORY), share);
                 now < watch.until || !watch.readings.is_empty() || !watch.samples.is_empty()
             });
-            if state.watches.is_empty() {
-                return false;
-            }
             let active = state.watches.iter().filter(|(_, watch)| now < watch.until);
             active
                 .map(|(&tid, watch)| (tid, watch.ranges.clone(), watch.readings.back().cloned()))
@@ -307,7 +305,6 @@ impl StackWatcher {
                 watch.push(reading);
             }
         }
-        true
     }
 
     /// How many stacks are being read, and the shortest interval that one of them asks for.
@@ -323,32 +320,48 @@ impl StackWatcher {
     }
 }
 
+/// What the reading thread keeps between its rounds.
+#[derive(Default)]
+pub(super) struct Rounds {
+    buffer: Vec<u8>,
+    /// The latest durations of a round.
+    costs: [u64; 3],
+}
+
+impl Rounds {
+    /// Reads every watched stack. Returns how long to sleep, unless no stack needs reading.
+    pub fn read(&mut self, watcher: &StackWatcher) -> Option<u64> {
+        let begun = watcher.live().now();
+        watcher.read_all(&mut self.buffer);
+        let ended = watcher.live().now();
+        let (stacks, interval) = watcher.active()?;
+        // The least of a few, since one that was preempted says nothing about the cost.
+        self.costs = [self.costs[1], self.costs[2], ended - begun];
+        let cost = self.costs.into_iter().min().unwrap_or(0);
+        let pause = interval
+            .min(MAX_INTERVAL.max(REST * cost / stacks))
+            .max(cost);
+        // An uneven pace cannot fall into step with the program's own.
+        let jitter = BuildHasherDefault::<DefaultHasher>::new().hash_one(ended);
+        Some(pause / 2 + jitter % pause)
+    }
+}
+
 fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
-    let mut buffer = Vec::new();
-    let mut costs = [0; 3];
+    let mut rounds = Rounds::default();
     if let Some(shared) = shared.upgrade() {
         shared.live.prioritise_this_thread();
     }
     while let Some(watcher) = shared.upgrade().map(StackWatcher) {
-        let begun = watcher.0.live.now();
-        let has_watches = watcher.read_all(&mut buffer);
-        let ended = watcher.0.live.now();
-        let active = watcher.active();
+        let pause = rounds.read(&watcher);
+        let has_history = !watcher.state().watches.is_empty();
         drop(watcher);
-        if let Some((stacks, interval)) = active {
-            // The least of a few, since one that was preempted says nothing about the cost.
-            costs = [costs[1], costs[2], ended - begun];
-            let cost = costs.into_iter().min().unwrap_or(0);
-            let pause = interval
-                .min(MAX_INTERVAL.max(REST * cost / stacks))
-                .max(cost);
-            // An uneven pace cannot fall into step with the program's own.
-            let jitter = ended.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-            std::thread::sleep(Duration::from_nanos(pause / 2 + jitter % pause));
-        } else if has_watches {
+        if let Some(pause) = pause {
+            std::thread::sleep(Duration::from_nanos(pause));
+        } else if has_history {
             let _ = woken.recv_timeout(Duration::from_nanos(HISTORY));
         } else {
-            buffer = Vec::new();
+            rounds = Rounds::default();
             let _ = woken.recv();
         }
     }

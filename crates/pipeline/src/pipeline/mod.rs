@@ -5,6 +5,8 @@
 
 mod chain;
 mod follow;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::num::NonZeroUsize;

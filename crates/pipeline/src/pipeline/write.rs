@@ -184,6 +184,7 @@ impl Output {
                 if_still_until,
             } = deep.continue_walk(context, attr, sample, job, subject);
             if let Some(outcome) = joined {
+                self.summary.joined += u64::from(subject == Subject::RunningThread);
                 (note, frames) = (outcome.note, deep.frames(&outcome));
             }
             longer = if_still_until.map(|(outcome, until)| {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use prec_format::software::BPF_OUTPUT;
 use prec_format::{Attr, AttrFlags, SampleType};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Opened;
 use crate::host::{Capability, HostState, Refusal};
@@ -62,7 +63,20 @@ impl Opened {
     /// Attaches the BPF program to the events that take stack dumps, so that the batches also hold
     /// [`StackExtension`](prec_format::StackExtension)s. Tracepoints cannot have it.
     pub fn attach_bpf(&mut self, host: &HostState) -> Result<Arc<BpfProgram>, Refusal> {
-        let program = BpfProgram::attach(self).map_err(|error| explain(&error, host))?;
+        // Before Linux 5.11, maps and programs count as locked memory, even for root.
+        let limit = getrlimit(Resource::Memlock);
+        if host.kernel < (5, 11) {
+            let _ = setrlimit(
+                Resource::Memlock,
+                Rlimit {
+                    current: None,
+                    maximum: None,
+                },
+            );
+        }
+        let program = BpfProgram::attach(self);
+        let _ = setrlimit(Resource::Memlock, limit);
+        let program = program.map_err(|error| explain(&error, host))?;
         Ok(self.bpf.insert(Arc::new(program)).clone())
     }
 }
@@ -238,7 +252,7 @@ fn explain(error: &io::Error, host: &HostState) -> Refusal {
     let has_capabilities =
         host.has(Capability::SysAdmin) || host.has(Capability::Bpf) && host.is_privileged();
     let fix = match error.raw_os_error() {
-        _ if host.kernel < (5, 5) => "it needs Linux 5.5 or later",
+        _ if host.kernel < (5, 5) => "use Linux 5.5 or later",
         Some(libc::EMFILE | libc::ENFILE) => "raise `ulimit -n`",
         Some(libc::ENOSYS) if !host.seccomp => "use a kernel with CONFIG_BPF_SYSCALL",
         _ if host.in_user_namespace => "run prec outside the user namespace",

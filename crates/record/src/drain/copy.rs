@@ -204,7 +204,12 @@ impl Copier {
             news.sampled(dump.pid, dump.tid, time);
         }
         let mut is_extended = false;
-        if let (Some(held), Pressure::None) = (&lane.extensions, pressure) {
+        // Extensions are the first thing to give up, since they could bring on the pressure.
+        if let Some(held) = lane
+            .extensions
+            .as_ref()
+            .filter(|_| !self.outbox.has_backlog())
+        {
             let trailer = Trailer {
                 pid: dump.pid,
                 tid: dump.tid,

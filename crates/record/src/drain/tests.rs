@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, bounded, never};
 use prec_format::{
-    Attr, AttrFlags, ByteOrder, Codec, Event, Lost, RawRecords, Record, Sample, SampleType, Switch,
-    Trailer,
+    Attr, AttrFlags, ByteOrder, Codec, Event, FileId, Lost, Mmap, RawRecords, Record, Sample,
+    SampleType, StackExtension, Switch, Trailer,
 };
 
 use super::copy::{Copier, Kind, Lane};
+use super::extensions::Extensions;
 use super::outbox::{Batch, Outbox};
 
 const ROOM: usize = 32 << 10;
@@ -260,4 +261,86 @@ fn a_thread_watched_twice_is_heard_once() {
         }
     });
     assert_eq!(times.collect::<Vec<_>>(), [10, 21]);
+}
+
+const OUTPUT_ID: u64 = 99;
+
+/// A record of the BPF program's run at `time`, with one word of memory.
+fn extension(time: u64, address: u64) -> Vec<u8> {
+    let ids = 7 << 32 | 7;
+    let words = [OUTPUT_ID, ids, time, 0, ids, time, address, 0];
+    let header = [&9_u32.to_ne_bytes()[..], &[0, 0], &72_u16.to_ne_bytes()].concat();
+    [header, words.map(u64::to_ne_bytes).concat()].concat()
+}
+
+fn lost(count: u64) -> Vec<u8> {
+    encoded(Record::Lost(Lost {
+        id: 1,
+        count,
+        trailer: at(25),
+        misc: 0,
+    }))
+}
+
+#[test]
+fn extensions_go_with_their_own_sample_or_with_none() {
+    let ring = [
+        // Two for one sample, and none for the next.
+        extension(10, 0x1000),
+        extension(10, 0x2000),
+        sample(1, 11, ROOM),
+        sample(1, 12, ROOM),
+        // This one's sample was lost, and so was one of the program's records.
+        extension(20, 0x3000),
+        lost(2),
+        sample(1, 26, ROOM),
+        // This one's was dropped without a word.
+        extension(30, 0x4000),
+        extension(40, 0x5000),
+        sample(1, 39, ROOM),
+    ];
+    let (mut copier, receiver) = copier(4);
+    let mut lane = Lane::new(Kind::Samples, 0);
+    lane.extensions = Some(Extensions::new(OUTPUT_ID, || 1));
+    // A pass over the ring may end between any two records.
+    ring.iter().for_each(|it| copier.copy(&mut lane, it, &[]));
+    assert_eq!(
+        (copier.losses.samples_lost, copier.losses.unreadable),
+        (1, 0)
+    );
+    let bytes = everything(copier, receiver);
+    let seen = decoded(&bytes).into_iter().filter_map(|record| {
+        let extension = StackExtension::from_record(&record)?;
+        Some((
+            record.trailer()?.time,
+            extension.address,
+            extension.bytes.len(),
+        ))
+    });
+    assert_eq!(
+        seen.collect::<Vec<_>>(),
+        [(11, 0x1000, 8), (11, 0x2000, 8), (39, 0x5000, 8)]
+    );
+}
+
+#[test]
+fn a_build_id_bit_that_leaked_from_another_recorder_is_ignored() {
+    let file = FileId::Inode {
+        major: 8,
+        minor: 1,
+        inode: 1234,
+        generation: 5,
+    };
+    let mut ring = encoded(Record::Mmap(Mmap {
+        file,
+        path: b"/bin/true",
+        trailer: at(10),
+        ..Mmap::default()
+    }));
+    ring[4..6].copy_from_slice(&0x4002_u16.to_ne_bytes());
+    assert!(matches!(decoded(&ring)[..], [Record::Mmap(it)] if it.file != file));
+    let (mut copier, receiver) = copier(4);
+    copier.copy(&mut Lane::new(Kind::Sideband, 0), &ring, &[]);
+    let bytes = everything(copier, receiver);
+    assert!(matches!(decoded(&bytes)[..], [Record::Mmap(it)] if it.file == file && it.misc == 2));
 }

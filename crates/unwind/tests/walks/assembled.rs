@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use prec_unwind::{Arch, Module, ModuleError, Stop, Unwinder, Window};
 
-use crate::elf::Elf;
 use crate::world::{JIT, MISSING, SP, TEXT, World, words};
+use prec_testkit::elf::Elf;
 
 const BX: u8 = 3;
 const BP: u8 = 6;

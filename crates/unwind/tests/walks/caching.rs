@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use prec_unwind::{Arch, Module, Stop, Unwinder};
 
-use crate::elf::Elf;
 use crate::world::{TEXT, World};
+use prec_testkit::elf::Elf;
 
 /// A function of `size` bytes that has pushed `words`, and then a root.
 fn image(size: u64, words: u8) -> Vec<u8> {

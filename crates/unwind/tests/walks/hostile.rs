@@ -7,8 +7,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::elf::Elf;
 use crate::world::{JIT, SP, TEXT, World};
+use prec_testkit::elf::Elf;
 
 const FUNCTION: u64 = 16;
 

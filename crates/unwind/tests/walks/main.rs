@@ -2,7 +2,6 @@
 
 mod assembled;
 mod caching;
-mod elf;
 mod hostile;
 #[cfg(target_arch = "x86_64")]
 mod lockstep;

@@ -7,7 +7,7 @@ use prec_unwind::{
     AddressSpace, Arch, Code, FileOffset, Module, Region, Registers, Stack, Unwinder, Walk, Window,
 };
 
-use crate::elf::CODE;
+use prec_testkit::elf::CODE;
 
 /// Where the code of the module is mapped, so that its offsets are the low digits of addresses.
 pub const TEXT: u64 = 0x40_0000;

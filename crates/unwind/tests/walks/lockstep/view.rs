@@ -6,7 +6,7 @@ use std::sync::Arc;
 use prec_unwind::{AddressSpace, Arch, Code, FileOffset, Module, Region, Registers, Unwinder};
 
 use super::tracee::{Mapping, Tracee};
-use crate::elf::{CODE, Elf};
+use prec_testkit::elf::{CODE, Elf};
 
 /// What a walk has to do without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

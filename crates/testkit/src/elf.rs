@@ -7,6 +7,7 @@ pub const CODE: u64 = 0x100;
 /// The ELF address of a byte, less its file offset.
 const SHIFT: u64 = 0x7000;
 
+/// A file in the making.
 pub struct Elf {
     arch: Arch,
     code: Vec<u8>,
@@ -16,6 +17,7 @@ pub struct Elf {
 }
 
 impl Elf {
+    /// With no code.
     pub fn new(arch: Arch) -> Self {
         let (code, entry, functions) = Default::default();
         Self {
@@ -26,6 +28,7 @@ impl Elf {
         }
     }
 
+    /// Appends machine code.
     pub fn code(mut self, bytes: &[u8]) -> Self {
         self.code.extend(bytes);
         self
@@ -43,6 +46,7 @@ impl Elf {
         self
     }
 
+    /// As [`function`](Self::function), for a signal trampoline.
     pub fn signal_frame(mut self, offset: u64, size: u64, program: &[u8]) -> Self {
         self.functions.push((offset, size, true, program.to_vec()));
         self
