@@ -111,13 +111,25 @@ struct Thread {
     state: State,
     /// The stack of the current wait, or of the one that is about to begin.
     stack: Option<Arc<WaitStack>>,
+    /// A better one, read later. It holds only if the wait lasts until that time.
+    if_still_until: Option<(WaitStack, u64)>,
     source: Source,
     short: ShortWaits,
 }
 
 impl Thread {
+    /// The wait has lasted until `time`.
+    fn settle_stack(&mut self, time: u64) {
+        if let Some((stack, _)) = self.if_still_until.take().filter(|it| it.1 <= time)
+            && self.stack.is_some()
+        {
+            self.stack = Some(Arc::new(stack));
+        }
+    }
+
     /// Ends the current wait at a switch, and merges or writes it.
     fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
+        self.settle_stack(time);
         if let State::Waiting { since, preempted } = self.state
             && time.saturating_sub(since) < ESTIMATE_BELOW
         {
@@ -140,6 +152,7 @@ impl Thread {
 
     /// Writes the current wait, if there is one, as a sample of its own.
     fn end_wait(&mut self, time: u64, out: &mut Emitter<'_>) {
+        self.settle_stack(time);
         let stack = self.stack.take();
         let (since, preempted) = match std::mem::take(&mut self.state) {
             State::New { since } => (since, true),
@@ -190,17 +203,6 @@ impl OffCpu {
     /// Whether the event's samples are readings of blocked threads.
     pub fn is_reading(&self, event: usize) -> bool {
         event == self.events.blocked
-    }
-
-    /// After a `sample` whose own stack is cut: the whole one, which holds if the thread stays off
-    /// the CPU until `until`.
-    pub fn offer_whole_stack(
-        &mut self,
-        sample: &prec_format::Sample<'_>,
-        until: u64,
-        stack: WaitStack,
-    ) {
-        let _ = (sample, until, stack);
     }
 
     /// Idle tasks and tasks outside our pid namespace are 0, and reaped ones -1.
@@ -285,6 +287,7 @@ impl OffCpu {
         &mut self,
         sample: &prec_format::Sample<'_>,
         stack: impl FnOnce() -> Option<WaitStack>,
+        if_still_until: Option<(WaitStack, u64)>,
     ) {
         let events = self.events;
         let Some(thread) = self.threads.get_mut(&sample.tid).filter(|_| self.gaps == 0) else {
@@ -317,6 +320,7 @@ impl OffCpu {
         }
         if thread.stack.is_none() {
             (thread.stack, thread.source) = (stack().map(Arc::new), source);
+            thread.if_still_until = if_still_until;
         }
     }
 

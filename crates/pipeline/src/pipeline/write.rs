@@ -85,7 +85,7 @@ impl Output {
                 if end == StackEnd::Unmapped && context.live.is_some() {
                     plan.suspects.push(sample.pid);
                 }
-            } else {
+            } else if !self.wait_sample(&sample, None) {
                 self.sample(input, &sample, Some(raw));
             }
         }
@@ -190,7 +190,7 @@ impl Output {
             longer = if_still_until.map(|(outcome, until)| {
                 let sample = with_chain(sample, attr, outcome.note, deep.frames(&outcome), chain);
                 self.summary.saw_chain(sample.callchain);
-                (until, WaitStack::of(&sample))
+                (WaitStack::of(&sample), until)
             });
         }
         if note.end == StackEnd::NoBinary
@@ -202,21 +202,26 @@ impl Output {
         }
         let sample = with_chain(sample, attr, note, frames, chain);
         self.summary.saw_chain(sample.callchain);
-        self.sample(input, &sample, None);
-        if let (Some(off_cpu), Some((until, stack))) = (&mut self.off_cpu, longer) {
-            off_cpu.offer_whole_stack(&sample, until, stack);
+        if !self.wait_sample(&sample, longer) {
+            self.sample(input, &sample, None);
         }
         note.end
+    }
+
+    /// Takes the sample if it only brings the stack of a wait, and returns whether it did.
+    fn wait_sample(&mut self, sample: &Sample<'_>, longer: Option<(WaitStack, u64)>) -> bool {
+        let Some(off_cpu) = self.off_cpu.as_mut().filter(|it| it.takes(sample.event)) else {
+            return false;
+        };
+        // A thread that may not be read is known to be blocked, but not where.
+        let has_stack = sample.ip != 0 || sample.misc & misc::MODE_MASK == misc::KERNEL;
+        off_cpu.stack(sample, || has_stack.then(|| WaitStack::of(sample)), longer);
+        true
     }
 
     /// Writes a sample; as `unchanged`, if that is given and nothing else needs rewriting.
     fn sample(&mut self, input: &Codec, sample: &Sample<'_>, unchanged: Option<RawRecord<'_>>) {
         let note = StackNote::from_misc(sample.misc).filter(|_| unchanged.is_none());
-        if let Some(off_cpu) = self.off_cpu.as_mut().filter(|it| it.takes(sample.event)) {
-            // A thread that may not be read is known to be blocked, but not where.
-            let has_stack = sample.ip != 0 || sample.misc & misc::MODE_MASK == misc::KERNEL;
-            return off_cpu.stack(sample, || has_stack.then(|| WaitStack::of(sample)));
-        }
         let event = &input.events()[sample.event];
         self.summary.samples += 1;
         self.summary.saw_sample_at(sample.time);
