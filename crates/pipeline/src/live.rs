@@ -23,9 +23,9 @@ pub trait Live: Send + Sync {
 
     /// Says which memory the [`StackExtension`](prec_format::StackExtension)s of a thread should
     /// hold: the ascending `ranges` while its stack pointer is within their bounds, and on any
-    /// other stack as much as there is if it `guesses`, or else none.
-    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
-        let _ = (kernel_tid, ranges, guesses);
+    /// other stack as much as there is, up to `max_guess` bytes.
+    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], max_guess: Option<u64>) {
+        let _ = (kernel_tid, ranges, max_guess);
     }
 
     /// Whether the events follow thread `tid`. A thread's children are on record even when they

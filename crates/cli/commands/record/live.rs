@@ -68,9 +68,9 @@ impl Live for System {
         StackReader::prioritise_this_thread();
     }
 
-    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], max_guess: Option<u64>) {
         if let Some(program) = &self.bpf {
-            program.plan(kernel_tid, ranges, guesses);
+            program.plan(kernel_tid, ranges, max_guess);
         }
     }
 

@@ -157,7 +157,7 @@ fn loss_lines(args: &Args, losses: Losses, summary: &Summary) -> Vec<String> {
         (
             losses.samples_withheld,
             "sample",
-            "in the kernel, although the rings had room".into(),
+            "in the kernel, although the rings had room; lower -F, or try --no-bpf".into(),
         ),
         (
             losses.samples_dropped,

@@ -10,14 +10,13 @@ use rustc_hash::FxHashMap;
 
 use super::coverage::{Coverage, State};
 use super::reading::Reading;
+use super::trust::{MEMORY, Progress, Trust};
 use super::{Query, StackWatcher};
 use crate::workers::{Outcome, Worker};
 
 const MILLISECOND: u64 = 1_000_000;
 /// A caller that stays this long is always seen, and does no harm.
 const BRIEF: u64 = 20 * MILLISECOND;
-/// How long a call site stays distrusted after it was last seen to be displaced.
-const DISTRUST: u64 = 30_000 * MILLISECOND;
 /// The readings on each side of a sample that are searched for such a caller.
 const NEIGHBOURS: usize = 12;
 /// Those of them that must agree.
@@ -65,17 +64,33 @@ impl Flicker {
 struct Thread {
     coverage: Coverage,
     last_sample: u64,
+    /// Its coverage at that sample.
+    counted: Progress,
     /// All readings are searched once, whether or not they are near a sample.
     searched_until: u64,
     flicker: Flicker,
+}
+
+impl Thread {
+    /// Since the last call, as far as that can have been on the stack of the present sample.
+    fn progress(&mut self) -> Progress {
+        let now = Progress {
+            running_time: self.coverage.running_time(),
+            readings: self.coverage.readings(),
+        };
+        let before = std::mem::replace(&mut self.counted, now);
+        Progress {
+            running_time: (now.running_time - before.running_time).min(BRIEF),
+            readings: (now.readings - before.readings).min(NEIGHBOURS as u64),
+        }
+    }
 }
 
 pub(super) struct Joiner {
     watcher: StackWatcher,
     has_switches: bool,
     threads: FxHashMap<i32, Thread>,
-    /// By process and frame, until when.
-    distrusted: FxHashMap<(i32, u64), u64>,
+    trust: Trust,
 }
 
 impl Joiner {
@@ -84,7 +99,7 @@ impl Joiner {
             watcher,
             has_switches,
             threads: FxHashMap::default(),
-            distrusted: FxHashMap::default(),
+            trust: Trust::default(),
         }
     }
 
@@ -120,8 +135,8 @@ impl Joiner {
     /// Lets go of what has not been of use for a long time.
     pub fn sweep(&mut self, time: u64) {
         self.threads
-            .retain(|_, it| time < it.last_sample.saturating_add(DISTRUST));
-        self.distrusted.retain(|_, &mut until| time < until);
+            .retain(|_, it| time < it.last_sample.saturating_add(MEMORY));
+        self.trust.sweep(time);
     }
 
     /// The whole walk of a sample, if the readings allow it. Its frames are left in `worker`.
@@ -130,6 +145,7 @@ impl Joiner {
         let thread = self.threads.entry(tid).or_insert_with(|| Thread {
             coverage: Coverage::starting_at(time),
             last_sample: 0,
+            counted: Progress::default(),
             searched_until: 0,
             flicker: Flicker::default(),
         });
@@ -145,6 +161,7 @@ impl Joiner {
             thread.coverage.set(state);
         }
         self.watcher.advance(tid, &mut thread.coverage, time);
+        let progress = thread.progress();
         if !query.is_of_blocked_thread {
             thread.coverage.set(State::Running);
         }
@@ -191,27 +208,21 @@ impl Joiner {
                 .flatten()
                 .filter(|it| chain.contains(it))
             {
-                self.distrusted.insert((pid, frame), time + DISTRUST);
+                self.trust
+                    .flickered(pid, frame, time, thread.coverage.max_spacing());
             }
             let is_next = next_to.as_ref().is_some_and(|it| it.contains(&index));
             agreeing += usize::from(is_next && verdict == Verdict::Agrees);
         }
 
-        let joined = worker.frames[outcome.frames.clone()]
-            .iter()
-            .skip(query.known_frames);
-        let is_distrusted = |&frame| {
-            self.distrusted
-                .get(&(pid, frame))
-                .is_some_and(|&it| time < it)
-        };
+        let joined = worker.frames[outcome.frames.clone()].get(query.known_frames..)?;
         let coverage = &thread.coverage;
         let is_sound = agreeing == next_to?.len()
             && readings[after].ended - readings[before - 1].begun
                 <= MAX_GAP * coverage.max_spacing()
             && coverage.is_enough()
             && (is_timed(query.attr) || coverage.readings() >= READINGS_FOR_UNTIMED_EVENT)
-            && (self.distrusted.is_empty() || !joined.into_iter().any(is_distrusted));
+            && self.trust.accept(pid, joined, time, progress);
         is_sound.then_some(outcome)
     }
 }

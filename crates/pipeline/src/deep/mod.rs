@@ -14,6 +14,7 @@ mod reading;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod watcher;
 
 use prec_format::{Attr, Sample, StackEnd, Switch};
@@ -150,7 +151,7 @@ impl DeepStacks {
         let seam = stack.start.saturating_add(sample.stack_user.len() as u64);
         let top = (outcome.note.end == StackEnd::Root).then_some(stack.end);
         match outcome.wanted {
-            Some(wanted) => self.planner.missed(tid, time, wanted, live),
+            Some(wanted) => self.planner.missed(tid, time, seam, wanted, live),
             None if stack.end > seam => {
                 if top.is_some() {
                     self.planner.needed(tid, time, seam, &outcome.extent, live);

@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::watcher::page_of_frame;
 use crate::Live;
 
-/// Plans are rounded to this, so that they seldom change. It is a whole number of pages.
+/// The ends of ranges are rounded to this, so that they seldom change. It is a whole number of pages.
 const BLOCK: u64 = 16 << 10;
 /// Up to this much beyond the dump is copied whole, which suits callers that were never seen.
 const MAX_CONTIGUOUS: u64 = 256 << 10;
@@ -20,10 +21,8 @@ const STACK_SIZE: u64 = 8 << 20;
 const SAME_TOP: u64 = 4 * BLOCK;
 /// The plan stays with one stack for at least this long.
 const MIN_STAY: u64 = 100_000_000;
-/// The guess is given up when it is wasted this many times as often as it helps.
-const MAX_WASTE: u64 = 4;
-/// It is tried again after this long, and after twice as long the next time.
-const FIRST_RETRY: u64 = 1_000_000_000;
+/// A thread with many stacks gets a guess for this long after one of them last needed it.
+const KEEP_GUESS: u64 = 10_000_000_000;
 const MAX_THREADS: usize = 4096;
 
 /// Where a walk's frames lay.
@@ -37,17 +36,8 @@ pub(crate) struct Extent {
 #[derive(Default, PartialEq)]
 struct Plan {
     ranges: Vec<Range<u64>>,
-    never_guesses: bool,
-}
-
-/// How the guess has served a thread.
-#[derive(Default)]
-struct Guess {
-    helped: u64,
-    wasted: u64,
-    /// Since when it is given up.
-    given_up: Option<u64>,
-    retries: u32,
+    /// The most to copy on any other stack.
+    max_guess: Option<u64>,
 }
 
 #[derive(Default)]
@@ -59,9 +49,11 @@ struct Thread {
     /// What walks on that stack have needed: ascending, and apart from each other.
     needed: Vec<Range<u64>>,
     skips_gaps: bool,
-    /// As in Go, or its walks end early. Other stacks may then lie just below the planned one.
+    /// As with coroutines, or its walks end early. Other stacks may then lie just below the planned one.
     has_many_stacks: bool,
-    guess: Guess,
+    /// How far beyond the dump its stacks have lately gone, and when one last went beyond it.
+    depth: u64,
+    deep_at: u64,
     plan: Plan,
 }
 
@@ -77,7 +69,7 @@ impl Thread {
     }
 
     fn need(&mut self, range: Range<u64>) {
-        let (mut start, mut end) = (range.start / BLOCK * BLOCK, round_up(range.end));
+        let (mut start, mut end) = (page_of_frame(range.start), round_up(range.end));
         self.needed.retain(|it| {
             let is_apart = it.end < start || end < it.start;
             if !is_apart {
@@ -87,6 +79,12 @@ impl Thread {
         });
         let at = self.needed.partition_point(|it| it.start < start);
         self.needed.insert(at, start..end);
+    }
+
+    fn went_deep(&mut self, depth: u64, time: u64) {
+        // With room for a deeper one, and in few sizes.
+        let rounded = (depth.min(MAX_CONTIGUOUS) * 5 / 4).next_multiple_of(2 * BLOCK);
+        (self.depth, self.deep_at) = (self.depth.max(rounded), time);
     }
 
     fn replan(&mut self, live: &dyn Live) {
@@ -103,13 +101,10 @@ impl Thread {
             };
             first.start = (deepest / room * room).saturating_sub(room);
         }
-        let never_guesses = self.guess.given_up.is_some();
-        let plan = Plan {
-            ranges,
-            never_guesses,
-        };
+        let max_guess = self.has_many_stacks.then_some(self.depth);
+        let plan = Plan { ranges, max_guess };
         if plan != self.plan {
-            live.plan_extensions(self.kernel_tid, &plan.ranges, !never_guesses);
+            live.plan_extensions(self.kernel_tid, &plan.ranges, max_guess);
             self.plan = plan;
         }
     }
@@ -153,10 +148,8 @@ impl Planner {
                 if thread.needed.is_empty() {
                     thread.top = None;
                 }
-                let guess = &mut thread.guess;
-                guess.wasted += 1;
-                if guess.wasted > MAX_WASTE * (guess.helped + 1) {
-                    guess.given_up.get_or_insert(time);
+                if time > thread.deep_at.saturating_add(KEEP_GUESS) {
+                    thread.depth = 0;
                 }
             }
         }
@@ -173,10 +166,11 @@ impl Planner {
         if start >= end {
             return;
         }
+        thread.went_deep(end.saturating_sub(seam), time);
         if !thread.is_top(end) {
-            thread.guess.helped += 1;
+            thread.has_many_stacks |= !thread.needed.is_empty();
             if !thread.needed.is_empty() && time < thread.moved_at + MIN_STAY {
-                return;
+                return thread.replan(live);
             }
             thread.move_to(Some(end), time);
         }
@@ -184,31 +178,25 @@ impl Planner {
         for frame in &extent.large_frames {
             thread.need(start..frame.start.max(start));
             // The return address and the saved registers are at the end of a frame, or its start.
-            start = frame.end.saturating_sub(BLOCK / 4).clamp(start, end);
+            start = frame.end.clamp(start, end);
         }
         thread.need(start..end);
         thread.skips_gaps |= end.saturating_sub(seam) > MAX_CONTIGUOUS;
         thread.replan(live);
     }
 
-    /// A walk needed memory at `wanted`, and the sample did not have it.
-    pub fn missed(&mut self, tid: i32, time: u64, wanted: u64, live: &dyn Live) {
+    /// A walk needed memory at `wanted`, and neither the dump, which ended at `seam`, nor its
+    /// extensions had it.
+    pub fn missed(&mut self, tid: i32, time: u64, seam: u64, wanted: u64, live: &dyn Live) {
         let Some(thread) = self.0.get_mut(&tid) else {
             return;
         };
-        let Guess {
-            given_up, retries, ..
-        } = thread.guess;
-        if given_up.is_some_and(|since| time >= since + (FIRST_RETRY << retries.min(6))) {
-            thread.guess = Guess {
-                retries: retries + 1,
-                ..Guess::default()
-            };
+        if let depth @ ..MAX_CONTIGUOUS = wanted.wrapping_sub(seam) {
+            thread.went_deep((2 * depth).max(BLOCK * 3), time);
         }
         match (thread.needed.first(), thread.top) {
             (Some(first), Some(top)) if (first.start..top).contains(&wanted) => {
-                thread
-                    .need(wanted.saturating_sub(BLOCK / 4)..wanted.saturating_add(BLOCK).min(top));
+                thread.need(wanted..wanted.saturating_add(BLOCK).min(top));
             }
             // What was taken for the top was that of a coroutine below it.
             (None, Some(top)) if wanted.wrapping_sub(top) < STACK_SIZE => thread.top = None,
@@ -220,7 +208,7 @@ impl Planner {
     /// The thread has exited or become another program, and its id may be used again.
     pub fn forget(&mut self, tid: i32, live: &dyn Live) {
         if let Some(thread) = self.0.remove(&tid).filter(|it| it.plan != Plan::default()) {
-            live.plan_extensions(thread.kernel_tid, &[], true);
+            live.plan_extensions(thread.kernel_tid, &[], None);
         }
     }
 }

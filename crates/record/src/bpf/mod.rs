@@ -29,7 +29,7 @@ const OBJECT: &[u8] = include_bytes!("stack.aarch64.o");
 /// The kernel shortens a dump by its sample's other fields, of which the chain is the longest.
 const DUMP_SLACK: u64 = 4096;
 const MAX_COPY: u64 = 2 << 20;
-/// For each CPU. Copying this much takes the sampled thread up to a fifth of its time.
+/// For each CPU. Copying this much takes the sampled thread up to a quarter of its time.
 const MAX_BYTES_PER_SECOND: u64 = 400 << 20;
 /// How often a second the copies may fill a ring.
 const MAX_LAPS_PER_SECOND: u64 = 48;
@@ -144,9 +144,9 @@ impl BpfProgram {
     ///
     /// `ranges` are ascending and page-aligned, and apply while the stack pointer is between the
     /// first one's start and the last one's end. On any other stack the program copies all that it
-    /// can if it `guesses`, and else nothing. A plan that is wrong costs stacks their outer part,
+    /// can, up to `max_guess` bytes. A plan that is wrong costs stacks their outer part,
     /// and never their truth.
-    pub fn plan(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+    pub fn plan(&self, kernel_tid: u32, ranges: &[Range<u64>], max_guess: Option<u64>) {
         let ranges = without_smallest_gaps(ranges.to_vec());
         let bounds = ranges.first().zip(ranges.last());
         let stack = bounds.map_or(0..0, |(first, last)| first.start..last.end);
@@ -154,7 +154,7 @@ impl BpfProgram {
         let all = std::iter::once(stack).chain(padded.take(MAX_RANGES));
         let words = all
             .flat_map(|it| [it.start, it.end])
-            .chain([guesses.into()]);
+            .chain([max_guess.unwrap_or(MAX_COPY)]);
         // The map makes room by itself, and without its plan a thread gets the guess.
         let _ = self.plans.set(kernel_tid, &bytes_of(words));
     }

@@ -38,8 +38,8 @@ struct plan {
     struct range stack;
     // Ascending, and followed by empty ones.
     struct range ranges[MAX_RANGES];
-    // Whether to copy on any other stack.
-    u64 guesses;
+    // The most to copy on any other stack.
+    u64 max_guess;
 };
 
 struct limits {
@@ -116,10 +116,11 @@ INLINE int choose(volatile struct cpu *cpu, const struct limits *limit, u32 tid,
         }
         return seam < plan->stack.end;
     }
-    if (plan && !plan->guesses) return 0;
+    u64 guess = plan ? plan->max_guess : limit->max_copy;
+    if (!guess) return 0;
     // Most stacks end at memory that cannot be read, long before the dump does.
     cpu->ranges[0].start = seam;
-    cpu->ranges[0].end = seam + limit->max_copy;
+    cpu->ranges[0].end = seam + guess;
     cpu->ranges[1].end = 0;
     char byte;
     return !probe_read_user(&byte, 1, seam);

@@ -35,7 +35,8 @@ const TEXT: u64 = 0x40_0000;
 const ROOT: u64 = 0;
 const DESCEND: u64 = 16;
 const CALLERS: u64 = 32;
-const LEAVES: u64 = 48;
+const LEAVES: u64 = 128;
+const CODE_SIZE: u64 = 256;
 const SP: u64 = 0x7000_0000;
 const FRAME: usize = 64;
 const DEPTH: usize = 16;
@@ -281,9 +282,9 @@ impl Kernel {
         };
         let (no_return_address, frame_size) = ([0x07, 16], [0x0e, FRAME as u8]);
         let program = Elf::new(Arch::X86_64)
-            .code(&[0x90; 64])
+            .code(&[0x90; CODE_SIZE as usize])
             .function(ROOT, 16, &no_return_address)
-            .function(DESCEND, 48, &frame_size);
+            .function(DESCEND, CODE_SIZE - DESCEND, &frame_size);
         let path = dir.write("program", program.bytes());
         kernel.put(&Record::Fork(Task {
             pid: TID,
@@ -295,7 +296,7 @@ impl Kernel {
             misc: misc::USER,
             pid: TID,
             start: TEXT,
-            len: 64,
+            len: CODE_SIZE,
             offset: CODE,
             path: path.as_os_str().as_encoded_bytes(),
             ..Mmap::default()

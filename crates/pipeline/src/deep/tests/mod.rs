@@ -103,6 +103,21 @@ fn a_rare_caller_costs_at_most_two_samples_in_a_thousand() {
 }
 
 #[test]
+fn a_rare_caller_costs_no_more_when_the_common_one_keeps_changing() {
+    let machine = Machine {
+        duration: 6000 * MS,
+        ..Machine::default()
+    };
+    for seed in 0..4 {
+        let score = machine.record(|time| match random((seed, time / (150 * US))) % 70 {
+            0 => Runs(0),
+            _ => Runs(1 + time / (100 * MS)),
+        });
+        assert!(score.wrong * 500 <= score.total(), "seed {seed}: {score:?}");
+    }
+}
+
+#[test]
 fn time_that_the_reader_missed_is_cut() {
     let machine = Machine {
         reader_stalls: 400 * MS..440 * MS,

@@ -12,9 +12,12 @@ const KERNEL_TID: u32 = 7007;
 const TOP: u64 = 0x7f00_0000_0000;
 const KIB: u64 = 1024;
 
-/// Every plan so far: its ranges, and whether it guesses.
+/// The ranges, and the limit of the guess.
+type Plan = (Vec<Range<u64>>, Option<u64>);
+
+/// Every plan so far.
 #[derive(Default)]
-struct Program(Mutex<Vec<(Vec<Range<u64>>, bool)>>);
+struct Program(Mutex<Vec<Plan>>);
 
 impl Program {
     fn copies(&self, address: u64) -> bool {
@@ -27,7 +30,7 @@ impl Program {
             .any(|it| it.contains(&address))
     }
 
-    fn guesses(&self) -> bool {
+    fn max_guess(&self) -> Option<u64> {
         self.0.lock().unwrap().last().unwrap().1
     }
 
@@ -45,10 +48,10 @@ impl Live for Program {
         0
     }
 
-    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], guesses: bool) {
+    fn plan_extensions(&self, kernel_tid: u32, ranges: &[Range<u64>], max_guess: Option<u64>) {
         assert_eq!(kernel_tid, KERNEL_TID);
         assert!(ranges.iter().flat_map(|it| [it.start, it.end]).is_sorted());
-        self.0.lock().unwrap().push((ranges.to_vec(), guesses));
+        self.0.lock().unwrap().push((ranges.to_vec(), max_guess));
     }
 
     fn describe(&self, _: i32, _: u64, _: &mut Vec<u8>) {}
@@ -69,20 +72,26 @@ fn a_stack_that_other_memory_follows_is_copied_only_to_its_top() {
     assert!(!program.copies(TOP + 32 * KIB));
 
     planner.forget(TID, &program);
-    assert!(program.guesses() && !program.copies(TOP));
+    assert!(program.max_guess().is_none() && !program.copies(TOP));
 }
 
 #[test]
-fn a_thread_with_many_shallow_stacks_gets_no_copies_until_it_has_long_lacked_one() {
+fn a_thread_with_many_shallow_stacks_gets_only_as_much_as_its_deep_ones_need() {
     let (mut planner, program) = start();
     for step in 0..10 {
         planner.wasted(TID, step * MS, Some(TOP + step * 128 * KIB), &program);
     }
-    assert!(!program.guesses() && !program.copies(TOP));
-    planner.missed(TID, 100 * MS, TOP, &program);
-    assert!(!program.guesses());
-    planner.missed(TID, 1100 * MS, TOP, &program);
-    assert!(program.guesses());
+    assert!(program.max_guess() == Some(0) && !program.copies(TOP));
+    // Go's step from a system stack to a goroutine's is none that a guess could follow.
+    planner.missed(TID, 90 * MS, TOP, TOP / 2, &program);
+    assert_eq!(program.max_guess(), Some(0));
+    planner.missed(TID, 100 * MS, TOP, TOP + KIB, &program);
+    assert_eq!(program.max_guess(), Some(64 * KIB));
+    planner.missed(TID, 200 * MS, TOP, TOP + 64 * KIB, &program);
+    planner.wasted(TID, 300 * MS, Some(TOP), &program);
+    assert_eq!(program.max_guess(), Some(160 * KIB));
+    planner.wasted(TID, 20_000 * MS, Some(TOP), &program);
+    assert_eq!(program.max_guess(), Some(0));
 }
 
 #[test]
@@ -102,9 +111,9 @@ fn a_huge_frame_is_skipped_until_a_walk_needs_its_middle() {
     planner.needed(TID, 2 * MS, huge.stack.start + 64 * KIB, &huge, &program);
     let copied = |kib: u64| program.copies(TOP - kib * KIB);
     assert_eq!(
-        [1200, 1033, 500, 9, 0].map(copied),
+        [1200, 1033, 500, 8, 0].map(copied),
         [true, true, false, true, true]
     );
-    planner.missed(TID, 3 * MS, TOP - 500 * KIB, &program);
+    planner.missed(TID, 3 * MS, TOP - 1060 * KIB, TOP - 500 * KIB, &program);
     assert_eq!([600, 500, 400].map(copied), [false, true, false]);
 }
