@@ -71,9 +71,10 @@ fn everything_passes_through_unwind_intact() {
         assert_eq!(events, output.events(), "{file:?}");
         let remade = [Feature::EVENT_DESC, Feature::COMPRESSED, Feature::AUXTRACE];
         for (feature, body) in input.features().iter().filter(|it| !remade.contains(&it.0)) {
-            assert_eq!(
-                output.features().get(feature),
-                Some(body),
+            let copy = output.features().get(feature).unwrap();
+            let date = copy.strip_prefix(body).map(<[u8]>::len);
+            assert!(
+                date == Some(0) || feature == Feature::VERSION && date == Some(16),
                 "{feature} of {file:?}"
             );
         }

@@ -93,7 +93,9 @@ impl WallClock {
                 let start = |(first, last): (u64, u64)| {
                     Some((end.checked_sub(last.checked_sub(first)?)?, first))
                 };
-                let start = features.sample_time().and_then(start);
+                // In a pipe, perf sends these times before it knows them, as zeros.
+                let times = features.sample_time().filter(|&(first, _)| first != 0);
+                let start = times.and_then(start);
                 start.unwrap_or((end, u64::MAX))
             }
         };

@@ -36,6 +36,7 @@ pub struct Binary {
     build_id: Option<BuildId>,
     /// With the [`version`](crate::checksum::version) of the file that it was taken from.
     pub(crate) checksum: Option<(Checksum, [u64; 5])>,
+    pub(crate) doubt: Option<&'static str>,
     path: PathBuf,
     origin: Origin,
 }
@@ -48,6 +49,7 @@ impl Binary {
         Ok(Self {
             build_id: BuildId::of_elf(file.as_ref()),
             checksum: None,
+            doubt: None,
             file: Arc::new(file),
             path: path.to_owned(),
             origin,
@@ -95,6 +97,11 @@ impl Binary {
     /// told from a later one. Only a file without a build id has it, if found for a live process.
     pub fn checksum(&self) -> Option<u64> {
         Some(self.checksum?.0.0)
+    }
+
+    /// Why a file that was recorded only by its inode may have been overwritten unnoticed.
+    pub fn doubt(&self) -> Option<&'static str> {
+        self.doubt
     }
 
     /// The id in the file's own notes.

@@ -48,7 +48,7 @@ pub struct Wanted<'a> {
     pub range: Option<Range<u64>>,
     /// A process on this machine that made the mapping and may still have it.
     pub live_pid: Option<u32>,
-    /// When the mapping was made, or some later time. An inode that has changed since is refused.
+    /// When the mapping was made, or some later time. An inode written since is refused.
     pub mapped_at: Option<SystemTime>,
 }
 
@@ -97,8 +97,8 @@ pub enum Missing {
     /// There is no build id, and the file's contents are not those that were recorded.
     #[error("it has no build id, and the file there differs from the one that was recorded")]
     OtherContents,
-    /// There is no build id, and the inode has changed since it was mapped.
-    #[error("it has no build id, and the file has changed since it was mapped")]
+    /// No build id was recorded, and the inode has changed since it was mapped.
+    #[error("the file has changed since it was mapped, and no build id was recorded")]
     Changed,
     /// The file is not an ELF file.
     #[error("not an ELF file")]
@@ -127,6 +127,7 @@ pub struct Finder {
     debuginfod: Option<Debuginfod>,
     same_kernel: bool,
     recording_end: Option<SystemTime>,
+    is_undated: bool,
     checksums: Arc<Checksums>,
     own_vdso: OnceLock<Option<Binary>>,
     /// The vdso of 32-bit processes, remembered for those that exit before they can be read.
@@ -149,6 +150,7 @@ impl Finder {
             debuginfod: None,
             same_kernel: false,
             recording_end: None,
+            is_undated: false,
             checksums: Arc::default(),
             own_vdso: OnceLock::new(),
             compat_vdso: OnceLock::new(),
@@ -195,6 +197,13 @@ impl Finder {
     /// dates the mappings of a recording that has no wall clock, as perf's by default have not.
     pub fn with_recording_end(mut self, time: SystemTime) -> Self {
         self.recording_end = Some(time);
+        self
+    }
+
+    /// Says that mappings may be much older than their dates, as in a copy of a recording that had
+    /// none. A file that is known only by its inode then has a [`Binary::doubt`].
+    pub fn with_undated(mut self, is_undated: bool) -> Self {
+        self.is_undated = is_undated;
         self
     }
 
@@ -296,9 +305,38 @@ impl Finder {
             }
             (Some(_), _) => Err(Missing::OtherContents),
             // The times are read last, so that they cover a write while the checksum was taken.
-            _ if inode.is_some() && has_changed(&file, wanted)? => Err(Missing::Changed),
+            _ if inode.is_some() => self.if_unchanged(binary, &file, wanted),
             _ => Ok(binary),
         }
+    }
+
+    /// Judges by its times whether `file`, the inode that was mapped, still has the same contents.
+    fn if_unchanged(
+        &self,
+        mut binary: Binary,
+        file: &File,
+        wanted: &Wanted<'_>,
+    ) -> Result<Binary, Missing> {
+        let status = file.metadata()?;
+        // A time in the future comes from a file server with another clock.
+        let is_since =
+            |time| (wanted.mapped_at).is_some_and(|at| (at..SystemTime::now()).contains(&time));
+        let ctime = Duration::new(status.ctime().max(0) as u64, status.ctime_nsec() as u32);
+        let ctime = SystemTime::UNIX_EPOCH.checked_add(ctime);
+        if ctime.is_some_and(is_since) {
+            // `cp -p` sets the modification time back, and so looks like chmod, link or rename.
+            // Those are far more common, and programs unlink a library that they have loaded.
+            let is_trusted = binary.build_id().is_some()
+                || status.nlink() == 0
+                || wanted.map_file().is_some_and(|link| link.is_symlink());
+            if !is_trusted || status.modified().is_ok_and(is_since) {
+                return Err(Missing::Changed);
+            }
+            binary.doubt = Some("the file's status has changed since, as by chmod or cp -p");
+        } else if wanted.mapped_at.is_none() || self.is_undated {
+            binary.doubt = Some("the recording came through a pipe without a date");
+        }
+        Ok(binary)
     }
 
     /// Whether the inode of `binary` is at `path` and has been given other contents, which
@@ -396,26 +434,6 @@ enum Check {
     /// The path goes through the process, so it is on the right filesystem.
     Inode,
     InodeAndDevice,
-}
-
-/// `cp -p` sets the modification time back, so it is the status change time that counts.
-fn has_changed(file: &File, wanted: &Wanted<'_>) -> io::Result<bool> {
-    let Some(mapped_at) = wanted.mapped_at else {
-        return Ok(false);
-    };
-    let status = file.metadata()?;
-    // A time in the future comes from a file server with another clock.
-    let is_since = |time| (mapped_at..SystemTime::now()).contains(&time);
-    let ctime = Duration::new(status.ctime().max(0) as u64, status.ctime_nsec() as u32);
-    if !SystemTime::UNIX_EPOCH
-        .checked_add(ctime)
-        .is_some_and(is_since)
-    {
-        return Ok(false);
-    }
-    // Programs load a library and then unlink or rename it, which changes that time too.
-    let is_in_use = status.nlink() == 0 || wanted.map_file().is_some_and(|link| link.is_symlink());
-    Ok(!is_in_use || status.modified().is_ok_and(is_since))
 }
 
 fn is_same_inode(file: &Located, id: Inode, check: Check) -> bool {

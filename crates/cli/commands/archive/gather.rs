@@ -28,6 +28,8 @@ pub struct Gathered {
     has_kernel: bool,
     /// Names, each with a reason.
     pub missing: BTreeMap<String, String>,
+    /// Those that were packed, but may not be what was recorded.
+    pub doubted: BTreeMap<String, &'static str>,
 }
 
 struct Gatherer<'a> {
@@ -96,6 +98,8 @@ impl Gatherer<'_> {
             _ => self.stored(path, self.cache.store(path, &binary))?,
         };
         self.gathered.binaries.extend(copy);
+        let doubt = binary.doubt().map(|why| (shown(path), why));
+        self.gathered.doubted.extend(doubt);
 
         let debug = self.finder.debug_file(&binary, path);
         let shared = self

@@ -94,7 +94,7 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
         );
     }
     let reader = Reader::open(input).with_context(unreadable)?;
-    let finder = input::finder(&reader, symfs, &[])?;
+    let finder = input::finder(input, &reader, symfs, &[])?;
     let needs = needs::Needs::of(reader, finder.clone()).with_context(unreadable)?;
     let stage = stage_beside(output)?;
     let gathered = gather::gather(&needs, finder, stage.path())?;
@@ -104,6 +104,11 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
     needs.warnings.iter().for_each(warn);
     for (name, why) in &gathered.missing {
         say(format_args!("Not packed: {name}: {why}"));
+    }
+    for (name, why) in &gathered.doubted {
+        warn(format_args!(
+            "{name} is the wrong file if it was overwritten after it ran: no build id was recorded, and {why}"
+        ));
     }
     let (name, size) = (quoted(output), size(output.metadata()?.len()));
     say(format_args!(

@@ -42,10 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let name = args.input.display();
     let reader = open(&args.input)?;
-    let finder = input::finder(&reader, args.symfs.as_deref(), &args.debug_dir)?;
-    let file = args.input.metadata().ok().filter(|it| it.is_file());
-    let written = file.and_then(|it| it.modified().ok());
-    let finder = written.into_iter().fold(finder, Finder::with_recording_end);
+    let finder = input::finder(&args.input, &reader, args.symfs.as_deref(), &args.debug_dir)?;
     let finder = servers
         .iter()
         .cloned()

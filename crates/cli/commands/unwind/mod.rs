@@ -10,7 +10,7 @@ use prec_format::Feature;
 use prec_pipeline::{Options, Replay, Summary};
 
 use crate::destination::{Compression, Destination};
-use crate::input::{finder, open};
+use crate::input::{dated, finder, open};
 use crate::words::{
     count, late, next_step, quoted, say, size, stack_lines, warn, warn_of_omissions,
 };
@@ -65,7 +65,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
     };
     let reader = open(&args.input).with_context(reading)?;
-    let mut options = Options::new(finder(&reader, args.symfs.as_deref(), &args.debug_dir)?);
+    let finder = finder(&args.input, &reader, args.symfs.as_deref(), &args.debug_dir)?;
+    let end = finder.recording_end();
+    let mut options = Options::new(finder);
     options.threads = args.unwind_threads.unwrap_or(options.threads);
     let destination = Destination::open(&args.output)?;
     destination.spare(&args.input)?;
@@ -74,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut replay = Replay::new(reader, options);
     let mut writer = destination.writer(
         replay.codec().events(),
-        replay.reader().features(),
+        &dated(replay.reader().features(), end),
         args.compression.level,
     )?;
     let mut in_round = 0;
@@ -89,7 +91,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     writer.finish_round().with_context(writing)?;
     let written = writer
-        .finish(replay.reader().features())
+        .finish(&dated(replay.reader().features(), end))
         .with_context(writing)?;
     // The input may be the file that is about to lose its name.
     if args.output.exists() {

@@ -1,6 +1,7 @@
 //! Names every site that the profile's stacks hold, and says what could not be named.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use prec_format::{FileId, KERNEL_NAME};
@@ -17,6 +18,8 @@ use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
 use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
 use crate::words::{counted, percent};
+
+const MAX_LISTED: usize = 5;
 
 /// What is known about the binaries of a recording.
 pub(super) struct Namer<'a> {
@@ -40,6 +43,8 @@ struct Batch {
     /// Why some have no name, and what to do about it.
     advice: Option<String>,
     bad_dwarf: bool,
+    /// Why the names may be those of a later file.
+    doubt: Option<&'static str>,
 }
 
 impl Namer<'_> {
@@ -58,6 +63,7 @@ impl Namer<'_> {
             .resize_with(self.sites.all().len(), Location::default);
         let mut binaries = Interner::default();
         let mut notes = Vec::new();
+        let mut doubted = BTreeMap::<_, BTreeSet<_>>::new();
         for batch in &batches {
             let source = self.sites.source(batch.source);
             let binary = binaries.intern(self.binary(source));
@@ -66,6 +72,10 @@ impl Namer<'_> {
                 let frames = frames(&mut code, binary, batch.places.get(index), unnamed);
                 code.locations[site as usize] = Location { offset, frames };
             }
+            if let Some(why) = batch.doubt {
+                let path = binaries[binary].path.clone();
+                doubted.entry(why).or_default().insert(path);
+            }
             if batch.bad_dwarf {
                 let path = &binaries[binary].path;
                 notes.push(format!(
@@ -73,6 +83,12 @@ impl Namer<'_> {
                 ));
             }
         }
+        notes.extend(doubted.into_iter().map(|(why, paths)| {
+            format!(
+                "Names in {} are wrong if the file was overwritten after it ran: no build id was recorded, and {why}.",
+                listed(paths.into_iter().collect())
+            )
+        }));
         code.program = program.map(|(path, id)| binaries.intern(self.file(path, *id)));
         code.binaries = binaries.values().to_vec();
         notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
@@ -87,7 +103,7 @@ impl Namer<'_> {
                 .backwards(entry.stack)
                 .for_each(|site| used[site as usize] = true);
         }
-        let mut batches = std::collections::BTreeMap::<u32, Batch>::new();
+        let mut batches = BTreeMap::<u32, Batch>::new();
         for (number, site) in (0..)
             .zip(self.sites.all())
             .filter(|(n, _)| used[*n as usize])
@@ -165,13 +181,14 @@ impl Namer<'_> {
                     }
                     _ => "no symbol covers the code.".into(),
                 });
+                batch.doubt = found.doubt;
                 (batch.places, batch.bad_dwarf) = (found.places, found.bad_dwarf);
             }
             Err(why) => {
                 let fix = match (&why, wanted.build_id) {
                     (Missing::Replaced, _) => "If it is a copy of that file, pass --symfs /".into(),
                     (Missing::Changed, _) if is_lost => {
-                        "Link it with -Wl,--build-id, and record again".into()
+                        "Record again, with a pause between its run and the change".into()
                     }
                     (Missing::Changed, _) => "If its contents are the same, pass --symfs /".into(),
                     (Missing::NotFound, Some(id)) => {
@@ -303,7 +320,6 @@ impl Namer<'_> {
         stacks: &Paths,
         entries: &[Entry],
     ) -> Vec<String> {
-        const MAX_LISTED: usize = 5;
         let mut problems = Interner::default();
         let mut problem_at = FxHashMap::default();
         for batch in batches {
@@ -348,15 +364,7 @@ impl Namer<'_> {
             }
         }
         let rest = by_advice.split_off(by_advice.len().min(MAX_LISTED));
-        let note = |(advice, mut places): (&String, Vec<String>)| {
-            let more = places.split_off(places.len().min(MAX_LISTED)).len();
-            let more = if more > 0 {
-                format!(" and {more} more")
-            } else {
-                String::new()
-            };
-            format!("Names are missing in {}{more}: {advice}", places.join(", "))
-        };
+        let note = |(advice, places)| format!("Names are missing in {}: {advice}", listed(places));
         let mut notes: Vec<String> = by_advice.into_iter().map(note).collect();
         if !rest.is_empty() {
             notes.push(format!(
@@ -365,6 +373,13 @@ impl Namer<'_> {
             ));
         }
         notes
+    }
+}
+
+fn listed(mut places: Vec<String>) -> String {
+    match places.split_off(places.len().min(MAX_LISTED)).len() {
+        0 => places.join(", "),
+        more => format!("{} and {more} more", places.join(", ")),
     }
 }
 

@@ -44,6 +44,8 @@ pub struct BinaryNames {
     pub source: Source,
     /// Some DWARF was malformed, so inlined frames or lines are missing.
     pub bad_dwarf: bool,
+    /// The binary's [`doubt`](Binary::doubt).
+    pub doubt: Option<&'static str>,
 }
 
 impl Finder {
@@ -159,6 +161,7 @@ impl Finder {
             (false, false) => Source::Exports,
         };
         Ok(BinaryNames {
+            doubt: binary.doubt(),
             places,
             source,
             bad_dwarf: namer.bad_dwarf,
