@@ -1,12 +1,14 @@
 //! Writes a report to a path, where a failure leaves the old file as it was.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::fs::{AtFlags, CWD, fgetxattr, flistxattr, linkat};
+use rustix::io::Errno;
 
 /// Calls `fill` on a file without a name, which then takes the place of what `path` leads to. A
 /// device or a FIFO is written directly.
@@ -40,6 +42,7 @@ pub fn write<T>(path: &Path, fill: impl FnOnce(&File) -> io::Result<T>) -> io::R
         is_only_name(&target, &status)
             && fchown(&new, Some(status.uid()), Some(status.gid())).is_ok()
             && new.set_permissions(status.permissions()).is_ok()
+            && attributes(&old).is_ok_and(|old| attributes(&new) == Ok(old))
             && rename(&new, &target).is_ok()
     });
     if !is_replaced {
@@ -67,6 +70,23 @@ fn is_only_name(path: &Path, file: &Metadata) -> bool {
     file.nlink() == 1 && path.symlink_metadata().is_ok_and(is_it)
 }
 
+/// The extended attributes, among them the ACL, which a new file may inherit from its directory.
+fn attributes(file: &File) -> Result<BTreeMap<Vec<u8>, Vec<u8>>, Errno> {
+    /// The kernel's limit for the list, and for each value.
+    const MAX_SIZE: usize = 64 << 10;
+    let (mut names, mut value) = (vec![0u8; MAX_SIZE], vec![0u8; MAX_SIZE]);
+    let size = match flistxattr(file, &mut names[..]) {
+        Err(Errno::NOTSUP) => 0,
+        size => size?,
+    };
+    let names = names[..size].split(|&byte| byte == 0);
+    let read = |name: &[u8]| {
+        let size = fgetxattr(file, name, &mut value[..])?;
+        Ok((name.to_vec(), value[..size].to_vec()))
+    };
+    names.filter(|name| !name.is_empty()).map(read).collect()
+}
+
 /// It vanishes even if we are killed.
 fn unnamed_beside(path: &Path) -> io::Result<File> {
     let directory = path.parent().unwrap_or(path);
@@ -90,8 +110,9 @@ fn rename(unnamed: &File, to: &Path) -> io::Result<()> {
     Ok(named.into_temp_path().persist(&to)?)
 }
 
-/// For a file that must stay the same inode: a hard link, a mount point, or another user's. What
-/// lies beyond its old end goes first, so that no old byte is touched until the space is certain.
+/// For a file that must stay the same inode: a hard link, a mount point, another user's, or one with
+/// attributes of its own. What lies beyond its old end goes first, so that no old byte is touched
+/// until the space is certain.
 fn overwrite(mut new: &File, mut old: &File) -> io::Result<()> {
     let (new_size, old_size) = (new.metadata()?.len(), old.metadata()?.len());
     let mut copy = |start: u64, size: u64| {
