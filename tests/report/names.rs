@@ -5,6 +5,7 @@ use std::fs;
 
 use prec_testkit::{Need, Perf, Run, Scratch, corpus, require, wait_until};
 
+use crate::other_builds::kallsyms_with_an_alias;
 use crate::{Folded, PREC, perf_record, prec};
 
 /// Self counts by binary and function, with all code that has no name as `?`.
@@ -153,7 +154,10 @@ fn another_kernel_gives_no_names_unless_its_symbols_are_given() {
         Folded::parse(&report.stdout).with("[kernel.kallsyms]+0x"),
         named.total()
     );
-    assert_eq!(Folded::of(&dir, "--kallsyms /proc/kallsyms").0, named.0);
+    let ours = prec(&dir, "report --format folded --kallsyms /proc/kallsyms").success();
+    assert_eq!(ours.says("the running kernel's").stdout, report.stdout);
+    dir.write("theirs", kallsyms_with_an_alias());
+    assert_eq!(Folded::of(&dir, "--kallsyms theirs").0, named.0);
 }
 
 #[test]

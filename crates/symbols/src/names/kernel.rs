@@ -233,16 +233,49 @@ fn compare(
     let of_build = || Kallsyms::parse(finder.kallsyms(kernel.build_id?)?).checksum();
     let size = (kernel.anchor.as_ref()).and_then(|(_, start)| kernel.end.checked_sub(*start));
     let has_end = ENDS.iter().any(|name| table.address_of(name).is_some());
-    match (kernel.checksum.or_else(of_build), &kernel.anchor) {
+    let checksum = kernel.checksum.or_else(of_build);
+    if checksum.is_none() {
+        check_origin(table, kernel)?;
+    }
+    match (checksum, &kernel.anchor) {
         (Some(checksum), _) if table.checksum() != Some(checksum) => Err("its functions differ"),
+        (Some(_), Some(_)) => Ok(None),
         (_, None) => Ok(Some("the recording does not say where that was loaded")),
-        (Some(_), _) => Ok(None),
         _ if !has_end || !size.is_some_and(|size| (1..MAX_IMAGE).contains(&size)) => {
             Ok(Some("not even its size could be checked"))
         }
         _ if has_recorded_size(table, kernel) => Ok(Some("only its size could be checked")),
         _ => Err("its code has another size"),
     }
+}
+
+/// Fails with the evidence if `table` is from another kind of machine, or from this one in error.
+fn check_origin(table: &Kallsyms, kernel: &RecordedKernel) -> Result<(), &'static str> {
+    if let Some((name, recorded)) = &kernel.anchor
+        && let Some(listed) = table.address_of(name)
+    {
+        if u32::try_from(listed).is_ok() != u32::try_from(*recorded).is_ok() {
+            return Err("its addresses have another width");
+        }
+        // KASLR moves a kernel by whole pages.
+        if listed % PAGE != recorded % PAGE {
+            return Err("its code starts elsewhere in a page");
+        }
+    }
+    let is_running = || kernel::kallsyms_checksum().is_some_and(|it| table.checksum() == Some(it));
+    let is_other_build = match kernel.build_id.zip(kernel_build_id()) {
+        Some((recorded, running)) => recorded != running,
+        None => is_other_release(kernel),
+    };
+    match is_other_build && is_running() {
+        true => Err("they are the running kernel's, which has another build id or release"),
+        false => Ok(()),
+    }
+}
+
+fn is_other_release(recorded: &RecordedKernel) -> bool {
+    let uname = rustix::system::uname();
+    (recorded.release.as_ref()).is_some_and(|it| it.as_bytes() != uname.release().to_bytes())
 }
 
 /// Whether the recorded mapping ends at one of the [`ENDS`].
@@ -260,14 +293,9 @@ fn has_recorded_size(table: &Kallsyms, recorded: &RecordedKernel) -> bool {
 }
 
 fn read_running(recorded: &RecordedKernel) -> Result<Kallsyms, KernelMissing> {
-    let uname = rustix::system::uname();
-    let other_release = recorded
-        .release
-        .as_ref()
-        .is_some_and(|r| r.as_bytes() != uname.release().to_bytes());
     match recorded.build_id {
         Some(id) if kernel_build_id() != Some(id) => return Err(KernelMissing::OtherKernel),
-        None if other_release => return Err(KernelMissing::OtherKernel),
+        None if is_other_release(recorded) => return Err(KernelMissing::OtherKernel),
         _ => {}
     }
     let table = Kallsyms::parse(kernel::read_kallsyms().map_err(|_| KernelMissing::Hidden)?);
