@@ -1,8 +1,9 @@
 //! A file of another build than the recorded one must lend it neither names nor unwind tables.
 
+use std::collections::BTreeSet;
 use std::fs;
 
-use prec_testkit::{Need, Perf, Run, Scratch, require};
+use prec_testkit::{Need, Outcome, Perf, Run, Scratch, corpus, require};
 
 use crate::{Folded, PREC, perf_record, prec};
 
@@ -53,7 +54,7 @@ fn a_program_overwritten_after_the_recording_gives_no_names_and_unwinds_nothing(
         shell(&dir, &format!("cp -p {other} app"));
         for (file, count) in files.into_iter().zip(before) {
             let report = prec(&dir, &format!("report --format folded -i {file}"));
-            let folded = Folded::parse(&report.success().says("it has no build id").stdout);
+            let folded = Folded::parse(&report.success().says("no build id").stdout);
             assert_eq!(folded.with("wrong") + folded.with("outer"), 0, "{file}");
             assert!(folded.with("app+0x") >= count, "{file}");
             assert!(file == "chains.data" || folded.with("[cut: ") >= count);
@@ -98,6 +99,135 @@ fn each_run_of_a_program_that_is_overwritten_while_recording_has_its_own_names_o
     check("--symfs run", ";main;outer;wrong");
 }
 
+fn with_prec(dir: &Scratch, script: &str) -> Outcome {
+    let mut shell = dir.command("sh");
+    shell
+        .args(["-ec", script])
+        .env("PREC", PREC)
+        .run()
+        .success()
+}
+
+fn builds_with_id(dir: &Scratch) {
+    dir.compile_as("app", "gcc", "faults/spin.c", &["-O2", "-Wl,--build-id"]);
+    let flags = ["-O1", "-Wl,--build-id", "-Dinner=wrong"];
+    dir.compile_as("other", "gcc", "faults/spin.c", &flags);
+}
+
+#[test]
+fn a_change_of_status_costs_a_binary_with_a_build_id_nothing() {
+    require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    builds_with_id(&dir);
+    // The runs are over before prec opens their files.
+    with_prec(
+        &dir,
+        "for i in $(seq 20); do cp app copy$i; done
+        $PREC record -e cpu-clock:u -F 10000 -- sh -c 'for q in copy*; do ./$q 3; chmod 700 $q; done'",
+    );
+    let folded = Folded::of(&dir, "");
+    let is_named = |stack: &&String| stack.contains(STACK);
+    let programs = folded
+        .0
+        .keys()
+        .filter(is_named)
+        .map(|it| it.split(';').next());
+    assert_eq!(
+        programs.collect::<BTreeSet<_>>().len(),
+        20,
+        "{:#?}",
+        folded.0
+    );
+
+    perf_record(&dir, "-B -e cpu-clock:u --call-graph dwarf ./app 60");
+    shell(&dir, "sleep 0.1; chmod 700 app; ln app link");
+    let report = prec(&dir, "report --format folded").success();
+    assert!(report.says("status has changed").stdout.contains(STACK));
+    shell(&dir, "cp other app");
+    let report = prec(&dir, "report --format folded").success();
+    assert!(
+        !report
+            .says("changed since it was mapped")
+            .stdout
+            .contains("wrong")
+    );
+}
+
+#[test]
+fn an_overwritten_program_is_noticed_however_perfs_recording_is_read() {
+    require!(Need::Perf, Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    builds_with_id(&dir);
+    with_prec(
+        &dir,
+        "record='perf record --no-bpf-event -B -F999 -e cpu-clock:u --call-graph dwarf'
+        $record ./app 60; $record -o - ./app 60 > saved
+        $PREC unwind -o early; sleep 0.1",
+    );
+    let report = |script: &str| with_prec(&dir, &format!("{script} --format folded"));
+    let dated = [
+        "$PREC report -i - < perf.data",
+        "$PREC report -i saved",
+        "cp early copy; $PREC report -i copy",
+        "$PREC unwind -i saved -o late; $PREC report -i late",
+        "$PREC unwind -o - | $PREC report -i -",
+        "rm -rf run; $PREC archive -o packed; $PREC archive --unpack packed -o run
+        $PREC report -i run/perf.data --symfs run",
+    ];
+    for script in dated {
+        let report = report(script);
+        assert!(
+            report.stdout.contains(STACK) && !report.stderr.contains("overwritten"),
+            "{report:?}"
+        );
+    }
+    shell(&dir, "cp other app; sleep 0.1");
+    for script in dated {
+        let report = report(script).says("changed since it was mapped");
+        assert!(!report.stdout.contains("wrong"), "{script}");
+    }
+    for script in [
+        "cat saved | $PREC report -i -",
+        "cat saved | $PREC unwind -i - -o late; $PREC report -i late",
+    ] {
+        report(script).says("without a date");
+    }
+    prec(&dir, "archive late").success().says("without a date");
+}
+
+#[test]
+fn a_bad_answer_from_debuginfod_is_a_failure_and_is_not_cached() {
+    require!(Need::Recording, Need::Tool("gcc"), Need::Tool("curl"));
+    let dir = Scratch::new();
+    builds_with_id(&dir);
+    prec(&dir, "record -N -e cpu-clock:u -- ./app 60").success();
+    let [app, other] = ["app", "other"].map(|name| fs::read(dir.join(name)).unwrap());
+    let id = prec_symbols::BuildId::of_elf(&app).unwrap();
+    shell(&dir, "rm app");
+    let report = |answer: &[u8]| {
+        for kind in ["executable", "debuginfo"] {
+            dir.write(format!("server/buildid/{id}/{kind}"), answer);
+        }
+        let mut prec = dir.command(PREC);
+        prec.env(
+            "DEBUGINFOD_URLS",
+            format!("file://{}", dir.join("server").display()),
+        );
+        prec.env("DEBUGINFOD_CACHE_PATH", "cache");
+        prec.args(["report", "--format", "folded"]).run().success()
+    };
+    for (answer, cause) in [
+        (&app[..5000], "truncated"),
+        (b"<html>log in</html>", "not an ELF file"),
+        (&other, "a file of another build"),
+    ] {
+        report(answer).says("given up on").says(cause);
+        let cached = fs::read_dir(dir.join(format!("cache/{id}"))).unwrap();
+        assert_eq!(cached.count(), 0, "{cause}");
+    }
+    assert!(report(&app).stdout.contains(STACK));
+}
+
 #[test]
 fn a_stripped_program_takes_names_from_its_own_unstripped_copy_only() {
     require!(Need::Recording, Need::Tool("gcc"), Need::Tool("strip"));
@@ -125,6 +255,38 @@ fn kallsyms_of_another_build(until: u64) -> String {
     text.lines().enumerate().map(line).collect()
 }
 
+/// Not the running kernel's symbols, though they give the same names.
+pub fn kallsyms_with_an_alias() -> String {
+    let text = fs::read_to_string("/proc/kallsyms").unwrap();
+    let start = text.lines().find(|line| line.ends_with(" _stext")).unwrap();
+    format!("{} t an_alias\n{text}", &start[..16])
+}
+
+#[test]
+fn kallsyms_of_another_kind_of_machine_are_set_aside() {
+    require!(Need::Corpus);
+    let dir = Scratch::new();
+    let table = "ffffffff81000000 T _stext\nffffffff81000001 T wrong\nffffffff91000000 T _etext\n";
+    dir.write("kallsyms", table);
+    for (name, evidence) in [
+        ("armv7-3.4", "another width"),
+        ("i686-3.4", "another width"),
+        ("callgraph-3.8", "elsewhere in a page"),
+    ] {
+        let mut report = dir.command(PREC);
+        report.args([
+            "report",
+            "--format",
+            "folded",
+            "--kallsyms",
+            "kallsyms",
+            "-i",
+        ]);
+        let report = report.arg(corpus().join(format!("perf.data.{name}"))).run();
+        assert!(!report.success().says(evidence).stdout.contains("wrong"));
+    }
+}
+
 #[test]
 fn kallsyms_of_another_build_are_set_aside() {
     require!(Need::Perf, Need::Root);
@@ -134,6 +296,7 @@ fn kallsyms_of_another_build_are_set_aside() {
     let end = u64::from_str_radix(&end[..16], 16).unwrap();
     dir.write("same-size", kallsyms_of_another_build(end));
     dir.write("larger", kallsyms_of_another_build(u64::MAX));
+    dir.write("theirs", kallsyms_with_an_alias());
     let work = "-e cpu-clock:k --no-buildid-cache -- dd if=/dev/zero of=/dev/null count=200000";
     prec(&dir, &format!("record -o prec.data {work}")).success();
     perf_record(&dir, work);
@@ -163,7 +326,11 @@ fn kallsyms_of_another_build_are_set_aside() {
             "{:?}",
             elsewhere.0
         );
-        let right = report("/proc/kallsyms");
+        let right = report(if file == "prec.data" {
+            "/proc/kallsyms"
+        } else {
+            "theirs"
+        });
         assert_eq!(Folded::parse(&right.stdout).0, named.0);
         assert_eq!(right.stderr.contains("only its size"), file == "perf.data");
     }

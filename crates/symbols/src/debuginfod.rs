@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use object::{Object, ObjectSection, ObjectSegment};
+
 use crate::cache::temporary_name;
 use crate::{Binary, BuildId, Origin};
 use curl::Failure;
@@ -87,13 +89,7 @@ impl Debuginfod {
         // The shortest spelling is the id without perf's padding.
         let hex = id.spellings().min_by_key(String::len)?;
         let path = self.cache.join(&hex).join(kind);
-        let open = |path: &Path| {
-            Binary::open(path, Origin::Debuginfod)
-                .ok()?
-                .of_build(id)
-                .ok()
-        };
-        if let Some(binary) = open(&path) {
+        if let Ok(binary) = open(&path, id) {
             return Some(binary);
         }
         let miss = path.metadata().ok().filter(|file| file.len() == 0);
@@ -104,12 +100,12 @@ impl Debuginfod {
         let temporary = path.with_file_name(temporary_name());
         let mut all_said_no = true;
         for server in &self.servers {
-            let outcome = self.download(server, &format!("/buildid/{hex}/{kind}"), &temporary);
-            all_said_no &= matches!(outcome, Ok(()) | Err(Failure::NotFound));
-            let is_good = outcome.is_ok() && open(&temporary).is_some();
+            let outcome = self.download(server, &format!("/buildid/{hex}/{kind}"), &temporary, id);
+            all_said_no &= matches!(outcome, Err(Failure::NotFound));
+            let is_good = outcome.is_ok();
             self.note(server, outcome);
             if is_good && fs::rename(&temporary, &path).is_ok() {
-                return open(&path);
+                return open(&path, id).ok();
             }
             let _ = fs::remove_file(&temporary);
         }
@@ -119,7 +115,7 @@ impl Debuginfod {
         None
     }
 
-    fn download(&self, server: &Server, file: &str, to: &Path) -> Result<(), Failure> {
+    fn download(&self, server: &Server, file: &str, to: &Path, id: BuildId) -> Result<(), Failure> {
         let settings = (self.settings.as_ref()).map_err(|why| Failure::Permanent(why.clone()))?;
         if let Some(failed) = self.failed().get(&server.name)
             && failed.unanswered_in_a_row >= MAX_UNANSWERED
@@ -133,6 +129,7 @@ impl Debuginfod {
                 Failure::Permanent(format!("cannot write in {}: {error}", self.cache.display()))
             })?;
             let outcome = curl::download(&format!("{}{file}", server.url.0), &mut output, settings);
+            let outcome = outcome.and_then(|()| open(to, id).map(drop));
             match (outcome, &settings.headers_error) {
                 (Err(Failure::Transient(_)), _) if retries > 0 => retries -= 1,
                 // A server may deny all knowledge of a file to a client that has no token.
@@ -163,6 +160,31 @@ impl Debuginfod {
             };
         }
     }
+}
+
+/// Status 200 also comes with a proxy's login page, and with a body of unstated length that broke off.
+fn open(path: &Path, id: BuildId) -> Result<Binary, Failure> {
+    let binary = Binary::open(path, Origin::Debuginfod)
+        .map_err(|why| Failure::Permanent(format!("its answer is of no use: {why}")))?;
+    if !is_whole(binary.bytes()) {
+        return Err(Failure::Transient(
+            "it sent a truncated or malformed ELF file".into(),
+        ));
+    }
+    let other = |_| Failure::Permanent("it sent a file of another build".into());
+    binary.of_build(id).map_err(other)
+}
+
+fn is_whole(bytes: &[u8]) -> bool {
+    let is_inside = |(start, size): (u64, u64)| start.saturating_add(size) <= bytes.len() as u64;
+    object::File::parse(bytes).is_ok_and(|elf| match elf.sections().next() {
+        // A debug file may keep the program headers of its binary, without their contents.
+        Some(_) => elf
+            .sections()
+            .filter_map(|it| it.file_range())
+            .all(is_inside),
+        None => elf.segments().map(|it| it.file_range()).all(is_inside),
+    })
 }
 
 /// A new, empty file with elfutils' modes, since debug files that took a token are not for other users.
