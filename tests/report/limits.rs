@@ -1,9 +1,11 @@
 //! Very deep stacks and full disks.
 
 use std::fs;
+use std::path::Path;
 
 use prec_format::{Record, context};
-use prec_testkit::{Need, Run, Scratch, require};
+use prec_testkit::{Need, Run, Scratch, require, skip};
+use rustix::fs::{XattrFlags, getxattr, setxattr};
 use serde_json::Value;
 
 use crate::made_up::{MadeUp, PID, WHOLE, sample, two_threads};
@@ -69,24 +71,30 @@ fn very_deep_stacks_lose_their_middles_and_say_so() {
 }
 
 #[test]
-fn folded_stacks_are_abridged_only_if_a_deep_recursion_has_long_names() {
-    for (length, frames) in [(8, 7002), (8000, 1025)] {
+fn folded_stacks_are_abridged_only_past_64_mib() {
+    for (length, depth, is_abridged) in [(8, 7000, false), (2000, 7000, true), (8000, 1000, true)] {
         let dir = Scratch::new();
         let (mut file, name) = (MadeUp::new(&dir, None), "f".repeat(length));
-        for (ms, leaf) in [(0, "left"), (1, "right")] {
-            let stack = [vec!["main"], vec![name.as_str(); 7000], vec![leaf]].concat();
+        for ms in 0..10 {
+            let leaf = &format!("leaf{ms}");
+            let stack = [vec!["main"], vec![name.as_str(); depth], vec![leaf]].concat();
             file.run(PID, ms..ms + 1, &stack, WHOLE);
         }
+        file.run(PID, 10..20, &["main", "short"], WHOLE);
         file.finish("app");
         let report = prec(&dir, "report --symfs . --format folded --group-by none").success();
-        let depths: Vec<_> = report
-            .stdout
-            .lines()
-            .map(|it| it.split(';').count())
-            .collect();
-        assert_eq!(depths, [frames; 2]);
-        assert!(report.stdout.starts_with("main;") && report.stdout.ends_with(";right 1\n"));
-        assert_eq!(report.stderr.contains("deeper than 1,024"), frames == 1025);
+        let (text, size) = (&report.stdout, report.stdout.len());
+        assert!(text.starts_with("main;") && text.ends_with(";leaf9 1\nmain;short 10\n"));
+        assert_eq!(
+            report.stderr.contains("bytes (50.0% of the profile)"),
+            is_abridged
+        );
+        if is_abridged {
+            assert!((63 << 20..=64 << 20).contains(&size), "{size}");
+            assert_eq!(text.matches(";[frames left out];").count(), 10);
+        } else {
+            assert_eq!(text.matches(&name).count(), 10 * depth);
+        }
     }
 }
 
@@ -146,4 +154,49 @@ fn the_output_keeps_its_links_owner_and_mode_and_may_be_a_fifo_or_a_descriptor()
         with_small_disk(&dir, script).stdout,
         "symbolic link\nsymbolic link\nfifo\n65534 640\n"
     );
+}
+
+#[test]
+fn the_output_keeps_its_acl_and_attributes_and_inherits_none() {
+    const ACL: &str = "system.posix_acl_access";
+    let dir = Scratch::new();
+    two_threads(&dir);
+    // Version 2, then the owner, user 65534, the group, the mask and others: a tag, rights and an id.
+    let entries = [
+        (1, 6, !0),
+        (2, 4, 65534),
+        (4, 0, !0),
+        (16, 4, !0),
+        (32, 0, !0),
+    ];
+    let words = entries
+        .into_iter()
+        .flat_map(|(tag, rights, id)| [tag | rights << 16, id]);
+    let acl: Vec<u8> = [2]
+        .into_iter()
+        .chain(words)
+        .flat_map(u32::to_le_bytes)
+        .collect();
+    let set = |path: &Path, name, value: &[u8]| setxattr(path, name, value, XattrFlags::empty());
+    let get = |path: &Path, name| {
+        let mut value = [0; 64];
+        getxattr(path, name, &mut value[..])
+            .map(|size| value[..size].to_vec())
+            .ok()
+    };
+    let [shared, tagged, plain] =
+        ["shared", "tagged", "below/plain"].map(|it| dir.write(it, "old"));
+    let prepared = set(&shared, ACL, &acl)
+        .and(set(&tagged, "user.origin", b"here"))
+        .and(set(&dir.join("below"), "system.posix_acl_default", &acl));
+    if prepared.is_err() {
+        return skip("the file system has no ACLs or extended attributes");
+    }
+    for name in ["shared", "tagged", "below/plain"] {
+        prec(&dir, &format!("report --format folded -o {name}")).success();
+        assert!(fs::read(dir.join(name)).unwrap().starts_with(b"app;"));
+    }
+    assert_eq!(get(&shared, ACL), Some(acl));
+    assert_eq!(get(&tagged, "user.origin").unwrap(), b"here");
+    assert_eq!(get(&plain, ACL), None);
 }

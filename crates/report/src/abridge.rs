@@ -53,17 +53,6 @@ impl MaxDepth {
         depth
     }
 
-    /// The greatest of [`DEPTHS`], if the names of the frames beyond it come to over `max_bytes`.
-    pub(crate) fn to_save(profile: &Profile, max_bytes: usize) -> Self {
-        let beyond = |entry: &Entry| profile.frames(entry.stack).skip(DEPTHS[0]);
-        let frames = profile.entries.iter().flat_map(beyond);
-        let sizes = frames.map(|frame| profile.code.functions[frame.function].name.len() + 1);
-        match sizes.sum::<usize>() > max_bytes {
-            true => Self(DEPTHS[0]),
-            false => Self::NONE,
-        }
-    }
-
     /// An entry's frames, the root first, with one `None` for all that are left out.
     pub(crate) fn frames(self, profile: &Profile, entry: &Entry) -> Vec<Option<Frame>> {
         let mut frames: Vec<_> = profile.frames(entry.stack).map(Some).collect();

@@ -1,4 +1,4 @@
-//! The call tree that text, folded stacks and flame graphs show.
+//! The call tree that text and flame graphs show, and the labels that folded stacks share with it.
 
 use std::cmp::Reverse;
 
@@ -85,7 +85,7 @@ impl Label {
         }
     }
 
-    fn group(thread: &Thread, by: GroupBy) -> Option<Self> {
+    pub(crate) fn group(thread: &Thread, by: GroupBy) -> Option<Self> {
         let text = match by {
             GroupBy::Comm => thread.name.clone(),
             GroupBy::Process => format!("{}-{}", thread.process, thread.pid as i32),
@@ -134,7 +134,7 @@ impl Tree {
         (Self::new(profile, style, depth), depth.note(profile))
     }
 
-    pub(crate) fn new(profile: &Profile, style: &Style, depth: MaxDepth) -> Self {
+    fn new(profile: &Profile, style: &Style, depth: MaxDepth) -> Self {
         let mut labels = Interner::default();
         let mut paths = Paths::default();
         let mut of_frame = FxHashMap::default();

@@ -1,15 +1,104 @@
 //! Folded stacks: `root;caller;leaf COUNT`.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use rustc_hash::FxHashMap;
+
 use crate::Style;
-use crate::abridge::MaxDepth;
+use crate::intern::Interner;
 use crate::profile::{Profile, Unit};
-use crate::tree::Tree;
+use crate::tree::Label;
+use crate::words::{number, percent};
 
 /// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
-const MAX_DEEP_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
+/// A profile that is large only by the number of its stacks loses nothing.
+const ALWAYS_WHOLE: usize = 64 << 10;
+/// The most that a space, a count and a newline add to a stack.
+const COUNT_BYTES: usize = 21;
+
+/// Stacks that differ only in binary, or in being inlined, read the same and make one line.
+#[derive(Default)]
+struct Lines {
+    texts: Interner<String>,
+    /// By the numbers of a line's texts, the root first.
+    weights: FxHashMap<Vec<u32>, u64>,
+}
+
+impl Lines {
+    fn of(profile: &Profile, style: &Style) -> Self {
+        let (mut lines, mut of_frame) = (Self::default(), FxHashMap::default());
+        for entry in profile.entries.iter().filter(|entry| entry.weight > 0) {
+            let group = Label::group(&profile.threads[entry.thread as usize], style.group_by);
+            let roots = group.into_iter().chain(Label::roots(entry, style));
+            let mut line: Vec<_> = roots.map(|label| lines.text(label)).collect();
+            let first_frame = line.len();
+            for frame in profile.frames(entry.stack) {
+                let text = || lines.text(Label::of_frame(profile, Some(frame)));
+                line.push(*of_frame.entry(frame).or_insert_with(text));
+            }
+            line[first_frame..].reverse();
+            line.extend(Label::leaf(entry).map(|label| lines.text(label)));
+            lines.add(line, entry.weight);
+        }
+        lines
+    }
+
+    /// The format has no escapes.
+    fn text(&mut self, label: Label) -> u32 {
+        self.texts.intern(label.text.replace(';', ":"))
+    }
+
+    fn add(&mut self, mut line: Vec<u32>, weight: u64) {
+        line.shrink_to_fit();
+        let sum = self.weights.entry(line).or_default();
+        *sum = sum.saturating_add(weight);
+    }
+
+    fn size(&self, text: u32) -> usize {
+        self.texts[text].len() + 1
+    }
+
+    fn line_size(&self, line: &[u32]) -> usize {
+        line.iter().map(|&text| self.size(text)).sum::<usize>() + COUNT_BYTES
+    }
+
+    /// The size to which the longest lines must shrink for all to fit into [`MAX_BYTES`].
+    fn max_line_size(&self) -> Option<usize> {
+        let mut sizes: Vec<_> = self.weights.keys().map(|it| self.line_size(it)).collect();
+        sizes.sort_unstable();
+        let mut room = MAX_BYTES;
+        for (index, &size) in sizes.iter().enumerate() {
+            let share = room / (sizes.len() - index);
+            if size > share {
+                return Some(share.max(ALWAYS_WHOLE));
+            }
+            room -= size;
+        }
+        None
+    }
+
+    /// Puts `remark` in place of the middle of each line over `max_size`. Returns their weight.
+    fn abridge(&mut self, max_size: usize, remark: Label) -> u64 {
+        let remark = self.text(remark);
+        let half = (max_size - self.size(remark) - COUNT_BYTES) / 2;
+        let mut abridged = 0u64;
+        for (mut line, weight) in std::mem::take(&mut self.weights) {
+            if self.line_size(&line) > max_size {
+                let fits = |size: &mut usize, &text: &u32| {
+                    *size += self.size(text);
+                    (*size <= half).then_some(())
+                };
+                let head = line.iter().scan(0, fits).count();
+                let tail = line.iter().rev().scan(0, fits).count();
+                line.splice(head..line.len() - tail, [remark]);
+                abridged = abridged.saturating_add(weight);
+            }
+            self.add(line, weight);
+        }
+        abridged
+    }
+}
 
 pub(super) fn write(
     profile: &Profile,
@@ -17,16 +106,23 @@ pub(super) fn write(
     out: &mut dyn Write,
     omissions: &mut Vec<String>,
 ) -> io::Result<()> {
-    let depth = MaxDepth::to_save(profile, MAX_DEEP_BYTES);
-    omissions.extend(depth.note(profile));
-    let tree = Tree::new(profile, style, depth);
-    // The format has no escapes.
-    let texts: Vec<String> = tree
-        .labels
-        .values()
-        .iter()
-        .map(|label| label.text.replace(';', ":"))
-        .collect();
+    let mut lines = Lines::of(profile, style);
+    if let Some(max_size) = lines.max_line_size()
+        && let weight @ 1.. = lines.abridge(max_size, Label::of_frame(profile, None))
+    {
+        omissions.push(format!(
+            "Stacks longer than {} bytes ({} of the profile) show only their first and last frames. --format pprof keeps every frame.",
+            number(max_size as u64),
+            percent(weight, profile.weight_of(|_| true))
+        ));
+    }
+    let text = |&text: &u32| lines.texts[text].as_str();
+    let mut sorted: Vec<_> = lines.weights.iter().collect();
+    sorted.sort_unstable_by(|(a, _), (b, _)| {
+        let shared = a.iter().zip(*b).take_while(|(a, b)| a == b).count();
+        a.get(shared).map(text).cmp(&b.get(shared).map(text))
+    });
+
     let divisor = if profile.unit == Unit::Nanoseconds {
         1000
     } else {
@@ -34,33 +130,13 @@ pub(super) fn write(
     };
     // Each line's rounding error goes to the next, so that the total is right.
     let mut carried = divisor / 2;
-
-    // Nodes that differ only in binary, or in being inlined, read the same and make one line.
-    let mut stack: Vec<&str> = Vec::new();
-    let mut pending = vec![(0, None, vec![Tree::ROOT])];
-    while let Some((depth, text, paths)) = pending.pop() {
-        stack.truncate(depth);
-        stack.extend(text);
-        let mut children = BTreeMap::<&str, Vec<_>>::new();
-        for node in paths.into_iter().map(|path| tree.node(path)) {
-            carried = node.own.saturating_add(carried);
-            for &child in &node.children {
-                let text = tree
-                    .label_number(child)
-                    .map_or("", |label| &texts[label as usize]);
-                children.entry(text).or_default().push(child);
-            }
-        }
+    for (line, weight) in sorted {
+        carried = weight.saturating_add(carried);
         if carried >= divisor {
+            let stack: Vec<_> = line.iter().map(text).collect();
             writeln!(out, "{} {}", stack.join(";"), carried / divisor)?;
             carried %= divisor;
         }
-        pending.extend(
-            children
-                .into_iter()
-                .rev()
-                .map(|(text, paths)| (stack.len(), Some(text), paths)),
-        );
     }
     Ok(())
 }
