@@ -192,9 +192,13 @@ fn print_sample(it: &Sample<'_>, event: &Event, out: &mut impl Write) -> io::Res
             "blocked"
         };
         let estimated = if wait.estimated { " estimated" } else { "" };
+        let borrowed = if wait.borrowed { " borrowed" } else { "" };
+        let span = wait.span.map_or(String::new(), |(start, end)| {
+            format!(" span={start}..{end}")
+        });
         writeln!(
             out,
-            "    wait: {state} count={} longest={}{estimated}",
+            "    wait: {state} count={} longest={}{estimated}{borrowed}{span}",
             wait.count, wait.longest
         )?;
     }

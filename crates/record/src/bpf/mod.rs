@@ -56,6 +56,7 @@ pub(crate) struct Output {
     role: Role,
     cpu: u32,
     refused: Arc<Map>,
+    program: Arc<Program>,
     _event: EventFd,
 }
 
@@ -115,7 +116,7 @@ impl BpfProgram {
                 ("outputs", &array),
                 ("refused", &refused),
             ];
-            let program = load(&object, &maps)?;
+            let program = Arc::new(load(&object, &maps)?);
             for (cpu, ring, _) in rings() {
                 let event = open_output(cpu, ring)?;
                 array.set(cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
@@ -124,6 +125,7 @@ impl BpfProgram {
                     role,
                     cpu,
                     refused: refused.clone(),
+                    program: program.clone(),
                     _event: event,
                 });
             }
@@ -168,6 +170,11 @@ impl BpfProgram {
 }
 
 impl Output {
+    /// Also serves a later event that writes into the same ring.
+    pub fn serve(&self, event: &EventFd) -> io::Result<()> {
+        self.program.attach_to(event)
+    }
+
     /// Gives the number of the program's records that have found no room in the ring.
     pub fn refused_counter(&self) -> impl Fn() -> u64 + Send + use<> {
         let (map, cpu) = (self.refused.clone(), self.cpu);

@@ -90,6 +90,7 @@ impl AsFd for Map {
 }
 
 /// A program that the verifier has accepted, to be run at samples.
+#[derive(Debug)]
 pub(super) struct Program(OwnedFd);
 
 impl Program {

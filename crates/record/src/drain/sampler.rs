@@ -49,8 +49,6 @@ impl SwitchSampler {
                 .map(|(index, _)| index)
                 .collect(),
         });
-        let bpf = wiring.bpf.as_ref();
-        let bpf_id = bpf.and_then(|it| Some(it.output(Role::EverySwitch, cpu)?.id));
         Some(Self {
             instances: wiring.instances.clone(),
             events: events.collect(),
@@ -58,7 +56,7 @@ impl SwitchSampler {
             is_second_turn: false,
             guard: StormGuard::default(),
             checks: None,
-            slow: SlowThreads::new(cpu, wiring.codec.clone(), last + 1, bpf_id),
+            slow: SlowThreads::new(cpu, wiring.codec.clone(), last + 1, wiring.bpf.clone()),
         })
     }
 

@@ -9,6 +9,9 @@ use std::sync::Arc;
 use prec_format::{Attr, Codec, RecordKind};
 use rustc_hash::FxHashMap;
 
+use crate::BpfProgram;
+use crate::bpf::Output;
+use crate::open::Role;
 use crate::ring::Ring;
 use crate::sys::{EventFd, Subject};
 
@@ -31,8 +34,8 @@ pub(super) struct SlowThreads {
     codec: Arc<Codec>,
     /// The event that lends these its attr, and their samples its id.
     event: usize,
-    /// The BPF program writes into the same ring under this id.
-    bpf_id: Option<u64>,
+    /// It writes into the same ring.
+    bpf: Option<Arc<BpfProgram>>,
     threads: FxHashMap<i32, ThreadEvent>,
     since: u64,
     samples: u64,
@@ -40,12 +43,12 @@ pub(super) struct SlowThreads {
 }
 
 impl SlowThreads {
-    pub fn new(cpu: u32, codec: Arc<Codec>, event: usize, bpf_id: Option<u64>) -> Self {
+    pub fn new(cpu: u32, codec: Arc<Codec>, event: usize, bpf: Option<Arc<BpfProgram>>) -> Self {
         Self {
             cpu,
             codec,
             event,
-            bpf_id,
+            bpf,
             threads: FxHashMap::default(),
             since: 0,
             samples: 0,
@@ -95,8 +98,13 @@ impl SlowThreads {
         };
         let fd = EventFd::open(&attr, Subject::Thread(tid as u32), Some(self.cpu), None)?;
         fd.write_into(ring.owner())?;
+        self.bpf_output().map(|it| it.serve(&fd)).transpose()?;
         fd.set_enabled(true)?;
         Ok(fd)
+    }
+
+    fn bpf_output(&self) -> Option<&Output> {
+        self.bpf.as_ref()?.output(Role::EverySwitch, self.cpu)
     }
 
     pub fn pause(&self, is_paused: bool) {
@@ -110,6 +118,7 @@ impl SlowThreads {
     pub fn relabel(&mut self, first: &[u8], second: &[u8], mut copy: impl FnMut(&[u8], &[u8])) {
         const ID: std::ops::Range<usize> = 8..16;
         let (mut first, mut second) = (first, second);
+        let bpf_id = self.bpf_output().map(|it| it.id);
         loop {
             // Records are aligned to 8 bytes, so no word is split.
             let mut words = first.as_chunks::<8>().0.iter().chain(second.as_chunks().0);
@@ -125,7 +134,7 @@ impl SlowThreads {
             (tail, second) = second.split_at(size - head.len());
             let is_sample = u32::from_ne_bytes([a, b, c, d]) == RecordKind::SAMPLE.0;
             let id = u64::from_ne_bytes(id);
-            if !is_sample || Some(id) == self.bpf_id || self.codec.event_with_id(id).is_some() {
+            if !is_sample || Some(id) == bpf_id || self.codec.event_with_id(id).is_some() {
                 copy(head, tail);
                 continue;
             }

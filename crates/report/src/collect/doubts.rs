@@ -16,16 +16,16 @@ pub(super) fn doubts(
 ) -> Vec<String> {
     let gaps = &collector.gaps;
     let mut notes = Vec::new();
-    let lost = [(gaps.lost_records, "record"), (gaps.lost_samples, "sample")];
-    let lost: Vec<_> = lost
-        .iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|&(count, noun)| counted(count, noun))
-        .collect();
-    if !lost.is_empty() {
+    if gaps.lost_records > 0 {
+        notes.push(format!(
+            "The recorder lost {}, so totals are low and names may be missing. Record with larger rings, such as -m 64M.",
+            counted(gaps.lost_records, "record")
+        ));
+    }
+    if gaps.lost_samples > 0 {
         notes.push(format!(
             "The recorder lost {}, so totals are low. Record at a lower rate (-F).",
-            lost.join(" and ")
+            counted(gaps.lost_samples, "sample")
         ));
     }
     if gaps.throttled > 0 {
