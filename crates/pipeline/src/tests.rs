@@ -441,6 +441,30 @@ fn spans_are_short_and_a_stack_from_another_time_is_marked() {
 }
 
 #[test]
+fn examples_outlive_a_new_mapping_unless_they_run_through_it() {
+    for (start, keeps_example) in [(0x1000, true), (KERNEL, false)] {
+        let mut stream = Stream::new();
+        stream.present(PID);
+        for time in [MS, 50 * MS] {
+            stream.put(Record::Mmap(Mmap {
+                misc: misc::USER,
+                pid: PID,
+                start,
+                len: 0x1000,
+                path: b"/no/such/file",
+                trailer: at(PID, time),
+                ..Mmap::default()
+            }));
+        }
+        storm(&mut stream, 2 * MS..100 * MS, &[(1, 500_000, 1)], 0, |it| {
+            it == 0
+        });
+        let is_known = stream.lengths(100 * MS).iter().all(|it| it.0 == 1);
+        assert_eq!(is_known, keeps_example);
+    }
+}
+
+#[test]
 fn waits_unlike_any_example_stay_unknown() {
     let mut stream = Stream::new();
     let cycle = [(1, 10_000, 9), (2, 500_000, 1)];

@@ -105,7 +105,8 @@ fn timeline(dir: &Scratch) -> Vec<(f64, u64, String)> {
 fn a_range_has_its_exact_total_and_no_stack_from_afar() {
     let dir = Scratch::new();
     with_spans(&dir);
-    assert_eq!(in_range(&dir, 0..1000), [450, 300, 0, 0]);
+    // `first` was never seen after 400 ms, so it does not get what it lent its stack to.
+    assert_eq!(in_range(&dir, 0..1000), [300, 300, 0, 150]);
     assert_eq!(in_range(&dir, 101..106), [4, 0, 0, 0]);
     assert_eq!(in_range(&dir, 650..731), [0, 61, 0, 0]);
     assert_eq!(in_range(&dir, 520..800), [0, 150, 0, 60]);

@@ -1,5 +1,7 @@
 //! Writing `offcpu-time` samples.
 
+use std::ops::Range;
+
 use prec_format::{Codec, Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
 
 use crate::Summary;
@@ -25,6 +27,11 @@ pub(crate) struct WaitStack {
 }
 
 impl WaitStack {
+    /// Nobody knows where a dump leads until it is unwound.
+    pub(super) fn may_run_through(&self, code: &Range<u64>) -> bool {
+        !self.dump.is_empty() || self.chain.iter().any(|it| code.contains(it))
+    }
+
     pub fn of(sample: &Sample<'_>) -> Self {
         Self {
             misc: sample.misc,

@@ -94,6 +94,20 @@ impl Estimator {
         self.examples.is_empty() && self.held.is_empty() && self.latest.is_empty()
     }
 
+    pub fn stacks(&self) -> impl Iterator<Item = &WaitStack> {
+        let nearest = self
+            .held
+            .iter()
+            .flat_map(|it| &it.pools)
+            .flat_map(|it| &it.2);
+        let all = self
+            .examples
+            .iter()
+            .chain(self.latest.values())
+            .chain(nearest);
+        all.map(|it| &*it.stack)
+    }
+
     /// Adds to `merged` the waits that have examples in their own `span`, and holds back the rest.
     pub fn close_span(&mut self, span: Range<u64>, merged: &mut Merged) {
         let examples = self.classify();

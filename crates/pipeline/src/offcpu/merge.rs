@@ -115,6 +115,15 @@ impl ShortWaits {
         self.span.is_none() && self.estimator.is_empty()
     }
 
+    /// The stacks that are yet to be written, or may be again.
+    pub fn stacks(&self) -> impl Iterator<Item = &WaitStack> {
+        let own = self.merged.0.keys().filter_map(|(it, _)| match it {
+            Attribution::Own(stack) => Some(&**stack),
+            _ => None,
+        });
+        own.chain(self.estimator.stacks())
+    }
+
     /// Writes the current span, and what was held back of earlier ones if it is ready. With
     /// `everything`, no wait and no stack is kept.
     pub fn flush(&mut self, waiter: Waiter, time: u64, everything: bool, out: &mut Emitter<'_>) {

@@ -7,6 +7,7 @@ mod emit;
 mod estimate;
 mod merge;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use prec_format::{
@@ -342,26 +343,30 @@ impl OffCpu {
         }
     }
 
-    /// Writes what is merged for one process, before its mappings change.
-    pub fn flush_process(&mut self, pid: i32, time: u64, out: &mut Emitter<'_>) {
-        self.flush(time, Some(pid), out);
-    }
-
-    pub fn tick(&mut self, time: u64, out: &mut Emitter<'_>) {
-        if time >= self.next_flush {
-            self.next_flush = time.saturating_add(FLUSH_INTERVAL);
-            self.flush(time, None, out);
+    /// Writes what is merged on stacks that run through `range`, before that is mapped anew.
+    pub fn unmap(&mut self, pid: i32, range: &Range<u64>, time: u64, out: &mut Emitter<'_>) {
+        // At an exec even waits without a stack go out, under the old program's name.
+        let is_exec = *range == (0..u64::MAX);
+        for tid in &self.unflushed {
+            if let Some(thread) = self.threads.get_mut(tid)
+                && thread.waiter.pid == pid
+                && (is_exec || thread.short.stacks().any(|it| it.may_run_through(range)))
+            {
+                thread.short.flush(thread.waiter, time, true, out);
+            }
         }
     }
 
-    fn flush(&mut self, time: u64, only: Option<i32>, out: &mut Emitter<'_>) {
+    pub fn tick(&mut self, time: u64, out: &mut Emitter<'_>) {
+        if time < self.next_flush {
+            return;
+        }
+        self.next_flush = time.saturating_add(FLUSH_INTERVAL);
         self.unflushed.retain(|tid| {
             let Some(thread) = self.threads.get_mut(tid) else {
                 return false;
             };
-            if only.is_none_or(|pid| pid == thread.waiter.pid) {
-                thread.short.flush(thread.waiter, time, only.is_some(), out);
-            }
+            thread.short.flush(thread.waiter, time, false, out);
             !thread.short.is_empty()
         });
     }

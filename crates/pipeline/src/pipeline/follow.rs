@@ -27,7 +27,7 @@ pub(super) enum Step {
     /// Write these of the plan's bytes instead.
     Replace(Range<usize>),
     /// Code of this process is about to go away.
-    Unmap { pid: i32 },
+    Unmap { pid: i32, range: Range<u64> },
     /// The switch is of a thread that has exited.
     Dead,
 }
@@ -181,7 +181,13 @@ impl Follower {
         self.tasks.apply(record, |_| None);
         let renewed = match record {
             Record::Comm(comm) if comm.is_exec() => {
-                self.plan.steps.push((index, Step::Unmap { pid: comm.pid }));
+                self.plan.steps.push((
+                    index,
+                    Step::Unmap {
+                        pid: comm.pid,
+                        range: 0..u64::MAX,
+                    },
+                ));
                 comm.pid
             }
             Record::Fork(task) if task.pid == task.tid => task.pid,
@@ -215,7 +221,13 @@ impl Follower {
                 .and_then(|it| it.overlapping(&range_of(&mmap)))
                 .is_some_and(|it| it.backing.is_some())
         {
-            self.plan.steps.push((index, Step::Unmap { pid: mmap.pid }));
+            self.plan.steps.push((
+                index,
+                Step::Unmap {
+                    pid: mmap.pid,
+                    range: range_of(&mmap),
+                },
+            ));
         }
         let mut backing = None;
         self.tasks.apply(&Record::Mmap(mmap), |mmap| {

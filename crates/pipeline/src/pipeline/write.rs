@@ -64,7 +64,9 @@ impl Output {
                 match step {
                     Step::Insert(range) => self.bytes.extend_from_slice(&plan.bytes[range.clone()]),
                     Step::Replace(range) => bytes = &plan.bytes[range.clone()],
-                    Step::Unmap { pid } => self.waits(|it, out| it.flush_process(*pid, time, out)),
+                    Step::Unmap { pid, range } => {
+                        self.waits(|it, out| it.unmap(*pid, range, time, out))
+                    }
                     Step::Dead => is_alive = false,
                 }
             }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use prec_format::{Attr, Sample, StackEnd, StackNote, WaitNote};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::ledger::Ledger;
 use super::unspanned::{self, Flushes};
@@ -49,6 +49,8 @@ struct Share {
     key: Key,
     totals: Totals,
     crosses_an_end: bool,
+    /// When it waited, if its stack is from another time.
+    borrowed_for: Option<Range<u64>>,
     /// Nothing tells closely enough when the stack waited for it to go on a timeline.
     is_timeless: bool,
     /// The end and the length of each piece on the timeline.
@@ -60,12 +62,32 @@ struct Share {
 pub(super) struct MergedWaits {
     accounts: FxHashMap<AccountId, Account>,
     shares: Vec<Share>,
-    /// The threads and stacks that were seen in the range or near it.
-    nearby: FxHashSet<(u32, PathId)>,
+    /// The threads and stacks that were seen in the range or near it, from when until when.
+    nearby: FxHashMap<(u32, PathId), Range<u64>>,
     has_spans: bool,
 }
 
 impl MergedWaits {
+    fn saw(&mut self, key: Key, during: Range<u64>) {
+        let seen = self
+            .nearby
+            .entry((key.thread, key.stack))
+            .or_insert(during.clone());
+        *seen = seen.start.min(during.start)..seen.end.max(during.end);
+    }
+
+    /// A borrowed stack may fill a gap between two sightings, but not spread before the first or
+    /// after the last, where the program may have been in another phase.
+    fn is_far(&self, share: &Share) -> bool {
+        let Some(seen) = self.nearby.get(&(share.key.thread, share.key.stack)) else {
+            return true;
+        };
+        share
+            .borrowed_for
+            .as_ref()
+            .is_some_and(|span| span.end <= seen.start || seen.end <= span.start)
+    }
+
     /// Frees the waits of a thread whose samples have all come.
     pub(super) fn exit(&mut self, task: Task) {
         for preempted in [false, true] {
@@ -126,7 +148,7 @@ impl Collector<'_> {
             None => self.gaps.uncounted_waits |= !Window::is_real(time),
         }
         if self.window.is_filter() {
-            self.merged.nearby.insert((key.thread, key.stack));
+            self.merged.saw(key, time.saturating_sub(period)..time);
         }
         self.count(key, totals, time, period);
         Some(())
@@ -192,7 +214,7 @@ impl Collector<'_> {
         let key = is_wanted.then(|| self.key(sample, attr, tasks)).flatten();
         let merged = &mut self.merged;
         if let Some(key) = key.filter(|_| is_nearby) {
-            merged.nearby.insert((key.thread, key.stack));
+            merged.saw(key, span.clone());
         }
 
         let (part, id) = (part?, ((sample.pid, sample.tid), note.preempted));
@@ -245,6 +267,7 @@ impl Collector<'_> {
             },
             totals,
             crosses_an_end,
+            borrowed_for: note.borrowed.then_some(span),
             is_timeless: note.borrowed || note.estimated && is_held,
             pieces,
         });
@@ -253,8 +276,8 @@ impl Collector<'_> {
 
     /// Counts the merged waits, now that it is known which stacks were seen near the range.
     pub(in crate::collect) fn settle_waits(&mut self) {
-        let merged = std::mem::take(&mut self.merged);
-        for mut share in merged.shares {
+        let mut merged = std::mem::take(&mut self.merged);
+        for mut share in std::mem::take(&mut merged.shares) {
             let account = &merged.accounts[&share.account];
             // Without spans, a sample's part in the range is a guess and can be too large.
             let room = (account.in_range.period).saturating_sub(account.inside.period);
@@ -262,7 +285,7 @@ impl Collector<'_> {
             if share.crosses_an_end && account.in_range.period > 0 && ratio.0 < ratio.1 {
                 share.totals = scaled(share.totals, ratio, ratio);
             }
-            let is_far = !merged.nearby.contains(&(share.key.thread, share.key.stack));
+            let is_far = merged.is_far(&share);
             let is_misplaced =
                 self.window.is_filter() && is_far || self.options.timeline && share.is_timeless;
             if is_misplaced && !is_unknown(share.key.note) {
