@@ -176,8 +176,9 @@ fn an_overwritten_program_is_noticed_however_perfs_recording_is_read() {
     ];
     for script in dated {
         let report = report(script);
+        // The C library may have a note of its own, if something has linked to it meanwhile.
         assert!(
-            report.stdout.contains(STACK) && !report.stderr.contains("overwritten"),
+            report.stdout.contains(STACK) && !report.stderr.contains("/app"),
             "{report:?}"
         );
     }

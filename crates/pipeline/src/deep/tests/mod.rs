@@ -158,7 +158,7 @@ fn extensions_are_exact_and_serve_only_their_own_sample() {
         }
     );
     let half = Machine {
-        extends: |time| time / MS % 2 == 0,
+        extends: |time| (time / MS).is_multiple_of(2),
         ..Machine::default()
     };
     assert_eq!(
