@@ -34,7 +34,7 @@ new_guest() {
 run_guest() {
     local run=$1 root=$1/root kernel=("$2"/boot/vmlinuz-*)
     cat > "$root/commands.sh"
-    # The results leave through the console.
+    # The results leave through the console, in base64, for which not every busybox has a command of that name.
     cat > "$root/init" <<'INIT'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -45,7 +45,7 @@ export HOME=/out PATH=/bin
     set -e
     sh -e /commands.sh
     echo RESULTS-BEGIN
-    tar cz . | base64
+    tar cz . | uuencode -m -
     echo RESULTS-END
 ) 2>&1 | cat
 poweroff -f
@@ -60,5 +60,5 @@ INIT
     tr -d '\r' < "$run/console" > "$run/log"
     sed '/^RESULTS-BEGIN$/,$d' "$run/log"
     grep -qx RESULTS-END "$run/log" || fail "a command in the guest failed, or the guest did not finish"
-    sed -n '/^RESULTS-BEGIN$/,/^RESULTS-END$/p' "$run/log" | grep -E '^[A-Za-z0-9+/=]+$' | base64 -d | tar xz -C "$root"
+    sed -n '/^RESULTS-BEGIN$/,/^RESULTS-END$/p' "$run/log" | grep -E '^[A-Za-z0-9+/]+=*$' | base64 -d | tar xz -C "$root"
 }
