@@ -32,6 +32,8 @@ use crate::workers::{Beyond, Context, Job, Outcome, Worker};
 /// The kernel shortens a dump by the sample's other fields; one within this of the limit is full.
 const DUMP_SLACK: usize = 2048;
 const MAX_DUMP: u64 = prec_format::MAX_RECORD_SIZE as u64;
+/// A pipeline that is this far behind is overloaded.
+const MAX_DELAY: u64 = 500_000_000;
 const SWEEP_INTERVAL: u64 = 2_000_000_000;
 
 /// A sample whose walk needs more than its dump.
@@ -169,6 +171,10 @@ impl DeepStacks {
             }
         }
 
+        // Under overload dumps are shortened, and reading on from each would add to the load.
+        if subject == Subject::RunningThread && live.now().saturating_sub(time) > MAX_DELAY {
+            return Continued::default();
+        }
         // Not every sample has extensions, so readings start at the end of the dump.
         self.worker.frames.clear();
         let alone = match outcome.kernel_tid {

@@ -27,8 +27,6 @@ pub const MS: u64 = 1000 * US;
 const TID: i32 = 5_000_000;
 const START: u64 = 1000 * MS;
 const TICK: u64 = 10 * US;
-/// How far the pipeline runs behind the clock.
-const DELAY: u64 = 50 * MS;
 
 const TEXT: u64 = 0x40_0000;
 /// Offsets in the code. Caller `n` is at `CALLERS + n`, and its leaf at `LEAVES + n`.
@@ -115,6 +113,8 @@ impl Score {
 #[derive(Clone)]
 pub struct Machine {
     pub duration: u64,
+    /// How far the pipeline runs behind the clock.
+    pub delay: u64,
     /// The reader shares the thread's CPU and cannot preempt it.
     pub reads_only_in_sleep: bool,
     /// The reader gets no CPU at all in this time.
@@ -131,6 +131,7 @@ impl Default for Machine {
     fn default() -> Self {
         Self {
             duration: 1000 * MS,
+            delay: 50 * MS,
             reads_only_in_sleep: false,
             reader_stalls: 0..0,
             has_switches: true,
@@ -184,7 +185,7 @@ impl Machine {
             }
             if elapsed % (10 * MS) == 0 {
                 sorter.push_records(&kernel.codec, std::mem::take(&mut kernel.records));
-                output.extend_from_slice(pipeline.process(sorter.flush_until(time - DELAY)));
+                output.extend_from_slice(pipeline.process(sorter.flush_until(time - self.delay)));
             }
         }
         sorter.push_records(&kernel.codec, kernel.records);

@@ -131,6 +131,21 @@ fn time_that_the_reader_missed_is_cut() {
 }
 
 #[test]
+fn an_overloaded_pipeline_joins_nothing() {
+    let machine = Machine {
+        duration: 2000 * MS,
+        delay: 600 * MS,
+        ..Machine::default()
+    };
+    let score = machine.record(|_| Runs(0));
+    // At the end it catches up.
+    assert!(
+        (1490..1540).contains(&score.cut) && score.wrong == 0,
+        "{score:?}"
+    );
+}
+
+#[test]
 fn an_event_that_is_not_spread_over_time_needs_far_more_readings() {
     let machine = Machine {
         event: software::CPU_MIGRATIONS,
