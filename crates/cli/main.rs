@@ -3,7 +3,8 @@
 mod commands;
 mod destination;
 mod input;
-mod words;
+mod messages;
+mod summary;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

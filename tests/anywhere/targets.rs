@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 
-use prec_record::describe::threads;
 use prec_record::host::{Cgroup, CpuSet};
+use prec_record::synthesize::threads;
 use prec_testkit::{Need, Perf, Run, Running, Scratch, require, skip};
 
 use crate::{PREC, assert_spins, ready, record, shell, spin};

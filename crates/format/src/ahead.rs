@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use crate::sort::{Stop, read_batch};
-use crate::{Codec, Due, ReadError, Reader, Sorter};
+use crate::{Codec, ReadError, Reader, SortedRecords, Sorter};
 
 /// Enough to make up for starting a thread, and little enough to stay in the CPU's last cache.
 const STEP_BYTES: usize = 8 << 20;
@@ -54,7 +54,7 @@ impl ReadAhead {
     pub fn step(
         &mut self,
         in_parallel: bool,
-        mut visit: impl FnMut(Due<'_>),
+        mut visit: impl FnMut(SortedRecords<'_>),
     ) -> Result<bool, ReadError> {
         // An error comes alone, so that the caller has had what was visited before it.
         if self.ready.front().is_some_and(|(_, stop)| stop.is_err())

@@ -68,6 +68,10 @@ pub use record::{
     EventUpdate, FileId, IdEntry, KERNEL_NAME, Ksymbol, Lost, Mmap, Other, Record, Regs, Sample,
     Switch, Task, ThreadEntry, Throttle, Trailer, context,
 };
-pub use sort::{Due, Sorter};
+pub use sort::{SortedRecords, Sorter};
 pub use trim::DumpLayout;
 pub use write::{WriteOptions, Writer, Written};
+
+/// The old name of [`SortedRecords`].
+#[deprecated(note = "renamed to `SortedRecords`")]
+pub type Due<'a> = SortedRecords<'a>;

@@ -30,7 +30,7 @@ pub struct Sorter {
     /// The first `lent` have been handed out; the rest wait.
     entries: Vec<Entry>,
     lent: usize,
-    /// Batches that only the last [`Due`] still refers to.
+    /// Batches that only the last [`SortedRecords`] still refers to.
     emptied: Vec<usize>,
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
@@ -44,13 +44,13 @@ pub struct Sorter {
 
 /// The records that are due, oldest first. It can be shared between threads.
 #[derive(Clone, Copy)]
-pub struct Due<'a> {
+pub struct SortedRecords<'a> {
     order: ByteOrder,
     batches: &'a [Batch],
     entries: &'a [Entry],
 }
 
-impl<'a> Due<'a> {
+impl<'a> SortedRecords<'a> {
     /// How many there are.
     pub fn len(self) -> usize {
         self.entries.len()
@@ -189,7 +189,7 @@ impl Sorter {
     }
 
     /// Hands out the oldest records for as long as `is_due`, given a time and the bytes held.
-    fn hand_out(&mut self, is_due: impl Fn(u64, usize) -> bool) -> Due<'_> {
+    fn hand_out(&mut self, is_due: impl Fn(u64, usize) -> bool) -> SortedRecords<'_> {
         self.reclaim();
         // The standard stable sort finds the sorted runs, one per ring, and merges them.
         self.entries.sort_by_key(|entry| entry.time);
@@ -205,7 +205,7 @@ impl Sorter {
                 self.emptied.push(entry.batch);
             }
         }
-        Due {
+        SortedRecords {
             order: self.order,
             batches: &self.batches,
             entries: &self.entries[..self.lent],
@@ -214,18 +214,18 @@ impl Sorter {
 
     /// Ends a round: every ring has been read once. All that is no newer than the newest record
     /// of the previous round is now due.
-    pub fn finish_round(&mut self) -> Due<'_> {
+    pub fn finish_round(&mut self) -> SortedRecords<'_> {
         let until = std::mem::replace(&mut self.newest_at_last_round, self.newest);
         self.flush_until(until)
     }
 
     /// Hands out all records up to and including `time`. `u64::MAX` empties the sorter.
-    pub fn flush_until(&mut self, time: u64) -> Due<'_> {
+    pub fn flush_until(&mut self, time: u64) -> SortedRecords<'_> {
         self.hand_out(|entry, _| entry <= time)
     }
 
     /// Hands out the oldest records until at most three quarters of the limit is held.
-    pub fn make_room(&mut self) -> Due<'_> {
+    pub fn make_room(&mut self) -> SortedRecords<'_> {
         let goal = self.max_bytes / 4 * 3;
         self.hand_out(|_, held| held > goal)
     }
@@ -234,7 +234,10 @@ impl Sorter {
     /// due, which may be nothing. The FINISHED_ROUND records are used up. `None` is the end.
     ///
     /// After an error, calling again gives the records that came before it.
-    pub fn next_from(&mut self, reader: &mut Reader) -> Result<Option<Due<'_>>, ReadError> {
+    pub fn next_from(
+        &mut self,
+        reader: &mut Reader,
+    ) -> Result<Option<SortedRecords<'_>>, ReadError> {
         loop {
             let mut bytes = self.spare_buffer().unwrap_or_default();
             let stop = read_batch(reader, &mut bytes);
@@ -248,7 +251,7 @@ impl Sorter {
     }
 
     /// What is due once a batch that ended at `stop` has been pushed.
-    pub(crate) fn due_at(&mut self, stop: Stop) -> Due<'_> {
+    pub(crate) fn due_at(&mut self, stop: Stop) -> SortedRecords<'_> {
         match stop {
             Stop::Round => self.finish_round(),
             Stop::End => self.flush_until(u64::MAX),

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use prec_format::{Codec, Due, ReadAhead, ReadError, Reader};
+use prec_format::{Codec, ReadAhead, ReadError, Reader, SortedRecords};
 
 use crate::{Options, Pipeline, Summary};
 
@@ -44,7 +44,8 @@ impl Replay {
     /// The next records, back to back and possibly none; `None` at the end.
     pub fn next_records(&mut self) -> Result<Option<&[u8]>, ReadError> {
         self.records.clear();
-        let process = |due: Due<'_>| self.records.extend_from_slice(self.pipeline.process(due));
+        let process =
+            |due: SortedRecords<'_>| self.records.extend_from_slice(self.pipeline.process(due));
         let goes_on = self.input.step(self.reads_in_parallel, process)?;
         Ok(goes_on.then_some(&self.records))
     }

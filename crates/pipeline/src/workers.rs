@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use prec_format::{
-    Attr, Codec, Due, MAX_RECORD_SIZE, Sample, StackEnd, StackExtension, StackNote, context, misc,
+    Attr, Codec, MAX_RECORD_SIZE, Sample, SortedRecords, StackEnd, StackExtension, StackNote,
+    context, misc,
 };
 use prec_unwind::{AddressSpace, Code, Region, Stack, Stop, Unwinder, Window};
 
@@ -178,7 +179,13 @@ impl Worker {
         outcome
     }
 
-    fn run(&mut self, context: Context<'_>, codec: &Codec, due: Due<'_>, jobs: &mut [Job]) {
+    fn run(
+        &mut self,
+        context: Context<'_>,
+        codec: &Codec,
+        due: SortedRecords<'_>,
+        jobs: &mut [Job],
+    ) {
         self.frames.clear();
         let mut windows = Vec::new();
         for job in jobs {
@@ -247,7 +254,13 @@ impl Workers {
     }
 
     /// Fills in the outcome of every job.
-    pub fn run(&mut self, context: Context<'_>, codec: &Codec, due: Due<'_>, jobs: &mut [Job]) {
+    pub fn run(
+        &mut self,
+        context: Context<'_>,
+        codec: &Codec,
+        due: SortedRecords<'_>,
+        jobs: &mut [Job],
+    ) {
         let threads = (jobs.len() / LEAST_JOBS_PER_THREAD).clamp(1, self.most);
         if self.workers.len() < threads {
             self.workers.resize_with(threads, Worker::default);

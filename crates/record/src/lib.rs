@@ -5,7 +5,6 @@
 
 mod blocked;
 mod bpf;
-pub mod describe;
 mod drain;
 pub mod events;
 pub mod host;
@@ -15,6 +14,7 @@ mod recorder;
 mod ring;
 mod settings;
 mod stacks;
+pub mod synthesize;
 mod sys;
 
 pub use bpf::BpfProgram;
@@ -24,3 +24,12 @@ pub use recorder::{Batches, Recorder};
 pub use settings::{CallGraph, Settings, Target};
 pub use stacks::StackReader;
 pub use sys::{now, read_memory};
+
+/// The old names of [`synthesize`] and its items.
+#[deprecated(note = "renamed to `synthesize`")]
+pub mod describe {
+    pub use crate::synthesize::{
+        ClockReading, Kernel, KernelModule, Machine, Synthesizer as Describer,
+        SyscallState as Whereabouts, threads,
+    };
+}

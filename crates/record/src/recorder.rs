@@ -9,9 +9,9 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::blocked::{KernelFrames, Prober};
-use crate::describe::Describer;
 use crate::drain::{Drain, Wiring};
 use crate::open::{Instance, Role, is_alive, running_threads};
+use crate::synthesize::Synthesizer;
 use crate::{Batch, DumpHint, Losses, Opened, Target, now};
 
 /// A drain copies a few gigabytes a second, and this many CPUs give it a few hundred megabytes.
@@ -139,9 +139,9 @@ impl Recorder {
     }
 
     /// Describes the target's processes. Done after the start, it leaves no change unseen.
-    pub fn describe(&self, describer: &mut Describer<'_>) -> io::Result<()> {
+    pub fn describe(&self, synthesizer: &mut Synthesizer<'_>) -> io::Result<()> {
         if matches!(self.target, Target::System) {
-            return describer.all().map(drop);
+            return synthesizer.all().map(drop);
         }
         let mut pids: Vec<u32> = running_threads(&self.target)
             .into_iter()
@@ -150,7 +150,7 @@ impl Recorder {
         pids.dedup();
         for pid in pids {
             // One that has just exited needs no description.
-            let _ = describer.process(pid);
+            let _ = synthesizer.process(pid);
         }
         Ok(())
     }

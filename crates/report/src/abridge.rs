@@ -1,10 +1,10 @@
 //! Leaves out the middle of very deep stacks, where a call tree would be too large to hold or to view.
 
+use prec_util::human::{number, percent};
 use rustc_hash::FxHashSet;
 
 use crate::intern::{Interner, PathId, Paths};
 use crate::profile::{Entry, Frame, Profile};
-use crate::words::{number, percent};
 
 /// The depths that are tried. Stacks without runaway recursion stay below the last as a rule.
 const DEPTHS: [usize; 3] = [1024, 512, 256];

@@ -8,6 +8,7 @@
 
 mod abridge;
 mod collect;
+mod fit;
 mod intern;
 mod options;
 mod output;
@@ -15,7 +16,6 @@ mod profile;
 mod summary;
 mod tree;
 mod wait_kind;
-mod words;
 
 pub use collect::Error;
 pub use options::{Filter, Format, GroupBy, Options, Style, TimeRange, View};

@@ -4,6 +4,7 @@ use std::ops::AddAssign;
 
 use prec_format::{StackEnd, StackNote};
 use prec_symbols::BuildId;
+use prec_util::human::{counted, duration, number};
 
 use crate::View;
 use crate::intern::{Interner, PathId, Paths};
@@ -20,7 +21,7 @@ pub struct Profile {
     pub(crate) stacks: Paths,
     pub(crate) threads: Vec<Thread>,
     pub(crate) entries: Vec<Entry>,
-    pub(crate) timeline: Option<Vec<Moment>>,
+    pub(crate) timeline: Option<Vec<TimelineEvent>>,
     /// What is missing or doubtful, and how to mend it.
     pub(crate) notes: Vec<String>,
 }
@@ -50,6 +51,25 @@ pub(crate) enum Unit {
     Samples,
     Events,
     Nanoseconds,
+}
+
+impl Unit {
+    /// A weight for a column.
+    pub(crate) fn amount(self, weight: u64) -> String {
+        match self {
+            Self::Nanoseconds => duration(weight),
+            Self::Samples | Self::Events => number(weight),
+        }
+    }
+
+    /// A weight for a sentence.
+    pub(crate) fn phrase(self, weight: u64) -> String {
+        match self {
+            Self::Samples => counted(weight, "sample"),
+            Self::Events => counted(weight, "event"),
+            Self::Nanoseconds => duration(weight),
+        }
+    }
 }
 
 /// The named code that stacks refer to.
@@ -186,14 +206,14 @@ impl AddAssign for Totals {
 
 /// Something that ended at `time`, in nanoseconds since the recording began.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Moment {
+pub(crate) struct TimelineEvent {
     pub(crate) time: u64,
     pub(crate) length: u64,
-    pub(crate) what: Happening,
+    pub(crate) what: TimelineEventKind,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Happening {
+pub(crate) enum TimelineEventKind {
     Sample { entry: u32 },
     SwitchedOut { thread: u32, preempted: bool },
 }

@@ -1,11 +1,11 @@
 //! Says what a profile holds and how complete it is.
 
 use prec_format::StackEnd;
+use prec_util::human::{counted, duration, percent};
 use rustc_hash::FxHashSet;
 
 use crate::View;
 use crate::profile::{Entry, Profile, State, Unit};
-use crate::words::{counted, duration, percent};
 
 impl Profile {
     /// One line on what the weights are, their total, and what share of that is estimated.

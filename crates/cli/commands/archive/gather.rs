@@ -10,7 +10,7 @@ use std::{fmt, os};
 use anyhow::{Context, Result};
 use prec_format::KERNEL_NAME;
 use prec_pipeline::mapped::is_memfd;
-use prec_symbols::names::{JitNames, plain};
+use prec_symbols::names::{JitNames, escape_control_chars};
 use prec_symbols::{Binary, BuildId, Cache, Finder, StoreError, Wanted};
 
 use super::needs::Needs;
@@ -184,7 +184,7 @@ impl Gatherer<'_> {
 }
 
 fn shown(path: &Path) -> String {
-    plain(path.as_os_str().as_bytes()).to_string()
+    escape_control_chars(path.as_os_str().as_bytes()).to_string()
 }
 
 impl fmt::Display for Gathered {

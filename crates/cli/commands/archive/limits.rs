@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use indicatif::HumanCount;
 
-use crate::words::size;
+use crate::messages::size;
 
 const GIB: u64 = 1 << 30;
 const MAX_BYTES: u64 = 128 * GIB;

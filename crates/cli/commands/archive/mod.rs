@@ -17,7 +17,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::destination::with_suffix;
 use crate::input;
-use crate::words::{quoted, say, size, warn};
+use crate::messages::{quoted, say, size, warn};
 
 /// The recording's name in every archive.
 const RECORDING: &str = "perf.data";

@@ -8,10 +8,10 @@ use prec_format::software::{CONTEXT_SWITCHES, CPU_CLOCK};
 use prec_format::{
     Attr, AttrFlags as Flag, ByteOrder, Codec, Event, RawRecords, Record, SampleType, context,
 };
-use prec_record::describe::{Kernel, Whereabouts};
 use prec_record::events::{Catalog, EventError, Rate};
 use prec_record::host::{HostState, Refusal, check_namespaces};
 use prec_record::launch::{Gated, Stdout};
+use prec_record::synthesize::{Kernel, SyscallState};
 use prec_record::{CallGraph, OpenError, Opened, Recorder, Settings, Target};
 
 use super::Verdict;
@@ -227,7 +227,7 @@ fn read_a_sleeper() -> io::Result<()> {
     let Ok(child) = Gated::fork(&sleep, Stdout::Inherit).and_then(Gated::start) else {
         return Ok(());
     };
-    while Whereabouts::of(child.pid(), child.pid())? == Whereabouts::Running {
+    while SyscallState::of(child.pid(), child.pid())? == SyscallState::Running {
         nap();
     }
     Ok(())

@@ -8,7 +8,7 @@ use prec_record::events::{Catalog, Offer, Source, glob_matches};
 use prec_record::host::HostState;
 use prec_record::{OpenError, Opened, Settings, Target};
 
-use crate::words::say;
+use crate::messages::say;
 
 /// List the events that can be recorded here
 #[derive(clap::Args)]

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use prec_record::Recorder;
 use prec_record::host::CpuSet;
 use prec_record::launch::Child;
+use prec_util::human::{counted, precise_percent};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use super::flow::Shared;
-use crate::words::{count, percent, size, warn};
+use crate::messages::{size, warn};
 
 const TICK: Duration = Duration::from_millis(250);
 const SLOW_TICK: Duration = Duration::from_secs(1);
@@ -169,12 +170,12 @@ fn show_status(elapsed: Duration, recorder: &Recorder, shared: &Shared) {
     let mut line = format!(
         "Recording {:.1} s: {}",
         elapsed.as_secs_f64(),
-        count(shared.samples.load(Relaxed), "sample")
+        counted(shared.samples.load(Relaxed), "sample")
     );
     if let stacks @ 1.. = shared.stacks.load(Relaxed) {
         line += &format!(
             ", {} whole",
-            percent(shared.whole_stacks.load(Relaxed), stacks)
+            precise_percent(shared.whole_stacks.load(Relaxed), stacks)
         );
     }
     let losses = recorder.losses();

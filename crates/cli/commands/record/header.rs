@@ -6,7 +6,7 @@ use prec_format::{
 };
 use prec_pipeline::Summary;
 use prec_record::Opened;
-use prec_record::describe::{Kernel, Machine};
+use prec_record::synthesize::{Kernel, Machine};
 use prec_symbols::{Cache, kallsyms_checksum, kernel_build_id, module_build_id};
 
 /// More would not fit one record.

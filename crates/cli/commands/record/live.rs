@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use prec_format::Codec;
 use prec_pipeline::Live;
-use prec_record::describe::Describer;
+use prec_record::synthesize::Synthesizer;
 use prec_record::{BpfProgram, Recorder, StackReader, read_memory};
 
 use super::code::RecentCode;
@@ -81,6 +81,6 @@ impl Live for System {
 
     fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>) {
         // A process that is gone has nothing to tell, and its stacks are counted as cut.
-        let _ = Describer::new(&self.codec, time, records).process(pid as u32);
+        let _ = Synthesizer::new(&self.codec, time, records).process(pid as u32);
     }
 }

@@ -22,7 +22,7 @@ pub use args::Args;
 
 use super::report;
 use crate::destination::with_suffix;
-use crate::words::{quoted, say};
+use crate::messages::{quoted, say};
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     check_namespaces()?;

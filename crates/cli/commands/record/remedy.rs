@@ -1,6 +1,6 @@
 //! What would have kept the mapping, task and switch records that a recording lost.
 
-use prec_record::describe::Machine;
+use prec_record::synthesize::Machine;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 

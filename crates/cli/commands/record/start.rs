@@ -9,10 +9,10 @@ use std::thread::{Builder, JoinHandle};
 use anyhow::{Context, bail};
 use prec_format::{AttrFlags, Codec, Features, OFF_CPU_EVENT};
 use prec_pipeline::{Options, Pipeline, Recording, StackWatcher, WaitEvents};
-use prec_record::describe::{Describer, Kernel};
 use prec_record::events::Catalog;
 use prec_record::host::{HostState, raise_descriptor_limit};
 use prec_record::launch::{Gated, Stdout};
+use prec_record::synthesize::{Kernel, Synthesizer};
 use prec_record::{DumpHint, Opened, Recorder, Target};
 use prec_symbols::{Cache, Finder};
 
@@ -22,7 +22,7 @@ use super::live::System;
 use super::running::Running;
 use super::{Args, header};
 use crate::destination::Destination;
-use crate::words::warn;
+use crate::messages::warn;
 
 pub fn start<'a>(args: &'a Args, output: &'a Path) -> anyhow::Result<Running<'a>> {
     raise_descriptor_limit();
@@ -213,14 +213,14 @@ fn describe(
     kernel: Option<&Kernel>,
 ) -> anyhow::Result<Vec<u8>> {
     let mut records = Vec::new();
-    let mut describer = Describer::new(codec, 0, &mut records);
+    let mut synthesizer = Synthesizer::new(codec, 0, &mut records);
     if let Some(kernel) = kernel {
-        describer.kernel(kernel);
+        synthesizer.kernel(kernel);
     }
     recorder
-        .describe(&mut describer)
+        .describe(&mut synthesizer)
         .context("cannot list the processes in /proc")?;
-    if let hidden @ 1.. = describer.not_permitted() {
+    if let hidden @ 1.. = synthesizer.not_permitted() {
         let noun = if hidden == 1 { "process" } else { "processes" };
         let cause = match rustix::process::geteuid().is_root() {
             true => "even root needs CAP_SYS_PTRACE, and the leave of any security module",

@@ -6,13 +6,12 @@ use indicatif::HumanCount;
 use prec_format::StackEnd;
 use prec_pipeline::{Summary, WaitTotals};
 use prec_record::{CallGraph, Losses};
+use prec_util::human::{counted, precise_percent, seconds};
 
 use super::flow::Flowed;
 use super::{Args, remedy};
-use crate::words::{
-    count, cuts, late, next_step, percent, quoted, say, seconds, size, stack_lines, warn,
-    warn_of_omissions,
-};
+use crate::messages::{quoted, say, size, warn};
+use crate::summary::{cuts, late, next_step, stack_lines, warn_of_omissions};
 
 const MOST_BINARIES: usize = 5;
 
@@ -37,7 +36,7 @@ impl Closing<'_> {
         summary.copy_failures.iter().for_each(|it| {
             warn(format_args!(
                 "no copy was kept of {}",
-                prec_symbols::names::plain(it.as_bytes())
+                prec_symbols::names::escape_control_chars(it.as_bytes())
             ))
         });
         warn_of_omissions(&self.flowed.written);
@@ -48,12 +47,12 @@ impl Closing<'_> {
         }
         let events = match &self.events[..] {
             few if few.len() <= 3 => few.join(", "),
-            many => count(many.len() as u64, "event"),
+            many => counted(many.len() as u64, "event"),
         };
         let place = self
             .file
             .map_or(String::new(), |it| format!(" to {}", quoted(it)));
-        let (samples, elapsed) = (count(summary.samples, "sample"), seconds(self.elapsed));
+        let (samples, elapsed) = (counted(summary.samples, "sample"), seconds(self.elapsed));
         say(format_args!(
             "Recorded {samples} of {events} in {elapsed}{place} ({})",
             size(self.flowed.written.bytes)
@@ -78,7 +77,7 @@ impl Closing<'_> {
         if summary.copied > 0 {
             say(format_args!(
                 "Copied to the build-id cache: {} whose path will not serve later",
-                count(summary.copied, "file")
+                counted(summary.copied, "file")
             ));
         }
         if let Some(line) = late(self.flowed.late_records) {
@@ -108,12 +107,12 @@ impl Closing<'_> {
         let (blocked, preempted) = (seconds(waits.blocked), seconds(waits.preempted));
         say(format_args!(
             "Off CPU: {blocked} blocked and {preempted} preempted, in {}",
-            count(waits.count, "wait")
+            counted(waits.count, "wait")
         ));
         let total = waits.blocked + waits.preempted;
         let line = |amount, what: &str| {
             if amount > 0 {
-                say(format_args!("  {} {what}", percent(amount, total)));
+                say(format_args!("  {} {what}", precise_percent(amount, total)));
             }
         };
         line(waits.stacks.ending(StackEnd::Root), "on whole stacks");
@@ -193,7 +192,7 @@ fn loss_lines(args: &Args, losses: Losses, summary: &Summary) -> Vec<String> {
     ];
     let lost = kinds.into_iter().filter(|(number, ..)| *number > 0);
     lost.map(|(number, noun, cause): (u64, &str, String)| {
-        format!("{} {cause}", count(number, noun))
+        format!("{} {cause}", counted(number, noun))
     })
     .collect()
 }

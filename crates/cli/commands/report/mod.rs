@@ -12,7 +12,7 @@ use anyhow::{Context, bail, ensure};
 use clap::Parser;
 use prec_format::Reader;
 use prec_report::{Format, Profile};
-use prec_symbols::names::plain;
+use prec_symbols::names::escape_control_chars;
 use prec_symbols::{Debuginfod, Finder};
 
 use crate::input;
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// The line may hold names from the recording.
 fn say(line: &str) {
-    crate::words::say(plain(line.as_bytes()));
+    crate::messages::say(escape_control_chars(line.as_bytes()));
 }
 
 fn open(input: &Path) -> anyhow::Result<Reader> {

@@ -8,12 +8,12 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use prec_format::Feature;
 use prec_pipeline::{Options, Replay, Summary};
+use prec_util::human::counted;
 
 use crate::destination::{Compression, Destination};
 use crate::input::{dated, finder, open};
-use crate::words::{
-    count, late, next_step, quoted, say, size, stack_lines, warn, warn_of_omissions,
-};
+use crate::messages::{quoted, say, size, warn};
+use crate::summary::{late, next_step, stack_lines, warn_of_omissions};
 
 /// Readers hold two rounds in memory.
 const ROUND_BYTES: usize = 1 << 20;
@@ -107,11 +107,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let arch = replay.reader().features().text(Feature::ARCH);
     let summary = replay.finish();
     if summary.dumps_kept > 0 {
-        let arch = prec_symbols::names::plain(arch.as_deref().unwrap_or("this kind").as_bytes())
-            .to_string();
+        let arch = prec_symbols::names::escape_control_chars(
+            arch.as_deref().unwrap_or("this kind").as_bytes(),
+        )
+        .to_string();
         warn(format_args!(
             "{} kept their dumps: prec unwinds x86, x86-64 and aarch64, not {arch}",
-            count(summary.dumps_kept, "sample")
+            counted(summary.dumps_kept, "sample")
         ));
     }
     if !args.quiet {
@@ -143,7 +145,7 @@ fn progress_bar(total: Option<u64>, quiet: bool) -> anyhow::Result<ProgressBar> 
 fn summarise(args: &Args, summary: &Summary, bytes: u64, is_stream: bool) {
     say(format_args!(
         "Wrote {} to {} ({})",
-        count(summary.samples, "sample"),
+        counted(summary.samples, "sample"),
         quoted(&args.output),
         size(bytes)
     ));

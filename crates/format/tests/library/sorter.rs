@@ -23,7 +23,7 @@ fn batch(samples: &[(u64, u64)]) -> Vec<u8> {
     samples.iter().flat_map(sample).collect()
 }
 
-fn contents(due: Due<'_>) -> Vec<(u64, u64)> {
+fn contents(due: SortedRecords<'_>) -> Vec<(u64, u64)> {
     let codec = codec();
     due.iter()
         .map(|(time, raw)| (time, codec.decode_sample(raw).unwrap().ip))

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use prec_format::{Codec, Due, Mmap, RawRecords, Record, RecordKind, Sample, StackExtension, misc};
+use prec_format::{
+    Codec, Mmap, RawRecords, Record, RecordKind, Sample, SortedRecords, StackExtension, misc,
+};
 use prec_symbols::JitKeeper;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -94,7 +96,7 @@ impl Follower {
     pub fn plan(
         &mut self,
         codec: &Codec,
-        due: Due<'_>,
+        due: SortedRecords<'_>,
         unwinds: bool,
         live: Option<&dyn Live>,
         summary: &mut Summary,

@@ -13,7 +13,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use prec_format::{
-    Attr, AttrFlags, Codec, CounterTotals, Due, Event, Feature, Features, SampleType,
+    Attr, AttrFlags, Codec, CounterTotals, Event, Feature, Features, SampleType, SortedRecords,
 };
 use prec_symbols::{Cache, Finder, JitKeeper};
 
@@ -155,7 +155,7 @@ impl Pipeline {
     }
 
     /// Processes records, and returns those that come out, back to back.
-    pub fn process(&mut self, due: Due<'_>) -> &[u8] {
+    pub fn process(&mut self, due: SortedRecords<'_>) -> &[u8] {
         let live = self.live.as_deref();
         let context = self.machine.map(|machine| Context { machine, live });
         let plan = self.follower.plan(

@@ -1,8 +1,8 @@
 //! The last pass: give samples their chains, account for waits, and encode in order.
 
 use prec_format::{
-    Codec, CounterTotals, Due, RawRecord, Record, RecordKind, Sample, SampleType, StackEnd,
-    StackNote, misc,
+    Codec, CounterTotals, RawRecord, Record, RecordKind, Sample, SampleType, SortedRecords,
+    StackEnd, StackNote, misc,
 };
 
 use super::chain::with_chain;
@@ -46,7 +46,7 @@ impl Output {
     pub fn write(
         &mut self,
         input: &Codec,
-        due: Due<'_>,
+        due: SortedRecords<'_>,
         plan: &mut Plan,
         workers: &Workers,
         context: Option<Context<'_>>,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use prec_format::{Codec, Regs, Sample, misc};
 
 use super::KernelFrames;
-use crate::describe::Whereabouts;
 use crate::open::state_of;
+use crate::synthesize::SyscallState;
 use crate::{StackReader, now};
 
 /// Leaves room in the record for its other fields.
@@ -64,9 +64,9 @@ impl Reader {
             ..Sample::default()
         };
         let mut reading = Reading::Done;
-        match Whereabouts::of(pid as u32, tid as u32) {
-            Ok(Whereabouts::Running) => return Reading::Done,
-            Ok(Whereabouts::Blocked { syscall, sp, pc }) if pc != 0 => {
+        match SyscallState::of(pid as u32, tid as u32) {
+            Ok(SyscallState::Running) => return Reading::Done,
+            Ok(SyscallState::Blocked { syscall, sp, pc }) if pc != 0 => {
                 let is_32_bit = sp.max(pc) <= u32::MAX.into() && runs_32_bit_program(tid);
                 let (sp_number, pc_number, numbers) = NUMBERS;
                 let numbers = if is_32_bit {

@@ -108,7 +108,7 @@ impl Cgroup {
                     ids("cgroup.threads")
                         .into_iter()
                         .flatten()
-                        .filter_map(|tid| crate::describe::process_of(tid).ok()),
+                        .filter_map(|tid| crate::synthesize::process_of(tid).ok()),
                 ),
             }
             let entries = fs::read_dir(&directory).into_iter().flatten().flatten();

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use super::Refusal;
-use crate::describe::status_field;
+use crate::synthesize::status_field;
 
 /// Refuses if nothing true can be recorded from this process's namespaces.
 pub fn check_namespaces() -> Result<(), Refusal> {

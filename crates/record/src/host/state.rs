@@ -62,7 +62,7 @@ impl HostState {
     /// Reads the present state. What cannot be read is taken to be the kernel's default.
     pub fn read() -> Self {
         let status = fs::read("/proc/self/status").unwrap_or_default();
-        let field = |name| crate::describe::status_field(&status, name);
+        let field = |name| crate::synthesize::status_field(&status, name);
         let uid_map = fs::read_to_string("/proc/self/uid_map");
         let system = rustix::system::uname();
         let release = system.release().to_string_lossy();

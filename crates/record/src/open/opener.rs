@@ -8,9 +8,9 @@ use super::attrs::{self, Attrs};
 use super::negotiate::{negotiate, open_group};
 use super::rings::{self, CpuRings, MapError, Sizes};
 use super::{Instance, OpenError, Role};
-use crate::describe::Machine;
 use crate::events::{Group, Rate};
 use crate::host::{CpuSet, HostState, Scope};
+use crate::synthesize::Machine;
 use crate::sys::Subject;
 use crate::{CallGraph, Settings, Target};
 

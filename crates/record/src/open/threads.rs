@@ -2,7 +2,7 @@
 
 use super::OpenError;
 use crate::Target;
-use crate::describe::{process_of, processes, threads};
+use crate::synthesize::{process_of, processes, threads};
 
 /// The threads to open events on, after checking that those named exist.
 pub(super) fn initial(target: &Target) -> Result<Vec<u32>, OpenError> {

@@ -9,7 +9,7 @@ use prec_format::{
     Attr, AttrFlags, ByteOrder, Codec, Record, Sample, StackEnd, StackNote, context, misc,
 };
 use prec_symbols::Finder;
-use prec_symbols::names::plain;
+use prec_symbols::names::escape_control_chars;
 use rustc_hash::FxHashMap;
 
 use super::events;
@@ -18,7 +18,7 @@ use super::switches::{Stretch, Switches, Task};
 use super::window::Window;
 use crate::Options;
 use crate::intern::{Interner, PathId, Paths};
-use crate::profile::{Happening, Moment, Thread, Totals};
+use crate::profile::{Thread, TimelineEvent, TimelineEventKind, Totals};
 pub(super) use waits::MAX_STACK_DISTANCE;
 use waits::MergedWaits;
 
@@ -58,7 +58,7 @@ pub(super) struct Collector<'a> {
     pub(super) stacks: Paths,
     pub(super) keys: Interner<Key>,
     pub(super) totals: Vec<Totals>,
-    pub(super) timeline: Vec<Moment>,
+    pub(super) timeline: Vec<TimelineEvent>,
     switches: Switches,
     /// The recording has an event for waits.
     pub(super) has_waits: bool,
@@ -181,10 +181,10 @@ impl<'a> Collector<'a> {
             .window
             .clip(time.end, time.end.saturating_sub(time.start))?;
         match preempted {
-            Some(preempted) => self.timeline.push(Moment {
+            Some(preempted) => self.timeline.push(TimelineEvent {
                 time,
                 length,
-                what: Happening::SwitchedOut { thread, preempted },
+                what: TimelineEventKind::SwitchedOut { thread, preempted },
             }),
             None => {
                 let ran = self.ran.entry(thread).or_default();
@@ -202,7 +202,7 @@ impl<'a> Collector<'a> {
     fn thread(&mut self, task @ (pid, tid): Task, tasks: &Tasks) -> Option<u32> {
         *self.current.entry(task).or_insert_with(|| {
             let name_of = |tid| match tasks.name(tid) {
-                Some(name) if !name.is_empty() => plain(name),
+                Some(name) if !name.is_empty() => escape_control_chars(name),
                 _ if tid == 0 => "swapper".to_owned(),
                 _ => format!(":{tid}"),
             };
@@ -298,10 +298,10 @@ impl<'a> Collector<'a> {
     fn count(&mut self, key: Key, totals: Totals, time: u64, length: u64) {
         let entry = self.add_totals(key, totals);
         if self.options.timeline && Window::is_real(time) {
-            self.timeline.push(Moment {
+            self.timeline.push(TimelineEvent {
                 time,
                 length,
-                what: Happening::Sample { entry },
+                what: TimelineEventKind::Sample { entry },
             });
         }
     }

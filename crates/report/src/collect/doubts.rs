@@ -1,12 +1,12 @@
 //! What a recording lacks or cannot be sure of, in sentences for the user.
 
 use prec_format::{AttrFlags, Event};
+use prec_util::human::{counted, duration};
 use rustc_hash::FxHashMap;
 
 use super::collector::{Collector, MAX_STACK_DISTANCE};
 use super::events::{interval, is_clock};
 use crate::View;
-use crate::words::{counted, duration};
 
 pub(super) fn doubts(
     collector: &Collector<'_>,

@@ -2,7 +2,7 @@
 
 use prec_format::software::{BPF_OUTPUT, CPU_CLOCK, DUMMY, TASK_CLOCK};
 use prec_format::{Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType};
-use prec_symbols::names::plain;
+use prec_symbols::names::escape_control_chars;
 
 use super::Error;
 use crate::{Options, View};
@@ -62,7 +62,7 @@ pub(super) fn interval(attr: &Attr) -> Option<u64> {
 pub(super) fn names(events: &[Event], chosen: impl IntoIterator<Item = usize>) -> String {
     let names: Vec<_> = chosen
         .into_iter()
-        .map(|index| plain(events[index].name.as_bytes()))
+        .map(|index| escape_control_chars(events[index].name.as_bytes()))
         .collect();
     names.join(", ")
 }
@@ -102,7 +102,10 @@ pub(super) fn choose(
             }
         });
         if candidates.is_empty() {
-            let (name, known) = (plain(name.as_bytes()), names(events, real(events)));
+            let (name, known) = (
+                escape_control_chars(name.as_bytes()),
+                names(events, real(events)),
+            );
             return Err(Error::NoSuchEvent { name, known });
         }
     }

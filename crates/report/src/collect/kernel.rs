@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prec_format::{FileId, KERNEL_NAME, Ksymbol, Mmap};
 use prec_symbols::BuildId;
-use prec_symbols::names::{RecordedKernel, plain};
+use prec_symbols::names::{RecordedKernel, escape_control_chars};
 
 use super::sites::Source;
 
@@ -27,7 +27,7 @@ impl KernelSpace {
             self.recorded.end = end;
             // The offset holds the anchor's address, or zero if that was hidden from the recorder.
             let known = mmap.offset != 0 && !anchor.is_empty();
-            self.recorded.anchor = known.then(|| (plain(anchor), mmap.offset));
+            self.recorded.anchor = known.then(|| (escape_control_chars(anchor), mmap.offset));
         } else if matches!(mmap.path.first(), Some(b'/' | b'[')) {
             let module = Source::Module {
                 path: mmap.path.to_vec(),
@@ -44,8 +44,10 @@ impl KernelSpace {
             self.parts.remove(&symbol.start);
         } else {
             let end = symbol.start.saturating_add(symbol.len.into());
-            self.parts
-                .insert(symbol.start, (end, Source::KernelMade(plain(symbol.name))));
+            self.parts.insert(
+                symbol.start,
+                (end, Source::KernelMade(escape_control_chars(symbol.name))),
+            );
         }
     }
 
@@ -59,7 +61,7 @@ impl KernelSpace {
 
 /// A module's name in kallsyms, from its `[name]` or the path of its `.ko` file.
 pub(super) fn module_name(path: &[u8]) -> String {
-    let path = plain(path);
+    let path = escape_control_chars(path);
     let file = path
         .rsplit('/')
         .next()

@@ -15,13 +15,13 @@ mod window;
 use prec_format::{Event, Feature, Features, Reader, SampleType, misc};
 use prec_pipeline::Replay;
 use prec_pipeline::mapped::WallClock;
-use prec_symbols::names::{KernelMissing, plain};
+use prec_symbols::names::{KernelMissing, escape_control_chars};
 use prec_symbols::{BuildId, Finder};
+use prec_util::human::counted;
 use rustc_hash::FxHashMap;
 
 use crate::profile::{About, Profile, State, Unit};
 use crate::wait_kind::WaitKind;
-use crate::words::counted;
 use crate::{Options, View};
 use collector::Collector;
 use doubts::doubts;
@@ -169,7 +169,7 @@ impl Profile {
 }
 
 fn sentence(text: &str) -> String {
-    let mut text = plain(text.trim_end_matches('.').as_bytes()) + ".";
+    let mut text = escape_control_chars(text.trim_end_matches('.').as_bytes()) + ".";
     if let Some(first) = text.get_mut(..1) {
         first.make_ascii_uppercase();
     }
@@ -218,7 +218,11 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector<'_>, features: &Featur
 }
 
 fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Window) -> About {
-    let text = |feature| features.text(feature).map(|text| plain(text.as_bytes()));
+    let text = |feature| {
+        features
+            .text(feature)
+            .map(|text| escape_control_chars(text.as_bytes()))
+    };
     let command = features.command_line().map(|mut words| {
         match words.iter().position(|word| word == "--") {
             Some(end) => drop(words.drain(..=end)),
@@ -227,7 +231,7 @@ fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Windo
                 .take(1)
                 .for_each(|path| drop(path.drain(..path.rfind('/').map_or(0, |at| at + 1)))),
         }
-        plain(words.join(" ").as_bytes())
+        escape_control_chars(words.join(" ").as_bytes())
     });
     let system = text(Feature::OSRELEASE).map(|release| format!("Linux {release}"));
     let machine: Vec<_> = [text(Feature::HOSTNAME), system, text(Feature::ARCH)]
@@ -244,7 +248,7 @@ fn about(events: &[Event], features: &Features, chosen: &[usize], window: &Windo
             _ => events::names(events, chosen.iter().copied()),
         },
         base_event: (chosen.first()).map_or_else(String::new, |&i| {
-            plain(events::base_name(&events[i]).as_bytes())
+            escape_control_chars(events::base_name(&events[i]).as_bytes())
         }),
         event_is_clock: first.is_some_and(events::is_clock),
         interval: first.and_then(events::interval),

@@ -7,9 +7,11 @@ use std::sync::Mutex;
 use prec_format::{FileId, KERNEL_NAME};
 use prec_pipeline::mapped::{WallClock, listed_name, wanted};
 use prec_symbols::names::{
-    self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel, plain,
+    self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel,
+    escape_control_chars,
 };
 use prec_symbols::{BuildId, Finder, Inode, Missing};
+use prec_util::human::{counted, percent};
 use rustc_hash::FxHashMap;
 
 use super::kernel::module_name;
@@ -17,7 +19,6 @@ use super::programs::Program;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
 use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
-use crate::words::{counted, percent};
 
 const MAX_LISTED: usize = 5;
 
@@ -199,7 +200,10 @@ impl Namer<'_> {
                     }
                     (_, None) => "Put the recorded file under --symfs DIR".into(),
                 };
-                batch.advice = Some(format!("{}. {fix}.", plain(why.to_string().as_bytes())));
+                batch.advice = Some(format!(
+                    "{}. {fix}.",
+                    escape_control_chars(why.to_string().as_bytes())
+                ));
             }
         }
     }
@@ -259,16 +263,19 @@ impl Namer<'_> {
                         KernelMissing::Hidden => "Run prec report as root",
                         _ => "Pass --kallsyms with the /proc/kallsyms of that boot",
                     };
-                    batch.advice = Some(format!("{}. {fix}.", plain(why.to_string().as_bytes())));
+                    batch.advice = Some(format!(
+                        "{}. {fix}.",
+                        escape_control_chars(why.to_string().as_bytes())
+                    ));
                 }
             }
         }
-        Ok(kernel.and_then(|kernel| Some(plain(kernel.doubt()?.as_bytes()))))
+        Ok(kernel.and_then(|kernel| Some(escape_control_chars(kernel.doubt()?.as_bytes()))))
     }
 
     fn file(&self, path: &[u8], id: FileId) -> Binary {
         Binary {
-            path: plain(path),
+            path: escape_control_chars(path),
             build_id: self.build_id(path, wanted(path, id).build_id),
             kind: Kind::User,
         }

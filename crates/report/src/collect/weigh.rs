@@ -8,7 +8,7 @@ use super::collector::Collector;
 use super::events;
 use crate::View;
 use crate::intern::PathId;
-use crate::profile::{Entry, Happening, Moment, State, Totals, Unit};
+use crate::profile::{Entry, State, TimelineEvent, TimelineEventKind, Totals, Unit};
 use crate::wait_kind::WaitKind;
 
 /// The entries of the events `chosen` and, unless the view is [`View::Cpu`], of the waits. Also the
@@ -19,7 +19,7 @@ pub(super) fn entries(
     view: View,
     chosen: &[usize],
     unit: Unit,
-) -> (Vec<Entry>, Vec<Moment>) {
+) -> (Vec<Entry>, Vec<TimelineEvent>) {
     let mut entries = Vec::new();
     let mut numbers = Vec::new();
     for (key, &totals) in collector.keys.values().iter().zip(&collector.totals) {
@@ -58,15 +58,15 @@ pub(super) fn entries(
             .any(|event| event.attr.flags.contains(AttrFlags::CONTEXT_SWITCH));
         weigh_running(&mut entries, collector, &events[event].attr, has_switches);
     }
-    let renumber = |moment: &Moment| {
+    let renumber = |moment: &TimelineEvent| {
         let what = match moment.what {
-            Happening::Sample { entry } => Happening::Sample {
+            TimelineEventKind::Sample { entry } => TimelineEventKind::Sample {
                 entry: numbers[entry as usize]?,
             },
             switch => switch,
         };
         let time = moment.time.saturating_sub(collector.window.origin());
-        Some(Moment {
+        Some(TimelineEvent {
             time,
             what,
             ..*moment

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::Style;
 use crate::abridge::MaxDepth;
-use crate::profile::{Entry, Happening, Kind, Moment, Profile, Thread, Unit};
+use crate::profile::{Entry, Kind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
 use crate::tree::{Label, Role};
 
 /// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
@@ -162,11 +162,11 @@ fn mean_weight(entry: &Entry) -> u64 {
 }
 
 impl Builder<'_> {
-    fn add(&mut self, moment: &Moment) {
+    fn add(&mut self, moment: &TimelineEvent) {
         let start = moment.time.saturating_sub(moment.length);
         let [from, to] = [start, moment.time].map(Timestamp::from_nanos_since_reference);
         match moment.what {
-            Happening::SwitchedOut { thread, preempted } => {
+            TimelineEventKind::SwitchedOut { thread, preempted } => {
                 let thread = self.track(thread, start, to).handle;
                 let name = self
                     .out
@@ -178,7 +178,7 @@ impl Builder<'_> {
                 self.out
                     .add_marker(thread, fx::MarkerTiming::Interval(from, to), marker);
             }
-            Happening::Sample { entry: index } => {
+            TimelineEventKind::Sample { entry: index } => {
                 let (entry, interval) = (&self.profile.entries[index as usize], self.interval);
                 let track = self.track(entry.thread, start, to);
                 let thread = track.handle;

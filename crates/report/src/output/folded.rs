@@ -2,13 +2,13 @@
 
 use std::io::{self, Write};
 
+use prec_util::human::{number, percent};
 use rustc_hash::FxHashMap;
 
 use crate::Style;
 use crate::intern::Interner;
 use crate::profile::{Profile, Unit};
 use crate::tree::Label;
-use crate::words::{number, percent};
 
 /// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
 const MAX_BYTES: usize = 64 << 20;

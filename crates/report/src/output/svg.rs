@@ -9,10 +9,12 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
+use prec_util::human::{number, percent};
+
 use crate::Style;
+use crate::fit::{cut, fit, shorter_forms};
 use crate::profile::{Kind, Profile, Unit};
 use crate::tree::{Label, Node, Role, Tree};
-use crate::words::{cut, fit, number, percent, shorter_forms};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;

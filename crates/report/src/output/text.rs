@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+use prec_util::human::percent;
 use unicode_width::UnicodeWidthStr;
 
 use super::{text_inferred, text_tree};
 use crate::Style;
+use crate::fit::{cut, fit, wrap};
 use crate::profile::{Kind, Profile};
 use crate::tree::{Label, Tree};
-use crate::words::{cut, fit, percent, wrap};
 
 /// However narrow the terminal, a name keeps this many columns.
 pub(super) const MIN_NAME: usize = 12;

@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+use prec_util::human::percent;
+
 use super::text::{Table, write_rest};
 use crate::Style;
 use crate::profile::Profile;
 use crate::tree::Tree;
-use crate::words::percent;
 
 /// A branch that is inferred to this percentage takes one row, with all that is below it.
 const NEARLY_ALL: u128 = 90;

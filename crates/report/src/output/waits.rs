@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
+use prec_util::human::{duration, number};
+
 use super::text::{Table, write_rest, write_summary};
 use crate::Style;
 use crate::profile::{Entry, Frame, Profile, State, Totals};
 use crate::wait_kind::{WaitKind, bare, split};
-use crate::words::{duration, number};
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     write_summary(profile, style, out)?;

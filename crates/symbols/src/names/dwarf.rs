@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Frame;
 use super::reader::Shallow;
 use super::start_line::Units;
-use super::text::{demangle, plain};
+use super::text::{demangle, escape_control_chars};
 
 pub(super) fn is_present(file: &object::File<'_>) -> bool {
     let section = file.section_by_name(".debug_info");
@@ -122,7 +122,7 @@ impl<'a> Lookup<'a> {
                 name: name.unwrap_or_default(),
                 file: location
                     .as_ref()
-                    .and_then(|at| Some(plain(at.file?.as_bytes()))),
+                    .and_then(|at| Some(escape_control_chars(at.file?.as_bytes()))),
                 line: location.and_then(|at| at.line),
                 start_line: (unit.flatten().zip(frame.dw_die_offset))
                     .and_then(|(unit, offset)| self.units.start_line(unit.unit, offset)),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 
 use super::lines::{hex, lines, word};
-use super::text::plain;
+use super::text::escape_control_chars;
 use crate::finder::without_deleted;
 use crate::jit_keeper::own_pid;
 use crate::open::{Located, directory_of_process, under};
@@ -145,10 +145,13 @@ impl JitNames {
     }
 
     fn intern(&mut self, name: &[u8]) -> usize {
-        *self.numbers.entry(plain(name)).or_insert_with_key(|name| {
-            self.names.push(name.clone());
-            self.names.len() - 1
-        })
+        *self
+            .numbers
+            .entry(escape_control_chars(name))
+            .or_insert_with_key(|name| {
+                self.names.push(name.clone());
+                self.names.len() - 1
+            })
     }
 
     fn read_map(&mut self, text: &[u8]) {

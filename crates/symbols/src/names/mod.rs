@@ -1,7 +1,7 @@
 //! Turns addresses into function names.
 //!
 //! Addresses are named in batches, one binary at a time, so that only the DWARF units which hold
-//! them are parsed and nothing needs to be kept afterwards. Every name is [`plain`] text.
+//! them are parsed and nothing needs to be kept afterwards. Every name is [printable](escape_control_chars) text.
 
 mod binary;
 mod dwarf;
@@ -19,7 +19,13 @@ pub use binary::{BinaryNames, Detail, Source};
 pub use jit::JitNames;
 pub(crate) use kallsyms::Kallsyms;
 pub use kernel::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
-pub use text::{demangle, plain};
+pub use text::{demangle, escape_control_chars};
+
+/// The old name of [`escape_control_chars`].
+#[deprecated(note = "renamed to `escape_control_chars`")]
+pub fn plain(bytes: &[u8]) -> String {
+    escape_control_chars(bytes)
+}
 
 /// A function that is active at an address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

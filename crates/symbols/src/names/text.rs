@@ -9,7 +9,7 @@ pub(super) const MAX_NAME: usize = 8192;
 ///
 /// Invalid UTF-8, control characters and characters that reorder text become escapes such as
 /// `\xff`, `\n` and `\u{202e}`. Text beyond 8 KiB is replaced by an ellipsis.
-pub fn plain(bytes: &[u8]) -> String {
+pub fn escape_control_chars(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len().min(MAX_NAME));
     for chunk in bytes[..bytes.len().min(MAX_NAME)].utf8_chunks() {
         for c in chunk.valid().chars() {
@@ -31,7 +31,7 @@ pub fn plain(bytes: &[u8]) -> String {
     text
 }
 
-/// Turns a symbol into [`plain`] text. Rust and C++ names are demangled, without hashes and
+/// Turns a symbol into [printable](escape_control_chars) text. Rust and C++ names are demangled, without hashes and
 /// parameters, and a version such as `@@GLIBC_2.34` is dropped.
 pub fn demangle(symbol: &[u8]) -> String {
     let symbol = without_version(symbol);
@@ -50,7 +50,7 @@ pub fn demangle(symbol: &[u8]) -> String {
             .is_ok_and(|cpp| cpp.structured_demangle(&mut name, &options).is_ok())
     };
     let too_long = name.0.len() > MAX_NAME;
-    plain(if done || too_long {
+    escape_control_chars(if done || too_long {
         name.0.as_bytes()
     } else {
         symbol
@@ -117,7 +117,7 @@ mod tests {
 
     #[test]
     fn what_could_act_on_a_terminal_is_escaped() {
-        let text = plain(b"a\n\x1b[2J\xff\xc2\x9b\xe2\x80\xae<\"\xc3\xa9");
+        let text = escape_control_chars(b"a\n\x1b[2J\xff\xc2\x9b\xe2\x80\xae<\"\xc3\xa9");
         assert_eq!(text, r#"a\n\x1b[2J\xff\u{9b}\u{202e}<"é"#);
     }
 }

@@ -12,7 +12,7 @@ use super::ledger::Ledger;
 use super::unspanned::{self, Flushes};
 use super::{Collector, Key, Task, Tasks, Window};
 use crate::intern::PathId;
-use crate::profile::{Happening, Moment, Totals};
+use crate::profile::{TimelineEvent, TimelineEventKind, Totals};
 
 /// A stack is shown in a range only if it was taken at most this far outside.
 pub(in crate::collect) const MAX_STACK_DISTANCE: u64 = 100_000_000;
@@ -297,11 +297,14 @@ impl Collector<'_> {
                 share.totals.estimated = 0;
             }
             let entry = self.add_totals(share.key, share.totals);
-            let moments = share.pieces.into_iter().map(|(time, length)| Moment {
-                time,
-                length,
-                what: Happening::Sample { entry },
-            });
+            let moments = share
+                .pieces
+                .into_iter()
+                .map(|(time, length)| TimelineEvent {
+                    time,
+                    length,
+                    what: TimelineEventKind::Sample { entry },
+                });
             self.timeline.extend(moments);
         }
         // The switch records do not say on which CPU the recorder would have counted a wait.

@@ -67,7 +67,7 @@ impl<'a> Stat<'a> {
 /// What `/proc/PID/task/TID/syscall` says of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Whereabouts {
+pub enum SyscallState {
     /// It runs or could run, so its registers are not to be had.
     Running,
     /// It is blocked. A kernel thread or a zombie has zeros for `sp` and `pc`.
@@ -81,7 +81,7 @@ pub enum Whereabouts {
     },
 }
 
-impl Whereabouts {
+impl SyscallState {
     /// Reads it. This takes the right to ptrace the thread, but does not stop it.
     pub fn of(pid: u32, tid: u32) -> io::Result<Self> {
         let text = fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall"))?;
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn reads_each_form_of_the_syscall_file() {
-        use Whereabouts::*;
+        use SyscallState::*;
         let blocked = |syscall| {
             Some(Blocked {
                 syscall,
@@ -145,14 +145,14 @@ mod tests {
                 pc: 0x4010,
             })
         };
-        assert_eq!(Whereabouts::parse("running\n"), Some(Running));
-        assert_eq!(Whereabouts::parse("-1 0x7ffc 0x4010\n"), blocked(None));
+        assert_eq!(SyscallState::parse("running\n"), Some(Running));
+        assert_eq!(SyscallState::parse("-1 0x7ffc 0x4010\n"), blocked(None));
         assert_eq!(
-            Whereabouts::parse("202 0x1 0x2 0x3 0x4 0x5 0x6 0x7ffc 0x4010\n"),
+            SyscallState::parse("202 0x1 0x2 0x3 0x4 0x5 0x6 0x7ffc 0x4010\n"),
             blocked(Some((202, [1, 2, 3, 4, 5, 6])))
         );
         for cut in ["", "202", "202 0x1 0x2", "202 0x1 0x2 0x3", "-1 7ffc 4010"] {
-            assert_eq!(Whereabouts::parse(cut), None, "{cut}");
+            assert_eq!(SyscallState::parse(cut), None, "{cut}");
         }
     }
 }

@@ -14,7 +14,7 @@ pub use kernel::{Kernel, KernelModule};
 pub use machine::{ClockReading, Machine};
 pub(crate) use proc::status_field;
 use proc::{Stat, numbers_in};
-pub use proc::{Whereabouts, threads};
+pub use proc::{SyscallState, threads};
 pub(crate) use proc::{process_of, processes};
 
 /// The kernel's records hold no more of a thread's name, although /proc gives more for its workers.
@@ -22,7 +22,7 @@ const LONGEST_NAME: usize = 15;
 
 /// Appends synthetic records to a buffer, in the layout of the codec's first event.
 #[derive(Debug)]
-pub struct Describer<'a> {
+pub struct Synthesizer<'a> {
     codec: &'a Codec,
     time: u64,
     out: &'a mut Vec<u8>,
@@ -31,7 +31,7 @@ pub struct Describer<'a> {
     with_data: bool,
 }
 
-impl<'a> Describer<'a> {
+impl<'a> Synthesizer<'a> {
     /// Every record is stamped `time`. With 0, readers apply it before anything else.
     pub fn new(codec: &'a Codec, time: u64, out: &'a mut Vec<u8>) -> Self {
         Self {

@@ -4,7 +4,7 @@ use prec_testkit::Scratch;
 use super::*;
 
 /// One line for each record that `describe` appends.
-fn described(proc: PathBuf, describe: impl FnOnce(&mut Describer<'_>)) -> Vec<String> {
+fn described(proc: PathBuf, describe: impl FnOnce(&mut Synthesizer<'_>)) -> Vec<String> {
     let attr = Attr {
         sample_type: SampleType::TID | SampleType::TIME,
         flags: AttrFlags::SAMPLE_ID_ALL,
@@ -18,9 +18,9 @@ fn described(proc: PathBuf, describe: impl FnOnce(&mut Describer<'_>)) -> Vec<St
         }],
     );
     let mut out = Vec::new();
-    describe(&mut Describer {
+    describe(&mut Synthesizer {
         proc,
-        ..Describer::new(&codec, 77, &mut out)
+        ..Synthesizer::new(&codec, 77, &mut out)
     });
     let line = |raw| {
         assert_eq!(codec.time(raw), Some(77));

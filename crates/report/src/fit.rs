@@ -1,66 +1,6 @@
-//! Numbers and names as people read them.
+//! Shortening names and wrapping text, to fit a number of columns.
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-
-use crate::profile::Unit;
-
-/// `1,234,567`.
-pub(crate) fn number(value: u64) -> String {
-    let mut text = value.to_string();
-    for at in (1..text.len()).rev().skip(2).step_by(3) {
-        text.insert(at, ',');
-    }
-    text
-}
-
-/// `1 thread`, `2 threads`.
-pub(crate) fn counted(value: u64, noun: &str) -> String {
-    let ending = match (value, noun.ends_with('s')) {
-        (1, _) => "",
-        (_, true) => "es",
-        (_, false) => "s",
-    };
-    format!("{} {noun}{ending}", number(value))
-}
-
-pub(crate) fn duration(nanoseconds: u64) -> String {
-    let value = nanoseconds as f64;
-    match nanoseconds {
-        ..1_000 => format!("{nanoseconds} ns"),
-        1_000..999_950 => format!("{:.1} us", value / 1e3),
-        999_950..999_950_000 => format!("{:.1} ms", value / 1e6),
-        _ => format!("{:.2} s", value / 1e9),
-    }
-}
-
-/// A share that reads `100.0%` only for the whole, and `0.0%` only for nothing.
-pub(crate) fn percent(part: u64, whole: u64) -> String {
-    let share = 100.0 * part as f64 / whole.max(1) as f64;
-    match share {
-        ..0.05 if part > 0 => "<0.1%".into(),
-        99.95.. if part < whole => "99.9%".into(),
-        _ => format!("{share:.1}%"),
-    }
-}
-
-impl Unit {
-    /// A weight for a column.
-    pub(crate) fn amount(self, weight: u64) -> String {
-        match self {
-            Self::Nanoseconds => duration(weight),
-            Self::Samples | Self::Events => number(weight),
-        }
-    }
-
-    /// A weight for a sentence.
-    pub(crate) fn phrase(self, weight: u64) -> String {
-        match self {
-            Self::Samples => counted(weight, "sample"),
-            Self::Events => counted(weight, "event"),
-            Self::Nanoseconds => duration(weight),
-        }
-    }
-}
 
 /// Ever shorter forms of a name: itself, without generic arguments (the deepest first), and then
 /// without all but the last two, or the last one, of its `::` parts.
@@ -162,20 +102,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    #[test]
-    fn numbers_never_round_a_loss_away() {
-        assert_eq!(
-            [0, 999, 1000, 1234567].map(number),
-            ["0", "999", "1,000", "1,234,567"]
-        );
-        let shares = [0, 1, 50_000, 99_999, 100_000].map(|part| percent(part, 100_000));
-        assert_eq!(shares, ["0.0%", "<0.1%", "50.0%", "99.9%", "100.0%"]);
-        assert_eq!(
-            [999, 999_999, 1_500_000_000].map(duration),
-            ["999 ns", "1.0 ms", "1.50 s"]
-        );
-    }
 
     #[test]
     fn generic_arguments_go_before_the_function_name() {

@@ -1,0 +1,10 @@
+//! Plumbing that several of prec's crates need. It is for them alone, and has no stable API.
+
+#![forbid(unsafe_code)]
+
+#[doc(hidden)]
+pub mod human;
+#[doc(hidden)]
+pub mod maps;
+#[doc(hidden)]
+pub mod time;
