@@ -46,6 +46,7 @@ mod portable;
 mod raw;
 mod read;
 mod record;
+mod role;
 mod sort;
 mod trim;
 mod write;
@@ -68,6 +69,7 @@ pub use record::{
     EventUpdate, FileId, IdEntry, KERNEL_NAME, Ksymbol, Lost, Mmap, Other, Record, Regs, Sample,
     Switch, Task, ThreadEntry, Throttle, Trailer, context,
 };
+pub use role::EventRole;
 pub use sort::{SortedRecords, Sorter};
 pub use trim::DumpLayout;
 pub use write::{WriteOptions, Writer, Written};
