@@ -26,13 +26,28 @@ const DUMP_MAGIC: u32 = 0x4a69_5444;
 ///
 /// A map file goes to /tmp/perf-PID.map, the only place where perf reads it; a jitdump goes into
 /// the cache. Files that are in the right place already are left alone.
+///
+/// It copies on the caller's thread. [`CacheWriter`](crate::CacheWriter) does so in the background.
 #[derive(Debug)]
 pub struct JitKeeper {
     cache: Cache,
+    tracker: JitTracker,
+}
+
+/// The JIT files of running processes, held open. It copies nothing, so all of its calls are quick.
+#[derive(Debug, Default)]
+pub(crate) struct JitTracker {
     /// `None` for a process that needs no help.
     maps: FxHashMap<u32, Option<MapFile>>,
     dumps: FxHashMap<u32, Dump>,
     failures: Vec<(u32, StoreError)>,
+}
+
+/// A file that is ready to be copied.
+#[derive(Debug)]
+pub(crate) enum JitFile {
+    Map(File),
+    Dump(Dump),
 }
 
 #[derive(Debug)]
@@ -47,7 +62,7 @@ enum MapFile {
 }
 
 #[derive(Debug)]
-struct Dump {
+pub(crate) struct Dump {
     file: File,
     /// The directory of the copy, relative to the cache.
     dir: PathBuf,
@@ -56,15 +71,40 @@ struct Dump {
 impl JitKeeper {
     /// A keeper whose copies count against the budget of `cache`.
     pub fn new(cache: Cache) -> Self {
-        Self {
-            cache,
-            maps: FxHashMap::default(),
-            dumps: FxHashMap::default(),
-            failures: Vec::new(),
-        }
+        let tracker = JitTracker::default();
+        Self { cache, tracker }
     }
 
     /// Call this when `pid` maps anonymous code. Repeated calls are cheap.
+    pub fn saw_code(&mut self, pid: u32) {
+        self.tracker.saw_code(pid);
+    }
+
+    /// Call this when `pid` maps a `jit-N.dump`. If readers will not find it at that path, this
+    /// returns the path of the future copy, which the recording should give in its place.
+    pub fn saw_dump(&mut self, pid: u32, path: &Path) -> Option<PathBuf> {
+        self.tracker.saw_dump(pid, path, &self.cache)
+    }
+
+    /// Call this when the last thread of `pid` has exited: its files are copied and closed.
+    pub fn exited(&mut self, pid: u32) {
+        for file in self.tracker.remove(pid) {
+            if let Err(error) = file.copy(pid, &self.cache) {
+                self.tracker.fail(pid, error);
+            }
+        }
+    }
+
+    /// Copies the files of the remaining processes. Returns the pids whose files were lost, and why.
+    pub fn finish(mut self) -> Vec<(u32, StoreError)> {
+        for pid in self.tracker.pids() {
+            self.exited(pid);
+        }
+        self.tracker.failures
+    }
+}
+
+impl JitTracker {
     pub fn saw_code(&mut self, pid: u32) {
         if let Some(known) = self.maps.get_mut(&pid) {
             *known = known.take().map(MapFile::try_open);
@@ -78,9 +118,7 @@ impl JitKeeper {
         self.maps.insert(pid, map.map(MapFile::try_open));
     }
 
-    /// Call this when `pid` maps a `jit-N.dump`. If that path will not serve later, this returns
-    /// the path of the future copy, which the recording should give in its place.
-    pub fn saw_dump(&mut self, pid: u32, path: &Path) -> Option<PathBuf> {
+    pub fn saw_dump(&mut self, pid: u32, path: &Path, cache: &Cache) -> Option<PathBuf> {
         let name = format!("jit-{pid}.dump");
         if !self.dumps.contains_key(&pid) {
             let dir = directory_of_process(pid, path.parent()?).ok()?;
@@ -98,62 +136,68 @@ impl JitKeeper {
             let file = open_for(&located, user_of(pid)?)?;
             self.dumps.insert(pid, Dump { file, dir });
         }
-        let copy = self.cache.root().join(&self.dumps[&pid].dir).join(name);
+        let copy = cache.root().join(&self.dumps[&pid].dir).join(name);
         std::path::absolute(copy).ok()
     }
 
-    /// Call this when the last thread of `pid` has exited: its files are copied and let go.
-    pub fn exited(&mut self, pid: u32) {
-        if let Some(MapFile::Open(file)) = self.maps.remove(&pid).flatten().map(MapFile::try_open)
-            && let Err(error) = self.copy_map(pid, &file)
-        {
-            self.fail(pid, error);
-        }
-        if let Some(dump) = self.dumps.remove(&pid)
-            && let Err(error) = self.copy_dump(pid, &dump)
-        {
-            self.fail(pid, error);
-        }
+    /// Forgets `pid`, and returns its files.
+    pub fn remove(&mut self, pid: u32) -> impl Iterator<Item = JitFile> + use<> {
+        let map = match self.maps.remove(&pid).flatten().map(MapFile::try_open) {
+            Some(MapFile::Open(file)) => Some(JitFile::Map(file)),
+            _ => None,
+        };
+        let dump = self.dumps.remove(&pid).map(JitFile::Dump);
+        map.into_iter().chain(dump)
     }
 
-    /// Copies the files of the remaining processes. Returns the pids whose files were lost, and why.
-    pub fn finish(mut self) -> Vec<(u32, StoreError)> {
-        let pids: Vec<u32> = self.maps.keys().chain(self.dumps.keys()).copied().collect();
-        pids.into_iter().for_each(|pid| self.exited(pid));
-        self.failures
+    /// The tracked processes. One may be listed twice.
+    pub fn pids(&self) -> Vec<u32> {
+        self.maps.keys().chain(self.dumps.keys()).copied().collect()
     }
 
-    fn fail(&mut self, pid: u32, error: StoreError) {
+    pub fn fail(&mut self, pid: u32, error: StoreError) {
         const MAX_FAILURES: usize = 1024;
         if self.failures.len() < MAX_FAILURES {
             self.failures.push((pid, error));
         }
     }
 
-    fn copy_map(&self, pid: u32, file: &File) -> Result<(), StoreError> {
-        let text = contents(file, MAX_MAP)?;
-        self.cache
-            .reserve_in("/tmp".as_ref(), text.as_ref().len() as u64)?;
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let tmp = rustix::fs::open("/tmp", flags, Mode::empty()).map_err(io::Error::from)?;
-        let name = format!("perf-{pid}.map");
-        replace_file(&tmp, name.as_ref(), |copy| {
-            Ok(copy.write_all(text.as_ref())?)
-        })
+    pub fn failures(&self) -> &[(u32, StoreError)] {
+        &self.failures
     }
+}
 
-    fn copy_dump(&self, pid: u32, dump: &Dump) -> Result<(), StoreError> {
-        let bytes = contents(&dump.file, MAX_DUMP)?;
-        let bytes = bytes.as_ref();
-        if !bytes.starts_with(&DUMP_MAGIC.to_ne_bytes()) {
-            return Err(io::Error::other("it is not a jitdump").into());
+impl JitFile {
+    pub fn copy(&self, pid: u32, cache: &Cache) -> Result<(), StoreError> {
+        match self {
+            Self::Map(file) => copy_map(pid, file, cache),
+            Self::Dump(dump) => copy_dump(pid, dump, cache),
         }
-        self.cache.reserve(bytes.len() as u64)?;
-        let dir = self.cache.make_dirs(&dump.dir)?;
-        replace_file(&dir, format!("jit-{pid}.dump").as_ref(), |copy| {
-            Ok(write_with_pid(bytes, pid, BufWriter::new(copy))?)
-        })
     }
+}
+
+fn copy_map(pid: u32, file: &File, cache: &Cache) -> Result<(), StoreError> {
+    let text = contents(file, MAX_MAP)?;
+    cache.reserve_in("/tmp".as_ref(), text.as_ref().len() as u64)?;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let tmp = rustix::fs::open("/tmp", flags, Mode::empty()).map_err(io::Error::from)?;
+    let name = format!("perf-{pid}.map");
+    replace_file(&tmp, name.as_ref(), |copy| {
+        Ok(copy.write_all(text.as_ref())?)
+    })
+}
+
+fn copy_dump(pid: u32, dump: &Dump, cache: &Cache) -> Result<(), StoreError> {
+    let bytes = contents(&dump.file, MAX_DUMP)?;
+    let bytes = bytes.as_ref();
+    if !bytes.starts_with(&DUMP_MAGIC.to_ne_bytes()) {
+        return Err(io::Error::other("it is not a jitdump").into());
+    }
+    cache.reserve(bytes.len() as u64)?;
+    let dir = cache.make_dirs(&dump.dir)?;
+    replace_file(&dir, format!("jit-{pid}.dump").as_ref(), |copy| {
+        Ok(write_with_pid(bytes, pid, BufWriter::new(copy))?)
+    })
 }
 
 fn contents(file: &File, limit: u64) -> Result<MappedFile, StoreError> {

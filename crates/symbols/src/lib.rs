@@ -6,6 +6,7 @@
 mod binary;
 mod build_id;
 mod cache;
+mod cache_writer;
 mod checksum;
 mod debug_file;
 mod debuginfod;
@@ -21,6 +22,7 @@ mod vdso;
 pub use binary::{Binary, Origin, SharedBytes};
 pub use build_id::BuildId;
 pub use cache::{Cache, StoreError};
+pub use cache_writer::{CacheSummary, CacheWriter};
 pub use debuginfod::Debuginfod;
 pub use finder::{Finder, Inode, Missing, Wanted};
 pub use jit_keeper::JitKeeper;
