@@ -5,8 +5,8 @@
 
 use gimli::{Encoding, EndianSlice, Format, LittleEndian, Operation};
 
+use crate::fault::Fault;
 use crate::registers::Registers;
-use crate::row::Fault;
 use crate::stack::Memory;
 
 /// Real expressions run a dozen operations. This ends the ones that loop.

@@ -34,7 +34,9 @@
 
 mod arch;
 mod cfi;
+mod elf;
 mod expression;
+mod fault;
 mod go;
 mod module;
 mod plan;
@@ -43,10 +45,12 @@ mod row;
 mod space;
 mod stack;
 mod trace;
+mod value;
 mod walk;
 
 pub use arch::Arch;
-pub use module::{Bytes, FileOffset, Module, ModuleError};
+pub use elf::{FileOffset, ModuleError};
+pub use module::{Bytes, Module};
 pub use registers::Registers;
 pub use space::{AddressSpace, Code, Region};
 pub use stack::{Stack, Window};

@@ -2,20 +2,10 @@
 
 use crate::arch::{Arch, Reg};
 use crate::expression;
+use crate::fault::Fault;
 use crate::registers::Registers;
 use crate::stack::Memory;
-use crate::trace::Value;
-
-/// Why a value could not be worked out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
-    /// The memory at this address was not copied.
-    Memory(u64),
-    /// A register is unknown.
-    Register,
-    /// The rule makes no sense.
-    Malformed,
-}
+use crate::value::Value;
 
 /// Where the canonical frame address (CFA) is: the stack pointer as it was before the call.
 #[derive(Clone, Debug, PartialEq, Eq)]

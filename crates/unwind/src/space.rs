@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::module::{FileOffset, Module};
+use crate::elf::FileOffset;
+use crate::module::Module;
 
 /// The executable mappings of one process at the time of a sample.
 pub trait AddressSpace {

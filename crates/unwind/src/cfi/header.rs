@@ -5,7 +5,7 @@ use std::ops::Range;
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 
 use crate::arch::Arch;
-use crate::module::ElfAddress;
+use crate::elf::ElfAddress;
 
 /// How every linker encodes the count (udata4) and the entries (datarel, sdata4).
 const USUAL_ENCODINGS: [u8; 2] = [0x03, 0x3b];

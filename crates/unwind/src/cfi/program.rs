@@ -11,7 +11,7 @@ use gimli::{
 use super::Slice;
 use super::quick::Decoder;
 use crate::arch::{Arch, Reg};
-use crate::module::ElfAddress;
+use crate::elf::ElfAddress;
 use crate::row::{Cfa, Row, Rule};
 
 /// Compilers nest `DW_CFA_remember_state` one deep.

@@ -4,8 +4,9 @@
 //! lacks the function that called them. Only the runtime does, in about a hundred places, and the
 //! frames on either side tell which.
 
+use super::binary::Binary;
 use super::table::Function;
-use crate::module::{ElfAddress, Module};
+use crate::elf::ElfAddress;
 use crate::trace::{Flow, Text};
 
 /// More than any function of the runtime, and than all of them.
@@ -33,23 +34,22 @@ pub(crate) struct Site {
 }
 
 impl Sites {
-    pub(crate) fn find(module: &Module) -> Self {
+    pub(crate) fn find(binary: &Binary) -> Self {
         let mut calls = Vec::new();
-        let functions = module.go_table().map(|table| table.all(module.bytes()));
         let mut budget = MAX_RUNTIME_SIZE;
-        for function in functions.into_iter().flatten() {
+        for function in binary.table.all(binary.image) {
             let size = function.range.end.wrapping_sub(function.range.start);
             if function.name.starts_with(b"runtime.") && size <= MAX_FUNCTION_SIZE.min(budget) {
                 budget -= size;
-                list_calls(module, &function, &mut calls);
+                list_calls(binary, &function, &mut calls);
             }
         }
         Self(calls)
     }
 
     /// The return address of the call, if the evidence fits only calls from one function.
-    pub(crate) fn resolve(&self, module: &Module, site: &Site) -> Option<ElfAddress> {
-        let callee = site.callee.and_then(|callee| start_of(module, callee.0));
+    pub(crate) fn resolve(&self, binary: &Binary, site: &Site) -> Option<ElfAddress> {
+        let callee = site.callee.and_then(|callee| start_of(binary, callee.0));
         let calls = self.0.iter().filter(|call| call.switch == site.switch.0);
         let by_caller = |call: &&Call| site.caller == Some(ElfAddress(call.caller));
         let by_closure = |call: &&Call| callee.is_some() && call.closure == callee;
@@ -61,20 +61,20 @@ impl Sites {
     }
 }
 
-fn start_of(module: &Module, address: u64) -> Option<u64> {
-    let function = module.go_table()?.around(module.bytes(), address)?;
+fn start_of(binary: &Binary, address: u64) -> Option<u64> {
+    let function = binary.function_at(address)?;
     Some(function.range.start)
 }
 
-fn list_calls(module: &Module, function: &Function, calls: &mut Vec<Call>) -> Option<()> {
-    let (table, range) = (module.go_table()?, &function.range);
-    let text = module.text(ElfAddress(range.start))?;
+fn list_calls(binary: &Binary, function: &Function, calls: &mut Vec<Call>) -> Option<()> {
+    let range = &function.range;
+    let text = binary.layout.text(binary.image, ElfAddress(range.start))?;
     let mut closure = None;
     for (start, end, flow) in text.sweep(range.start) {
         match flow {
             _ if !range.contains(&start) => break,
             Flow::Call(Some(target)) => {
-                let callee = table.around(module.bytes(), target);
+                let callee = binary.function_at(target);
                 if callee.is_some_and(|callee| callee.writes_sp()) {
                     calls.push(Call {
                         caller: range.start,
@@ -84,23 +84,23 @@ fn list_calls(module: &Module, function: &Function, calls: &mut Vec<Call>) -> Op
                     });
                 }
             }
-            _ => closure = function_taken(module, &text, start, end).or(closure),
+            _ => closure = function_taken(binary, &text, start, end).or(closure),
         }
     }
     Some(())
 }
 
 /// The function whose address a `lea` takes, directly or as a constant closure.
-fn function_taken(module: &Module, text: &Text, start: u64, end: u64) -> Option<u64> {
+fn function_taken(binary: &Binary, text: &Text, start: u64, end: u64) -> Option<u64> {
     let &[0x48 | 0x4c, 0x8d, modrm, a, b, c, d] = text.from(start).first_chunk()? else {
         return None;
     };
     let mut target = end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into());
-    if !module.layout.is_code(ElfAddress(target)) {
-        let bytes = module
-            .bytes()
-            .get(module.layout.range_from(ElfAddress(target))?)?;
+    if !binary.layout.is_code(ElfAddress(target)) {
+        let bytes = binary
+            .image
+            .get(binary.layout.range_from(ElfAddress(target))?)?;
         target = u64::from_le_bytes(*bytes.first_chunk()?);
     }
-    start_of(module, target).filter(|&function| modrm & 0xc7 == 5 && function == target)
+    start_of(binary, target).filter(|&function| modrm & 0xc7 == 5 && function == target)
 }

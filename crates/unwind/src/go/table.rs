@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::module::{ElfAddress, Layout, sections};
+use crate::elf::{ElfAddress, Layout, section_by_name};
 
 const GO_1_18: u32 = 0xffff_fff0;
 const GO_1_20: u32 = 0xffff_fff1;
@@ -22,9 +22,9 @@ pub(crate) struct Table {
     flags_offset: usize,
 }
 
-pub(super) struct Function<'a> {
-    pub(super) range: Range<u64>,
-    pub(super) name: &'a [u8],
+pub(crate) struct Function<'a> {
+    pub(crate) range: Range<u64>,
+    pub(crate) name: &'a [u8],
     flags: u8,
     quantum: u8,
     sp_deltas: &'a [u8],
@@ -41,7 +41,7 @@ fn offset(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
 
 impl Table {
     pub(crate) fn find(image: &[u8], layout: &Layout) -> Option<Self> {
-        let section = |name| Some(sections::by_name(image, name)?.0);
+        let section = |name| Some(section_by_name(image, name)?.0);
         let parse = |address| Self::parse(image, layout, address);
         match section(".gopclntab").or_else(|| section(".data.rel.ro.gopclntab")) {
             Some(address) => parse(address),
@@ -140,17 +140,17 @@ impl Table {
 
 impl Function<'_> {
     /// The runtime ends its tracebacks here.
-    pub(super) fn is_top_frame(&self) -> bool {
+    pub(crate) fn is_top_frame(&self) -> bool {
         self.flags & 1 != 0
     }
 
     /// It sets sp in ways that [`Self::sp_delta`] does not show.
-    pub(super) fn writes_sp(&self) -> bool {
+    pub(crate) fn writes_sp(&self) -> bool {
         self.flags & 2 != 0
     }
 
     /// How far the stack has grown since the function's entry.
-    pub(super) fn sp_delta(&self, address: u64) -> Option<i32> {
+    pub(crate) fn sp_delta(&self, address: u64) -> Option<i32> {
         let mut bytes = self.sp_deltas.iter();
         let mut varint = || {
             let mut value = 0u32;

@@ -4,11 +4,12 @@ use std::ops::ControlFlow;
 
 use rustc_hash::FxHashMap;
 
-use super::machine::{Machine, Value};
+use super::machine::Machine;
 use super::paths::{Path, Search};
 use super::{Flow, Text};
 use crate::arch::Arch;
 use crate::row::{Cfa, Row, Rule};
+use crate::value::Value;
 
 /// Unrolled assembly runs for a few thousand instructions without a branch.
 const BUDGET: usize = 8192;

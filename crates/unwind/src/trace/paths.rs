@@ -7,9 +7,10 @@ use std::ops::{ControlFlow, Range};
 use iced_x86::InstructionInfoFactory;
 use rustc_hash::FxHashMap;
 
-use super::machine::{Machine, Value};
+use super::machine::Machine;
 use super::{Flow, Text, aarch64, x86};
 use crate::arch::Arch;
+use crate::value::Value;
 
 /// Paths are copied at each branch, so their lists of calls must stay short.
 const MAX_CALLS: usize = 128;

@@ -2,11 +2,12 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::machine::{Machine, Value};
+use super::machine::Machine;
 use super::paths::Search;
 use super::{Flow, Text};
 use crate::arch::Reg;
 use crate::row::{Cfa, Row, Rule};
+use crate::value::Value;
 
 /// All of a function is visited, to see whether it ever moves sp by a variable amount.
 const BUDGET: usize = 16384;

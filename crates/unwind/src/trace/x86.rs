@@ -5,9 +5,10 @@ use iced_x86::{
     InstructionInfoOptions, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::machine::{Machine, Value};
+use super::machine::Machine;
 use super::{Flow, Text};
 use crate::arch::{Arch, Reg};
+use crate::value::Value;
 
 /// DWARF's numbers on x86-64, in the order of the instruction encoding. On x86 the two agree.
 const DWARF_NUMBERS: [Reg; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];

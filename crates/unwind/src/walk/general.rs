@@ -6,9 +6,10 @@ use super::regions::Content;
 use super::{Stop, Walker};
 use crate::arch::Arch;
 use crate::cfi::Detail;
+use crate::fault::Fault;
 use crate::plan::{self, Plan, Repair};
 use crate::registers::Registers;
-use crate::row::{Fault, Row};
+use crate::row::Row;
 
 /// Nested signals and stack switches that may take a walk down the stack.
 const MAX_SETBACKS: usize = 64;

@@ -6,10 +6,11 @@ use super::general::Caller;
 use super::infer::Before;
 use super::{Stop, Walker};
 use crate::arch::Arch;
+use crate::elf::ElfAddress;
+use crate::fault::Fault;
 use crate::go::{Site, Switch};
-use crate::module::ElfAddress;
 use crate::plan::Plan;
-use crate::row::{Cfa, Fault, Row};
+use crate::row::{Cfa, Row};
 use crate::trace::forward;
 
 impl<'a> Walker<'a> {
@@ -34,9 +35,7 @@ impl<'a> Walker<'a> {
     /// Finishes a Go stack that goes on outside the dump, as below a signal handler.
     pub(super) fn past_the_dump_in_go(&mut self, row: &Row) -> Option<Stop> {
         let (module, _) = self.regions.locate(self.address)?;
-        module
-            .go_table()
-            .filter(|_| module.arch() == Arch::X86_64)?;
+        module.go().filter(|_| module.arch() == Arch::X86_64)?;
         let Cfa::Register(base, offset) = row.cfa else {
             return None;
         };
@@ -85,7 +84,7 @@ impl<'a> Walker<'a> {
             callee: callee.map(within),
             caller: called.map(within),
         };
-        let found = module.go_sites().resolve(module, &site);
+        let found = module.resolve_go_site(&site);
         let address = found.map(|found| found.0.wrapping_add(bias).wrapping_sub(1));
         let address = address.filter(|&address| self.regions.find(address).is_some());
         self.push(address.ok_or(Stop::NoUnwindInfo)?)?;

@@ -6,7 +6,7 @@ use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::cfi::Detail;
-use crate::module::ElfAddress;
+use crate::elf::ElfAddress;
 use crate::plan::{Doubt, Guess};
 use crate::registers::Registers;
 use crate::row::{Cfa, Row, Rule};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::arch::Arch;
-use crate::module::{ElfAddress, FileOffset, Module};
+use crate::elf::{ElfAddress, FileOffset};
+use crate::module::Module;
 use crate::space::{AddressSpace, Code};
 
 /// Samples of different processes alternate, so the regions of several are kept.

@@ -5,11 +5,27 @@ use std::ops::Range;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
 use object::{FileKind, LittleEndian as LE, elf};
 
-use super::{ElfAddress, FileOffset, ModuleError};
+use super::{ElfAddress, FileOffset};
 use crate::arch::Arch;
+use crate::trace::Text;
 
 /// Linkers make a handful. The limit keeps look-ups short in a crafted file.
 const MAX_SEGMENTS: usize = 256;
+
+/// Why a file cannot serve as a [`Module`](crate::Module).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ModuleError {
+    /// It does not start with an ELF header.
+    #[error("not an ELF file")]
+    NotElf,
+    /// It is for a machine that [`Arch`] does not list.
+    #[error("the ELF file is for an unsupported architecture")]
+    UnknownArchitecture,
+    /// Neither program headers nor sections say where its code is loaded.
+    #[error("the ELF file has no readable program or section headers")]
+    NoLayout,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segment {
@@ -31,7 +47,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn parse(image: &[u8]) -> Result<Self, ModuleError> {
+    pub(crate) fn parse(image: &[u8]) -> Result<Self, ModuleError> {
         match FileKind::parse(image) {
             Ok(FileKind::Elf32) => Self::parse_class::<elf::FileHeader32<LE>>(image),
             Ok(FileKind::Elf64) => Self::parse_class::<elf::FileHeader64<LE>>(image),
@@ -118,6 +134,16 @@ impl Layout {
     pub(crate) fn is_code(&self, address: ElfAddress) -> bool {
         self.segment_at(address)
             .is_some_and(|segment| segment.executable)
+    }
+
+    /// The executable segment of `image` that holds `address`.
+    pub(crate) fn text<'a>(&self, image: &'a [u8], address: ElfAddress) -> Option<Text<'a>> {
+        let segment = self.segment_at(address)?;
+        segment.executable.then_some(Text {
+            arch: self.arch,
+            start: segment.address,
+            bytes: image.get(segment.range())?,
+        })
     }
 
     /// The loaded addresses that are multiples of `alignment`, each with the bytes from there on.

@@ -1,11 +1,12 @@
-//! Decides how to leave the frame at an address, from the module alone.
+//! Makes the plan for an address: from a table if one describes it, or else from the code.
 
 use std::ops::Range;
 
-use crate::arch::{Arch, Reg};
+use super::{Doubt, Guess, Plan, go};
+use crate::arch::Arch;
 use crate::cfi::{Description, Detail};
-use crate::go;
-use crate::module::{ElfAddress, Module};
+use crate::elf::ElfAddress;
+use crate::module::Module;
 use crate::row::{Row, Rule};
 use crate::trace::forward::{self, Exit};
 use crate::trace::idioms::{self, AfterClone};
@@ -13,49 +14,6 @@ use crate::trace::{Text, prologue};
 
 /// How many likely starts of a function without a symbol are tried.
 const MAX_STARTS: usize = 4;
-
-/// How to leave a frame. It depends on no sample, so it can be cached.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Plan {
-    /// It is the first frame of its thread.
-    Root,
-    /// It is the made-up caller of a coroutine's first function.
-    CoroutineRoot,
-    /// It is a root in the thread that `clone` has just made. The plan is for the old thread.
-    AfterClone(Box<Plan>),
-    /// A table describes it.
-    Row(Row),
-    /// The code suggests these rows. The first that leads to a call is taken.
-    Guesses(Vec<Guess>),
-    GoSwitch(go::Switch),
-    /// The table's entry is malformed.
-    Malformed,
-    /// Nothing describes it.
-    Unknown,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Guess {
-    pub(crate) row: Row,
-    pub(crate) doubt: Doubt,
-}
-
-/// How a guess may be wrong and still lead to a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Doubt {
-    None,
-    /// The frame pointer may be a caller's, so that a frame is skipped.
-    Skips,
-    /// The function may have a frame after all, with an old return address on top.
-    Stale,
-}
-
-impl From<Row> for Guess {
-    fn from(row: Row) -> Self {
-        let doubt = Doubt::None;
-        Self { row, doubt }
-    }
-}
 
 /// `address` is that of an interrupted instruction if `exact`, or else the last byte of a call.
 pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool, detail: Detail) -> Plan {
@@ -167,48 +125,4 @@ fn from_code(module: &Module, text: &Text, address: ElfAddress, exact: bool) -> 
         guesses.push(Guess { row, doubt });
     }
     Plan::Guesses(guesses)
-}
-
-/// What the code offers when a table's row cannot be used, or leads nowhere.
-#[derive(Default)]
-pub(crate) struct Repair {
-    /// Where the function starts.
-    pub(crate) function: Option<ElfAddress>,
-    /// The registers that point into the frame, each with its distance above sp.
-    pub(crate) pointers: Vec<(Reg, i32)>,
-    /// The row that the way to a return gives. Hand-written tables are sometimes wrong.
-    pub(crate) traced: Option<Guess>,
-}
-
-pub(crate) fn repair(module: &Module, address: ElfAddress, exact: bool) -> Repair {
-    let describe = |address| {
-        module
-            .eh_frame(address, Detail::Brief)
-            .or_else(|| module.debug_frame(address, Detail::Brief))
-    };
-    let Some(text) = module.text(address) else {
-        return Repair::default();
-    };
-    // A cold part, split off a function, has an entry of its own but starts with a frame.
-    let no_frame = Row::without_frame(module.arch()).cfa;
-    let function = describe(address)
-        .map(|found| found.function)
-        .filter(|function| {
-            let first_row = describe(function.start).and_then(|found| found.row);
-            first_row.is_some_and(|row| row.cfa == no_frame)
-        });
-    let arrival = function.as_ref().and_then(|function| {
-        prologue::arrive(&text, function.start.0..function.end.0, address.0, exact)
-    });
-    let pc = address.0.wrapping_add((!exact).into());
-    Repair {
-        function: function.map(|function| function.start),
-        pointers: arrival
-            .map(|arrival| arrival.pointers())
-            .unwrap_or_default(),
-        traced: match forward::to_exit(&text, pc, exact) {
-            Some(Exit::Certain(row)) => Some(row.into()),
-            _ => None,
-        },
-    }
 }

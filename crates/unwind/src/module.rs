@@ -1,9 +1,5 @@
 //! One ELF file, and the unwind tables found in it so far.
 
-mod layout;
-pub(crate) mod sections;
-mod symbols;
-
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,36 +7,12 @@ use std::sync::{Arc, OnceLock};
 
 use crate::arch::Arch;
 use crate::cfi::{self, Description, Detail};
+use crate::elf::{ElfAddress, Functions, Layout, ModuleError};
 use crate::go;
 use crate::trace::Text;
-pub(crate) use layout::Layout;
-use symbols::Functions;
 
 /// The contents of a file, usually a mapping of it.
 pub type Bytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
-
-/// A position in a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FileOffset(pub u64);
-
-/// An address as the ELF file's own tables give it, wherever the file is loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct ElfAddress(pub(crate) u64);
-
-/// Why a file cannot serve as a [`Module`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ModuleError {
-    /// It does not start with an ELF header.
-    #[error("not an ELF file")]
-    NotElf,
-    /// It is for a machine that [`Arch`] does not list.
-    #[error("the ELF file is for an unsupported architecture")]
-    UnknownArchitecture,
-    /// Neither program headers nor sections say where its code is loaded.
-    #[error("the ELF file has no readable program or section headers")]
-    NoLayout,
-}
 
 type DebugFileSource = Box<dyn Fn() -> Option<Bytes> + Send + Sync>;
 
@@ -99,20 +71,20 @@ impl Module {
         self.layout.arch
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
+    fn bytes(&self) -> &[u8] {
         (*self.image).as_ref()
     }
 
     /// What `.eh_frame` says about `address`.
     pub(crate) fn eh_frame(&self, address: ElfAddress, detail: Detail) -> Option<Description> {
-        let find = || sections::eh_frame(self.bytes(), &self.layout);
+        let find = || cfi::find_eh_frame(self.bytes(), &self.layout);
         let table = self.eh_frame.get_or_init(find).as_ref()?;
         table.describe(self.bytes(), address, detail)
     }
 
     /// What `.debug_frame` says about `address`, here or in the debug file.
     pub(crate) fn debug_frame(&self, address: ElfAddress, detail: Detail) -> Option<Description> {
-        let find = || sections::debug_frame(self.bytes(), self.arch());
+        let find = || cfi::find_debug_frame(self.bytes(), self.arch());
         let table = self.debug_frame.get_or_init(find).as_ref();
         let own = table.and_then(|table| table.describe(self.bytes(), address, detail));
         own.or_else(|| self.debug_file()?.debug_frame(address, detail))
@@ -120,12 +92,7 @@ impl Module {
 
     /// The executable segment that holds `address`.
     pub(crate) fn text(&self, address: ElfAddress) -> Option<Text<'_>> {
-        let segment = self.layout.segment_at(address)?;
-        segment.executable.then_some(Text {
-            arch: self.arch(),
-            start: segment.address,
-            bytes: self.bytes().get(segment.range())?,
-        })
+        self.layout.text(self.bytes(), address)
     }
 
     /// The function that a symbol, here or in the debug file, places around `address`.
@@ -135,13 +102,23 @@ impl Module {
         own.or_else(|| self.debug_file()?.function(address))
     }
 
-    pub(crate) fn go_table(&self) -> Option<&go::Table> {
-        let find = || go::Table::find(self.bytes(), &self.layout);
-        self.go_table.get_or_init(find).as_ref()
+    /// Its Go code, if it has any.
+    pub(crate) fn go(&self) -> Option<go::Binary<'_>> {
+        let (image, layout) = (self.bytes(), &self.layout);
+        let find = || go::Table::find(image, layout);
+        let table = self.go_table.get_or_init(find).as_ref()?;
+        Some(go::Binary {
+            image,
+            layout,
+            table,
+        })
     }
 
-    pub(crate) fn go_sites(&self) -> &go::Sites {
-        self.go_sites.get_or_init(|| go::Sites::find(self))
+    /// The return address of a call that switched to Go's system stack, if `site` identifies it.
+    pub(crate) fn resolve_go_site(&self, site: &go::Site) -> Option<ElfAddress> {
+        let binary = self.go()?;
+        let sites = self.go_sites.get_or_init(|| go::Sites::find(&binary));
+        sites.resolve(&binary, site)
     }
 
     fn debug_file(&self) -> Option<&Module> {

@@ -7,10 +7,10 @@ use object::{Object, ObjectSymbol, SymbolKind};
 use super::ElfAddress;
 
 /// The sized functions of a file, sorted.
-pub(super) struct Functions(Vec<(u64, u64)>);
+pub(crate) struct Functions(Vec<(u64, u64)>);
 
 impl Functions {
-    pub(super) fn read(image: &[u8]) -> Self {
+    pub(crate) fn read(image: &[u8]) -> Self {
         let Ok(file) = object::File::parse(image) else {
             return Self(Vec::new());
         };
@@ -24,7 +24,7 @@ impl Functions {
         Self(list)
     }
 
-    pub(super) fn around(&self, address: ElfAddress) -> Option<Range<u64>> {
+    pub(crate) fn around(&self, address: ElfAddress) -> Option<Range<u64>> {
         let after = self.0.partition_point(|&(start, _)| start <= address.0);
         let (start, size) = self.0[after.checked_sub(1)?];
         (address.0 - start < size).then(|| start..start.saturating_add(size))

@@ -4,24 +4,15 @@ use std::ops::Range;
 
 use object::{CompressionFormat, Object, ObjectSection};
 
-use super::{ElfAddress, Layout};
+use super::header::Header;
+use super::table::{Contents, Table};
 use crate::arch::Arch;
-use crate::cfi::{Contents, Header, Table};
+use crate::elf::{ElfAddress, Layout, section_by_name};
 
 /// Several times the `.debug_frame` of a web browser. A header may claim any size.
 const MAX_INFLATED: u64 = 256 << 20;
 
-/// The address of a section and its part of the file.
-pub(crate) fn by_name(image: &[u8], name: &str) -> Option<(ElfAddress, Range<usize>)> {
-    let file = object::File::parse(image).ok()?;
-    let section = file.section_by_name(name)?;
-    let (offset, size) = section.file_range()?;
-    let start = usize::try_from(offset).ok()?;
-    let range = start..start.checked_add(usize::try_from(size).ok()?)?;
-    (range.end <= image.len()).then(|| (ElfAddress(section.address()), range))
-}
-
-pub(super) fn eh_frame(image: &[u8], layout: &Layout) -> Option<Table> {
+pub(crate) fn find_eh_frame(image: &[u8], layout: &Layout) -> Option<Table> {
     let arch = layout.arch;
     let header = layout.eh_frame_hdr.and_then(|address| {
         let header = Header::parse(image, layout.range_from(address)?, address, arch)?;
@@ -32,8 +23,10 @@ pub(super) fn eh_frame(image: &[u8], layout: &Layout) -> Option<Table> {
             return Some(Table::with_header(arch, range, header));
         }
         // Only the section header says where `.eh_frame` ends if it lacks its terminator.
-        Some((range, header)) => by_name(image, ".eh_frame").unwrap_or((header.eh_frame, range)),
-        None => by_name(image, ".eh_frame").or_else(|| search_eh_frame(image, layout))?,
+        Some((range, header)) => {
+            section_by_name(image, ".eh_frame").unwrap_or((header.eh_frame, range))
+        }
+        None => section_by_name(image, ".eh_frame").or_else(|| search_eh_frame(image, layout))?,
     };
     let contents = Contents::InImage(range);
     Some(Table::indexed(arch, image, contents, Some(address)))
@@ -58,13 +51,13 @@ fn search_eh_frame(image: &[u8], layout: &Layout) -> Option<(ElfAddress, Range<u
     Some((address, layout.range_from(address)?))
 }
 
-pub(super) fn debug_frame(image: &[u8], arch: Arch) -> Option<Table> {
+pub(crate) fn find_debug_frame(image: &[u8], arch: Arch) -> Option<Table> {
     let file = object::File::parse(image).ok()?;
     let section = file.section_by_name(".debug_frame");
     let section = section.or_else(|| file.section_by_name(".zdebug_frame"))?;
     let stored = section.compressed_data().ok()?;
     let contents = match stored.format {
-        CompressionFormat::None => Contents::InImage(by_name(image, ".debug_frame")?.1),
+        CompressionFormat::None => Contents::InImage(section_by_name(image, ".debug_frame")?.1),
         _ if stored.uncompressed_size > MAX_INFLATED => return None,
         _ => Contents::Inflated(stored.decompress().ok()?.into()),
     };
