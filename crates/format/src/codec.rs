@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::raw::{Header, append_record};
-use crate::record::{kernel, tool};
+use crate::record::{kernel_body, tool_body};
 use crate::{
     Attr, ByteOrder, Event, Malformed, Other, RawRecord, Record, RecordKind, Sample,
     SampleType as Has, Trailer,
@@ -169,7 +169,7 @@ impl Codec {
             let (body, trailer) =
                 body.split_at(body.len().checked_sub(size_of_fields(fields, fields))?);
             let trailer = Trailer::parse(event, fields, self.order.at(trailer, 0))?;
-            kernel::parse(raw.kind, raw.misc, self.order.at(body, 0), trailer)
+            kernel_body::parse(raw.kind, raw.misc, self.order.at(body, 0), trailer)
         };
         // Some tools leave the trailer off the records that they make up.
         with_trailer(Trailer::fields(attr))
@@ -192,7 +192,7 @@ impl Codec {
             trailer: None,
             payload,
         };
-        Ok(tool::parse(kind, misc, self.order.at(body, 0)).unwrap_or(Record::Other(other)))
+        Ok(tool_body::parse(kind, misc, self.order.at(body, 0)).unwrap_or(Record::Other(other)))
     }
 
     /// Appends `record` to `out`. On failure `out` is as it was.
@@ -202,10 +202,10 @@ impl Codec {
         }
         append_record(self.order, record.header(), out, |sink| {
             let Some(trailer) = record.trailer() else {
-                return tool::write(record, sink);
+                return tool_body::write(record, sink);
             };
             let (attr, id) = self.attr_and_id(trailer.event, trailer.id)?;
-            kernel::write(record, sink);
+            kernel_body::write(record, sink);
             trailer.write(Trailer::fields(attr), id, sink);
             Ok(())
         })?;

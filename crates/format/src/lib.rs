@@ -42,6 +42,7 @@ mod flags;
 mod layout;
 pub mod limits;
 mod notes;
+mod numbers;
 mod portable;
 mod raw;
 mod read;
@@ -58,11 +59,12 @@ pub use codec::Codec;
 pub use deferred::DeferredChains;
 pub use error::{Malformed, ReadError, Warning};
 pub use extension::StackExtension;
-pub use features::{ClockData, CpuCount, Feature, Features, Group};
+pub use features::{ClockData, CpuCount, Features, Group};
 pub use flags::{AttrFlags, ReadFormat, SampleType};
 pub use notes::{OFF_CPU_EVENT, StackEnd, StackNote, WaitNote};
+pub use numbers::{Feature, RecordKind};
 pub use portable::CounterTotals;
-pub use raw::{MAX_RECORD_SIZE, RawRecord, RawRecords, RecordKind, misc};
+pub use raw::{MAX_RECORD_SIZE, RawRecord, RawRecords, misc};
 pub use read::Reader;
 pub use record::{
     BranchStack, BuildId, BuildIdEntry, CallchainDeferred, Comm, Counter, Counters, CpuMap,

@@ -15,9 +15,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::finder::without_deleted;
-use crate::names::Kallsyms;
-use crate::open::{plain_components, read_regular};
+use crate::kallsyms::Kallsyms;
+use crate::open::{plain_components, read_regular, without_deleted};
 use crate::{Binary, BuildId, Origin, kernel, vdso};
 
 const KERNEL: &str = "[kernel.kallsyms]";

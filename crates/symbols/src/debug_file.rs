@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 
 use object::Object;
 
-use crate::finder::without_deleted;
-use crate::open::under;
+use crate::open::{under, without_deleted};
 use crate::{Binary, BuildId, Finder, Origin};
 
 impl Finder {

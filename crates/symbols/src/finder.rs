@@ -1,18 +1,15 @@
 //! Finds the file behind a mapping.
 
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use crate::checksum::{Checksum, Checksums, version};
-use crate::open::{Located, generation, under};
-use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Origin, vdso};
+use crate::open::{Located, generation, under, without_deleted};
+use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Missing, Origin, vdso};
 
 /// A file as a mapping record identifies it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,47 +70,6 @@ impl<'a> Wanted<'a> {
     fn map_file(&self) -> Option<PathBuf> {
         let (pid, Range { start, end }) = (self.live_pid?, self.range.as_ref()?);
         Some(format!("/proc/{pid}/map_files/{start:x}-{end:x}").into())
-    }
-}
-
-/// Why a binary cannot be used.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Missing {
-    /// There is no such file.
-    #[error("not found")]
-    NotFound,
-    /// The file is another build.
-    #[error("the file there is another build than {wanted}")]
-    WrongBuild {
-        /// The recorded id.
-        wanted: BuildId,
-        /// The id of the file that was found.
-        found: Option<BuildId>,
-    },
-    /// No build id was recorded, and the file is not the inode that was mapped.
-    #[error("the file there is not the one that was mapped, and no build id was recorded")]
-    Replaced,
-    /// There is no build id, and the file's contents are not those that were recorded.
-    #[error("it has no build id, and the file there differs from the one that was recorded")]
-    OtherContents,
-    /// No build id was recorded, and the inode has changed since it was mapped.
-    #[error("the file has changed since it was mapped, and no build id was recorded")]
-    Changed,
-    /// The file is not an ELF file.
-    #[error("not an ELF file")]
-    NotElf,
-    /// The file cannot be read, for the given reason.
-    #[error("{0}")]
-    Unreadable(String),
-}
-
-impl From<io::Error> for Missing {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Self::NotFound,
-            _ => Self::Unreadable(error.to_string()),
-        }
     }
 }
 
@@ -468,12 +424,4 @@ fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = P
         .map_file()
         .filter(|link| checkable || is_wanted(link));
     mapped.into_iter().chain([rooted]).chain(links)
-}
-
-/// A mapping's name without the kernel's remark that the file was unlinked.
-pub(crate) fn without_deleted(path: &Path) -> &Path {
-    let name = path.as_os_str().as_bytes();
-    Path::new(OsStr::from_bytes(
-        name.strip_suffix(b" (deleted)").unwrap_or(name),
-    ))
 }

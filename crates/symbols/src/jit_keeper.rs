@@ -13,6 +13,7 @@ use rustix::fs::{Mode, OFlags, Stat};
 
 use crate::cache::replace_file;
 use crate::open::{Located, directory_of_process};
+use crate::process::{own_pid, user_of};
 use crate::{Cache, MappedFile, StoreError};
 
 /// Each process costs at most two descriptors.
@@ -206,10 +207,6 @@ fn contents(file: &File, limit: u64) -> Result<MappedFile, StoreError> {
     fits.then_some(contents).ok_or(StoreError::TooLarge)
 }
 
-fn user_of(pid: u32) -> Option<u32> {
-    status_field(pid, "Uid:")
-}
-
 /// With a bind mount, a process can show us a file that it could not read itself.
 fn open_for(file: &Located, user: u32) -> Option<File> {
     let is_public = Mode::from_raw_mode(file.stat.st_mode).contains(Mode::ROTH);
@@ -235,19 +232,6 @@ impl MapFile {
             Self::Open(_) => self,
         }
     }
-}
-
-/// The pid that a process has in its own namespace.
-pub(crate) fn own_pid(pid: u32) -> Option<u32> {
-    status_field(pid, "NSpid:").or_else(|| status_field(pid, "Pid:"))
-}
-
-/// The last number on a line of a process's status: its innermost pid, or its user for files.
-fn status_field(pid: u32, label: &str) -> Option<u32> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let numbers = status.lines().find_map(|line| line.strip_prefix(label))?;
-    numbers.split_whitespace().last()?.parse().ok()
 }
 
 fn is_at(file: &Stat, path: &Path) -> bool {

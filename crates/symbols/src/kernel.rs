@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 
 use crate::BuildId;
-use crate::names::Kallsyms;
+use crate::kallsyms::Kallsyms;
 
 /// The build id of the running kernel.
 pub fn kernel_build_id() -> Option<BuildId> {

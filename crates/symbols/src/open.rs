@@ -1,8 +1,10 @@
 //! Opens regular files, and nothing else, at paths that others control.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat};
@@ -105,7 +107,7 @@ pub(crate) fn directory_of_process(pid: u32, path: &Path) -> io::Result<OwnedFd>
 }
 
 /// The names in `path`, without the root, `.` and `..`.
-pub(crate) fn plain_components(path: &Path) -> impl Iterator<Item = &std::ffi::OsStr> {
+pub(crate) fn plain_components(path: &Path) -> impl Iterator<Item = &OsStr> {
     path.components().filter_map(|component| match component {
         std::path::Component::Normal(name) => Some(name),
         _ => None,
@@ -115,4 +117,12 @@ pub(crate) fn plain_components(path: &Path) -> impl Iterator<Item = &std::ffi::O
 /// `path`, taken as relative to `root`.
 pub(crate) fn under(root: &Path, path: &Path) -> std::path::PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// A mapping's name without the kernel's remark that the file was unlinked.
+pub(crate) fn without_deleted(path: &Path) -> &Path {
+    let name = path.as_os_str().as_bytes();
+    Path::new(OsStr::from_bytes(
+        name.strip_suffix(b" (deleted)").unwrap_or(name),
+    ))
 }

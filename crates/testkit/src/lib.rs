@@ -19,15 +19,17 @@ mod perf;
 mod run;
 mod scratch;
 mod script;
+mod skip;
 
 use std::path::{Path, PathBuf};
 
-pub use need::{Need, skip};
+pub use need::Need;
 pub use perf::Perf;
 pub use run::{Outcome, Run, Running, wait_until};
 pub use rustix::process::Signal;
 pub use scratch::{NOBODY, Scratch};
 pub use script::{Frame, Sample, parse_script};
+pub use skip::skip;
 
 /// The root of the checkout.
 pub fn project() -> &'static Path {

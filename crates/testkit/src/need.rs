@@ -1,10 +1,10 @@
-//! What a test needs of the machine, and skipping aloud when it is not there.
+//! What a test needs of the machine.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io, thread};
+use std::{env, fs, thread};
 
 use crate::Perf;
+use crate::skip::{announce, skip};
 
 /// Returns from the test, saying so, unless every [`Need`] is met.
 #[macro_export]
@@ -55,7 +55,7 @@ impl Need<'_> {
         }
     }
 
-    /// As [`Need::is_met`], but a lack is announced as by [`skip`].
+    /// As [`Need::is_met`], but a lack is announced as by [`skip()`].
     pub fn is_met_or_skip(self) -> bool {
         let met = self.is_met();
         if !met {
@@ -67,20 +67,6 @@ impl Need<'_> {
         }
         met
     }
-}
-
-/// Says that the running test, or a part of it, is skipped. Under CI it fails the test instead.
-pub fn skip(reason: &str) {
-    let under_ci = env::var_os("CI").is_some_and(|value| !value.is_empty() && value != "false");
-    assert!(!under_ci, "a test may not skip under CI: {reason}");
-    announce(reason);
-}
-
-fn announce(reason: &str) {
-    let current = thread::current();
-    let line = format!("SKIPPED {}: {reason}\n", current.name().unwrap_or("test"));
-    // The harness swallows `eprintln!` in a test that passes, but not a direct write.
-    let _ = io::stderr().write_all(line.as_bytes());
 }
 
 pub(crate) fn find_tool(name: &str) -> Option<PathBuf> {

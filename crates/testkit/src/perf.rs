@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt};
 
-use crate::{Run, Sample, Scratch, parse_script, skip};
+use crate::skip::skip;
+use crate::{Run, Sample, Scratch, parse_script};
 
 /// One version of perf.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,9 +3,11 @@
 mod build_id;
 mod counters;
 mod cpu_map;
-pub(crate) mod kernel;
+mod kernel;
+pub(crate) mod kernel_body;
 pub(crate) mod sample;
-pub(crate) mod tool;
+mod tool;
+pub(crate) mod tool_body;
 mod trailer;
 
 pub use build_id::{BuildId, BuildIdEntry, KERNEL_NAME};

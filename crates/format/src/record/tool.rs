@@ -1,7 +1,6 @@
 //! The records that perf's tools add. They have no trailer and no time.
 
-use crate::bytes::{Cursor, Sink, text_until_nul, until_nul};
-use crate::{BuildIdEntry, CpuMap, Malformed, Record, RecordKind as Kind};
+use crate::CpuMap;
 
 /// A thread that was recorded, in a THREAD_MAP.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,91 +36,4 @@ pub enum EventUpdate {
     Name(String),
     /// The CPUs that it is confined to.
     Cpus(CpuMap),
-}
-
-const THREAD_NAME_SIZE: usize = 16;
-
-/// Decodes a tool record. `None` leaves it uninterpreted: these records only describe, and their
-/// layouts have grown over time, so one that is not understood is no reason to refuse a file.
-pub(crate) fn parse(kind: Kind, misc: u16, mut body: Cursor<'_>) -> Option<Record<'static>> {
-    Some(match kind {
-        Kind::FINISHED_ROUND => Record::FinishedRound,
-        Kind::FINISHED_INIT => Record::FinishedInit,
-        Kind::BUILD_ID => Record::BuildId(BuildIdEntry::parse(misc, &mut body)?),
-        Kind::CPU_MAP => Record::CpuMap(CpuMap::parse(&mut body)?),
-        Kind::THREAD_MAP => {
-            let count = body.u64()?;
-            Record::ThreadMap(body.list(count, |body| {
-                Some(ThreadEntry {
-                    tid: body.u64()? as i32,
-                    name: until_nul(body.take(THREAD_NAME_SIZE)?).to_vec(),
-                })
-            })?)
-        }
-        Kind::ID_INDEX => {
-            let count = body.u64()?;
-            let entries = body.list(count, |body| {
-                Some(IdEntry {
-                    id: body.u64()?,
-                    ring: body.u64()?,
-                    cpu: body.u64()? as i32,
-                    tid: body.u64()? as i32,
-                })
-            })?;
-            // Recordings of guests have a second table, which must not be lost.
-            body.rest.is_empty().then_some(Record::IdIndex(entries))?
-        }
-        Kind::EVENT_UPDATE => {
-            let (what, id) = (body.u64()?, body.u64()?);
-            let update = match what {
-                0 => EventUpdate::Unit(text_until_nul(body.rest)),
-                1 => EventUpdate::Scale(f64::from_bits(body.u64()?)),
-                2 => EventUpdate::Name(text_until_nul(body.rest)),
-                3 => EventUpdate::Cpus(CpuMap::parse(&mut body)?),
-                _ => return None,
-            };
-            Record::EventUpdate { id, update }
-        }
-        _ => return None,
-    })
-}
-
-/// Writes the body of a tool record.
-pub(crate) fn write(record: &Record<'_>, sink: &mut Sink<'_>) -> Result<(), Malformed> {
-    let widen = |number: i32| i64::from(number) as u64;
-    match record {
-        Record::BuildId(entry) => entry.write(sink),
-        Record::CpuMap(map) => map.write(sink)?,
-        Record::ThreadMap(threads) => {
-            sink.u64(threads.len() as u64);
-            for thread in threads {
-                sink.u64(widen(thread.tid));
-                sink.fixed(&thread.name, THREAD_NAME_SIZE - 1);
-                sink.zeros(1);
-            }
-        }
-        Record::IdIndex(entries) => {
-            sink.u64(entries.len() as u64);
-            for it in entries {
-                sink.words([it.id, it.ring, widen(it.cpu), widen(it.tid)][..].into());
-            }
-        }
-        Record::EventUpdate { id, update } => {
-            sink.u64(match update {
-                EventUpdate::Unit(_) => 0,
-                EventUpdate::Scale(_) => 1,
-                EventUpdate::Name(_) => 2,
-                EventUpdate::Cpus(_) => 3,
-            });
-            sink.u64(*id);
-            match update {
-                EventUpdate::Unit(text) | EventUpdate::Name(text) => sink.c_string(text.as_bytes()),
-                EventUpdate::Scale(scale) => sink.u64(scale.to_bits()),
-                EventUpdate::Cpus(map) => map.write(sink)?,
-            }
-        }
-        Record::Other(other) => sink.bytes(other.body),
-        _ => {}
-    }
-    Ok(())
 }

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use super::lines::{hex, lines, word};
 use super::text::escape_control_chars;
-use crate::finder::without_deleted;
-use crate::jit_keeper::own_pid;
-use crate::open::{Located, directory_of_process, under};
+use crate::lines::{hex, lines, word};
+use crate::open::{Located, directory_of_process, under, without_deleted};
+use crate::process::own_pid;
 use crate::{Finder, MappedFile};
 
 /// Larger files are not read: their maker could as well have made them endless.

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use object::{Object, ObjectSymbol};
 
-use super::kallsyms::{Kallsyms, PAGE};
+use super::text::demangle;
 use super::{Detail, Place};
+use crate::kallsyms::{Kallsyms, PAGE};
 use crate::open::{read_bounded, read_regular, under};
 use crate::{Binary, BuildId, Finder, Origin, kernel, kernel_build_id, module_build_id};
 
@@ -158,7 +159,7 @@ impl<'a> KernelNames<'a> {
                 })?;
                 Ok(addresses
                     .iter()
-                    .map(|a| table.place(a.wrapping_add(shift), ""))
+                    .map(|a| place(table, a.wrapping_add(shift), ""))
                     .collect())
             }
             Err(why) => finder.name_by_vmlinux(kernel, addresses, detail).ok_or(why),
@@ -175,7 +176,7 @@ impl<'a> KernelNames<'a> {
         let places = |table: &Kallsyms, shift: u64| {
             Ok(addresses
                 .iter()
-                .map(|a| table.place(a.wrapping_add(shift), name))
+                .map(|a| place(table, a.wrapping_add(shift), name))
                 .collect())
         };
         let base = module.range.start / PAGE * PAGE;
@@ -213,6 +214,11 @@ impl<'a> KernelNames<'a> {
             .get_or_insert_with(|| read_running(self.kernel));
         table.as_ref().map_err(Clone::clone)
     }
+}
+
+fn place(table: &Kallsyms, address: u64, module: &str) -> Place {
+    let symbol = table.function_at(address, module);
+    symbol.map_or(Place::UNKNOWN, |symbol| Place::function(demangle(symbol)))
 }
 
 fn read_given(path: &Path) -> Result<Kallsyms, KernelMissing> {

@@ -6,9 +6,7 @@
 mod binary;
 mod dwarf;
 mod jit;
-mod kallsyms;
 mod kernel;
-mod lines;
 mod plt;
 mod reader;
 mod start_line;
@@ -17,7 +15,6 @@ mod text;
 
 pub use binary::{BinaryNames, Detail, Source};
 pub use jit::JitNames;
-pub(crate) use kallsyms::Kallsyms;
 pub use kernel::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
 pub use text::{demangle, escape_control_chars};
 

@@ -4,11 +4,9 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::Place;
-use super::lines::{hex, lines, word};
-use super::text::demangle;
+use crate::lines::{hex, lines, word};
 
-pub(super) const PAGE: u64 = 4096;
+pub(crate) const PAGE: u64 = 4096;
 
 /// A parsed copy of /proc/kallsyms.
 pub(crate) struct Kallsyms {
@@ -63,13 +61,13 @@ impl Kallsyms {
     }
 
     /// Whether `text` is of use, unlike the zeros that an ordinary user sees.
-    pub(super) fn has_addresses(text: &[u8]) -> bool {
+    pub(crate) fn has_addresses(text: &[u8]) -> bool {
         let mut symbols = lines(text).filter_map(Symbol::parse);
         symbols.any(|symbol| symbol.address != 0)
     }
 
     /// Why there are no symbols, if there are none.
-    pub(super) fn fault(&self) -> Option<&'static str> {
+    pub(crate) fn fault(&self) -> Option<&'static str> {
         self.symbols.is_empty().then(|| {
             match lines(&self.text).any(|line| Symbol::parse(line).is_some()) {
                 true => "its addresses are all zero; copy it as root",
@@ -80,7 +78,7 @@ impl Kallsyms {
         })
     }
 
-    pub(super) fn address_of(&self, name: &str) -> Option<u64> {
+    pub(crate) fn address_of(&self, name: &str) -> Option<u64> {
         let is_it = |s: &&Symbol| s.module.is_empty() && self.reads(&s.name, name);
         Some(self.symbols.iter().find(is_it)?.address)
     }
@@ -110,13 +108,13 @@ impl Kallsyms {
     }
 
     /// The page where a module's code starts.
-    pub(super) fn base_of(&self, module: &str) -> Option<u64> {
+    pub(crate) fn base_of(&self, module: &str) -> Option<u64> {
         let is_in_it = |s: &&Symbol| s.is_code() && self.reads(&s.module, module);
         Some(self.symbols.iter().find(is_in_it)?.address / PAGE * PAGE)
     }
 
-    /// Names `address` in `module`, or in the kernel itself if that is empty.
-    pub(super) fn place(&self, address: u64, module: &str) -> Place {
+    /// The symbol of the function at `address` in `module`, or in the kernel itself if that is empty.
+    pub(crate) fn function_at(&self, address: u64, module: &str) -> Option<&[u8]> {
         let (before, after) = self
             .symbols
             .split_at(self.symbols.partition_point(|s| s.address <= address));
@@ -124,9 +122,9 @@ impl Kallsyms {
         let bounded = !module.is_empty() || after.first().is_some_and(|s| s.module.is_empty());
         match before.last() {
             Some(s) if s.is_code() && bounded && self.reads(&s.module, module) => {
-                Place::function(demangle(&self.text[s.name.clone()]))
+                Some(&self.text[s.name.clone()])
             }
-            _ => Place::UNKNOWN,
+            _ => None,
         }
     }
 }
