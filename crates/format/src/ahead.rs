@@ -1,18 +1,20 @@
 //! Reading the next records on another thread, while those before them are worked on.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
-use std::sync::Mutex;
-use std::thread;
 
-use crate::sort::{Stop, read_batch};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+use crate::sort::{BatchEnd, read_batch};
 use crate::{Codec, ReadError, Reader, SortedRecords, Sorter};
 
-/// Enough to make up for starting a thread, and little enough to stay in the CPU's last cache.
+/// Enough to make up for waking a thread, and little enough to stay in the CPU's last-level cache.
 const STEP_BYTES: usize = 8 << 20;
-/// What a batch counts for at least, since a round can be empty.
-const LEAST_BYTES: usize = 1024;
+/// A batch counts as at least this much of a step, since a round can be empty.
+const MIN_BATCH_BYTES: usize = 1024;
 
-type Batches = VecDeque<(Vec<u8>, Result<Stop, ReadError>)>;
+/// Only the last can have an error.
+type Batches = VecDeque<(Vec<u8>, Result<BatchEnd, ReadError>)>;
 
 /// Gives the records of a recording in time order, exactly as [`Sorter::next_from`] does.
 pub struct ReadAhead {
@@ -22,6 +24,8 @@ pub struct ReadAhead {
     ready: Batches,
     spare: Vec<Vec<u8>>,
     has_ended: bool,
+    /// One thread, started on first need. `None` if it could not start.
+    pool: OnceCell<Option<ThreadPool>>,
 }
 
 impl ReadAhead {
@@ -34,6 +38,7 @@ impl ReadAhead {
             ready: Batches::new(),
             spare: Vec::new(),
             has_ended: false,
+            pool: OnceCell::new(),
         }
     }
 
@@ -54,59 +59,83 @@ impl ReadAhead {
     pub fn step(
         &mut self,
         in_parallel: bool,
-        mut visit: impl FnMut(SortedRecords<'_>),
+        visit: impl FnMut(SortedRecords<'_>),
     ) -> Result<bool, ReadError> {
-        // An error comes alone, so that the caller has had what was visited before it.
-        if self.ready.front().is_some_and(|(_, stop)| stop.is_err())
-            && let Some((bytes, stop)) = self.ready.pop_front()
-        {
-            self.sorter.push_records(&self.codec, bytes);
-            stop?;
-        }
+        self.take_error()?;
         if self.has_ended && self.ready.is_empty() {
             return Ok(false);
         }
-        let (mut next, has_failed) = (
-            Batches::new(),
-            self.ready.back().is_some_and(|it| it.1.is_err()),
-        );
-        let job = (!self.has_ended && !has_failed).then_some((
-            &mut self.reader,
-            &mut self.spare,
-            &mut next,
-        ));
-        let (in_parallel, job) = (
-            in_parallel && job.is_some() && !self.ready.is_empty(),
-            Mutex::new(job),
-        );
-        let read = || {
-            if let Some((reader, spare, next)) = job.lock().ok().and_then(|mut it| it.take()) {
-                read_step(reader, spare, next);
-            }
+        let has_failed = self.ready.back().is_some_and(|(_, end)| end.is_err());
+        if self.has_ended || has_failed {
+            sort_batches(&mut self.ready, &mut self.sorter, &self.codec, visit);
+        } else {
+            self.sort_and_read(in_parallel, visit);
+        }
+        self.recycle_buffers();
+        Ok(true)
+    }
+
+    /// An error gets a step of its own, so that the caller has handled the records before it.
+    fn take_error(&mut self) -> Result<(), ReadError> {
+        if self.ready.front().is_some_and(|(_, end)| end.is_err())
+            && let Some((bytes, end)) = self.ready.pop_front()
+        {
+            self.sorter.push_records(&self.codec, bytes);
+            end?;
+        }
+        Ok(())
+    }
+
+    /// Sorts the batches that are ready, and reads those of the next step.
+    fn sort_and_read(&mut self, in_parallel: bool, visit: impl FnMut(SortedRecords<'_>)) {
+        let pool = match in_parallel && !self.ready.is_empty() {
+            true => self.pool.get_or_init(start_pool).as_ref(),
+            false => None,
         };
-        thread::scope(|scope| {
-            if in_parallel {
-                // If the thread cannot start, or has not by the end, this one reads.
-                let _ = thread::Builder::new()
-                    .name("prec-read".into())
-                    .spawn_scoped(scope, read);
+        let mut next = Batches::new();
+        let sort = || sort_batches(&mut self.ready, &mut self.sorter, &self.codec, visit);
+        let mut read = || read_step(&mut self.reader, &mut self.spare, &mut next);
+        match pool {
+            Some(pool) => pool.in_place_scope(|scope| {
+                scope.spawn(|_| read());
+                sort();
+            }),
+            None => {
+                sort();
+                read();
             }
-            while let Some(&(_, Ok(stop))) = self.ready.front()
-                && let Some((bytes, _)) = self.ready.pop_front()
-            {
-                self.sorter.push_records(&self.codec, bytes);
-                if stop != Stop::Filled || self.sorter.is_full() {
-                    visit(self.sorter.due_at(stop));
-                }
-            }
-            read();
-        });
-        self.has_ended |= matches!(next.back(), Some((_, Ok(Stop::End))));
+        }
+        self.has_ended = matches!(next.back(), Some((_, Ok(BatchEnd::EndOfInput))));
         self.ready.append(&mut next);
+    }
+
+    /// Takes buffers for the next read from the sorter, which the reading thread cannot borrow.
+    fn recycle_buffers(&mut self) {
         let wanted = (2 * self.ready.len()).saturating_sub(self.spare.len());
         self.spare
             .extend(std::iter::from_fn(|| self.sorter.spare_buffer()).take(wanted));
-        Ok(true)
+    }
+}
+
+fn start_pool() -> Option<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(1);
+    builder.thread_name(|_| "prec-read".into()).build().ok()
+}
+
+/// Moves the batches before any error into `sorter`, and shows `visit` what that releases.
+fn sort_batches(
+    batches: &mut Batches,
+    sorter: &mut Sorter,
+    codec: &Codec,
+    mut visit: impl FnMut(SortedRecords<'_>),
+) {
+    while let Some(&(_, Ok(end))) = batches.front()
+        && let Some((bytes, _)) = batches.pop_front()
+    {
+        sorter.push_records(codec, bytes);
+        if sorter.release_after(end) {
+            visit(sorter.released());
+        }
     }
 }
 
@@ -114,11 +143,11 @@ fn read_step(reader: &mut Reader, spare: &mut Vec<Vec<u8>>, batches: &mut Batche
     let mut total = 0;
     while total < STEP_BYTES {
         let mut bytes = spare.pop().unwrap_or_default();
-        let stop = read_batch(reader, &mut bytes);
-        let goes_on = matches!(stop, Ok(Stop::Round | Stop::Filled));
-        total += bytes.len().max(LEAST_BYTES);
-        batches.push_back((bytes, stop));
-        if !goes_on {
+        let end = read_batch(reader, &mut bytes);
+        let has_more = matches!(end, Ok(BatchEnd::EndOfRound | BatchEnd::BufferFull));
+        total += bytes.len().max(MIN_BATCH_BYTES);
+        batches.push_back((bytes, end));
+        if !has_more {
             return;
         }
     }

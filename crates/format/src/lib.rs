@@ -15,8 +15,8 @@
 //! let options = WriteOptions::default().with_compression(Some(3));
 //! let mut writer = Writer::to_file(file, reader.events(), reader.features(), options)?;
 //! let mut sorter = Sorter::new(reader.byte_order(), 256 << 20);
-//! while let Some(due) = sorter.next_from(&mut reader)? {
-//!     for (_time, raw) in due.iter() {
+//! while let Some(sorted) = sorter.next_from(&mut reader)? {
+//!     for (_time, raw) in sorted.iter() {
 //!         match reader.codec().decode(raw)? {
 //!             Record::Sample(sample) if sample.misc & misc::MODE_MASK == misc::KERNEL => {}
 //!             _ => writer.write(raw.bytes)?,

@@ -15,21 +15,21 @@ struct Entry {
 #[derive(Default)]
 struct Batch {
     bytes: Vec<u8>,
-    /// How many of its records have not been handed out.
+    /// How many of its records have not been released.
     waiting: usize,
 }
 
-/// Holds records until nothing older can arrive, and hands them out by time without copying them.
+/// Holds records until nothing older can arrive, and releases them by time without copying them.
 ///
 /// Records with equal times keep the order in which they were pushed. Time 0 marks a record that
-/// takes effect at once: it comes first among those next due.
+/// takes effect at once: it comes first in the next release.
 pub struct Sorter {
     order: ByteOrder,
     batches: Vec<Batch>,
     free_slots: Vec<usize>,
-    /// The first `lent` have been handed out; the rest wait.
+    /// The first `released` have been released; the rest wait.
     entries: Vec<Entry>,
-    lent: usize,
+    released: usize,
     /// Batches that only the last [`SortedRecords`] still refers to.
     emptied: Vec<usize>,
     spare: Vec<Vec<u8>>,
@@ -42,7 +42,7 @@ pub struct Sorter {
     late: u64,
 }
 
-/// The records that are due, oldest first. It can be shared between threads.
+/// Records that a [`Sorter`] has released, oldest first. It can be shared between threads.
 #[derive(Clone, Copy)]
 pub struct SortedRecords<'a> {
     order: ByteOrder,
@@ -89,7 +89,7 @@ impl Sorter {
             batches: Vec::new(),
             free_slots: Vec::new(),
             entries: Vec::new(),
-            lent: 0,
+            released: 0,
             emptied: Vec::new(),
             spare: Vec::new(),
             spare_bytes: 0,
@@ -150,9 +150,9 @@ impl Sorter {
         }
     }
 
-    /// Forgets the records that were last handed out.
+    /// Forgets the records that were last released.
     fn reclaim(&mut self) {
-        self.entries.drain(..std::mem::take(&mut self.lent));
+        self.entries.drain(..std::mem::take(&mut self.released));
         for slot in self.emptied.drain(..) {
             let mut bytes = std::mem::take(&mut self.batches[slot].bytes);
             self.free_slots.push(slot);
@@ -165,7 +165,7 @@ impl Sorter {
         }
     }
 
-    /// An empty buffer whose records have all been handed out, for reuse.
+    /// An empty buffer whose records have all been released, for reuse.
     pub fn spare_buffer(&mut self) -> Option<Vec<u8>> {
         self.reclaim();
         self.spare
@@ -175,7 +175,7 @@ impl Sorter {
 
     /// The memory that waiting records keep in use.
     pub fn held_bytes(&self) -> usize {
-        self.held_bytes + (self.entries.len() - self.lent) * size_of::<Entry>()
+        self.held_bytes + (self.entries.len() - self.released) * size_of::<Entry>()
     }
 
     /// Whether it is time to [make room](Self::make_room).
@@ -183,20 +183,20 @@ impl Sorter {
         self.held_bytes() > self.max_bytes
     }
 
-    /// How many records arrived after newer ones had been handed out. They are still delivered.
+    /// How many records arrived after newer ones had been released. They are still delivered.
     pub fn late_records(&self) -> u64 {
         self.late
     }
 
-    /// Hands out the oldest records for as long as `is_due`, given a time and the bytes held.
-    fn hand_out(&mut self, is_due: impl Fn(u64, usize) -> bool) -> SortedRecords<'_> {
+    /// Releases the oldest records for as long as `should_release`, given a time and the bytes held.
+    fn release_while(&mut self, should_release: impl Fn(u64, usize) -> bool) -> SortedRecords<'_> {
         self.reclaim();
         // The standard stable sort finds the sorted runs, one per ring, and merges them.
         self.entries.sort_by_key(|entry| entry.time);
-        while let Some(&entry) = self.entries.get(self.lent)
-            && is_due(entry.time, self.held_bytes())
+        while let Some(&entry) = self.entries.get(self.released)
+            && should_release(entry.time, self.held_bytes())
         {
-            self.lent += 1;
+            self.released += 1;
             self.delivered_until = self.delivered_until.max(entry.time);
             let batch = &mut self.batches[entry.batch];
             batch.waiting -= 1;
@@ -205,33 +205,38 @@ impl Sorter {
                 self.emptied.push(entry.batch);
             }
         }
+        self.released()
+    }
+
+    /// The records of the last release, until the sorter is next changed.
+    pub(crate) fn released(&self) -> SortedRecords<'_> {
         SortedRecords {
             order: self.order,
             batches: &self.batches,
-            entries: &self.entries[..self.lent],
+            entries: &self.entries[..self.released],
         }
     }
 
     /// Ends a round: every ring has been read once. All that is no newer than the newest record
-    /// of the previous round is now due.
+    /// of the previous round is released.
     pub fn finish_round(&mut self) -> SortedRecords<'_> {
         let until = std::mem::replace(&mut self.newest_at_last_round, self.newest);
         self.flush_until(until)
     }
 
-    /// Hands out all records up to and including `time`. `u64::MAX` empties the sorter.
+    /// Releases all records up to and including `time`. `u64::MAX` empties the sorter.
     pub fn flush_until(&mut self, time: u64) -> SortedRecords<'_> {
-        self.hand_out(|entry, _| entry <= time)
+        self.release_while(|entry, _| entry <= time)
     }
 
-    /// Hands out the oldest records until at most three quarters of the limit is held.
+    /// Releases the oldest records until at most three quarters of the limit is held.
     pub fn make_room(&mut self) -> SortedRecords<'_> {
         let goal = self.max_bytes / 4 * 3;
-        self.hand_out(|_, held| held > goal)
+        self.release_while(|_, held| held > goal)
     }
 
-    /// Reads until a round ends, the sorter is full or the input ends, and hands out what is then
-    /// due, which may be nothing. The FINISHED_ROUND records are used up. `None` is the end.
+    /// Reads until a round ends, the sorter is full or the input ends, and releases what it
+    /// can, which may be nothing. The FINISHED_ROUND records are used up. `None` is the end.
     ///
     /// After an error, calling again gives the records that came before it.
     pub fn next_from(
@@ -240,53 +245,56 @@ impl Sorter {
     ) -> Result<Option<SortedRecords<'_>>, ReadError> {
         loop {
             let mut bytes = self.spare_buffer().unwrap_or_default();
-            let stop = read_batch(reader, &mut bytes);
+            let end = read_batch(reader, &mut bytes);
             self.push_records(reader.codec(), bytes);
-            match stop? {
-                Stop::Filled if !self.is_full() => {}
-                Stop::End if self.entries.is_empty() => return Ok(None),
-                stop => return Ok(Some(self.due_at(stop))),
+            let end = end?;
+            if self.release_after(end) {
+                let records = self.released();
+                return Ok((end != BatchEnd::EndOfInput || !records.is_empty()).then_some(records));
             }
         }
     }
 
-    /// What is due once a batch that ended at `stop` has been pushed.
-    pub(crate) fn due_at(&mut self, stop: Stop) -> SortedRecords<'_> {
-        match stop {
-            Stop::Round => self.finish_round(),
-            Stop::End => self.flush_until(u64::MAX),
-            Stop::Filled => self.make_room(),
-        }
+    /// Releases what a batch that was just pushed makes safe or necessary to release, given why it
+    /// ended. Returns false if the next batch should be read first.
+    pub(crate) fn release_after(&mut self, end: BatchEnd) -> bool {
+        match end {
+            BatchEnd::EndOfRound => self.finish_round(),
+            BatchEnd::EndOfInput => self.flush_until(u64::MAX),
+            BatchEnd::BufferFull if self.is_full() => self.make_room(),
+            BatchEnd::BufferFull => return false,
+        };
+        true
     }
 }
 
 /// Why a batch ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stop {
-    Round,
-    End,
-    Filled,
+pub(crate) enum BatchEnd {
+    EndOfRound,
+    EndOfInput,
+    BufferFull,
 }
 
-pub(crate) fn read_batch(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
-    let stop = fill(reader, bytes);
+pub(crate) fn read_batch(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<BatchEnd, ReadError> {
+    let end = fill(reader, bytes);
     if bytes.len() < bytes.capacity() / 4 {
         bytes.shrink_to_fit();
     }
-    stop
+    end
 }
 
-fn fill(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<Stop, ReadError> {
+fn fill(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<BatchEnd, ReadError> {
     // Stopping a record short of the size keeps the buffer from doubling once more.
     while bytes.len() + usize::from(u16::MAX) < BATCH_SIZE {
         let start = bytes.len();
         if !reader.read_into(bytes)? {
-            return Ok(Stop::End);
+            return Ok(BatchEnd::EndOfInput);
         }
         if reader.byte_order().at(bytes, start).u32() == Some(RecordKind::FINISHED_ROUND.0) {
             bytes.truncate(start);
-            return Ok(Stop::Round);
+            return Ok(BatchEnd::EndOfRound);
         }
     }
-    Ok(Stop::Filled)
+    Ok(BatchEnd::BufferFull)
 }

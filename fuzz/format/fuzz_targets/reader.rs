@@ -17,9 +17,9 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let options = WriteOptions::default();
     let mut writer = Writer::to_pipe(io::sink(), reader.events(), reader.features(), options);
     let mut sorter = Sorter::new(reader.byte_order(), 1 << 16);
-    while let Ok(Some(due)) = sorter.next_from(&mut reader) {
-        assert_eq!(due.iter().count(), due.len());
-        for (_, raw) in due.iter() {
+    while let Ok(Some(sorted)) = sorter.next_from(&mut reader) {
+        assert_eq!(sorted.iter().count(), sorted.len());
+        for (_, raw) in sorted.iter() {
             let record = reader.codec().decode(raw).unwrap();
             let _ = writer.as_mut().map(|writer| writer.write_record(&record));
         }

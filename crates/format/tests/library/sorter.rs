@@ -23,9 +23,10 @@ fn batch(samples: &[(u64, u64)]) -> Vec<u8> {
     samples.iter().flat_map(sample).collect()
 }
 
-fn contents(due: SortedRecords<'_>) -> Vec<(u64, u64)> {
+fn contents(sorted: SortedRecords<'_>) -> Vec<(u64, u64)> {
     let codec = codec();
-    due.iter()
+    sorted
+        .iter()
         .map(|(time, raw)| (time, codec.decode_sample(raw).unwrap().ip))
         .collect()
 }
@@ -54,9 +55,9 @@ fn a_file_without_rounds_is_sorted_in_bounded_memory() {
     let mut reader = Reader::from_bytes(file).unwrap();
     let mut sorter = Sorter::new(ByteOrder::NATIVE, limit);
     let mut times = Vec::new();
-    while let Some(due) = sorter.next_from(&mut reader).unwrap() {
-        assert!(due.len() * 40 <= limit);
-        times.extend(due.iter().map(|(time, _)| time));
+    while let Some(sorted) = sorter.next_from(&mut reader).unwrap() {
+        assert!(sorted.len() * 40 <= limit);
+        times.extend(sorted.iter().map(|(time, _)| time));
         assert!(sorter.held_bytes() <= limit);
     }
     assert!(times.is_sorted());
@@ -92,7 +93,7 @@ fn reading_ahead_gives_the_same_runs_and_the_same_error() {
         for in_parallel in [false, true] {
             let (mut ahead, mut runs) = (ReadAhead::new(open(), 64 << 20), Vec::new());
             loop {
-                match ahead.step(in_parallel, |due| runs.push(Some(contents(due)))) {
+                match ahead.step(in_parallel, |sorted| runs.push(Some(contents(sorted)))) {
                     Ok(true) => {}
                     Ok(false) => break,
                     Err(_) => runs.push(None),
@@ -121,8 +122,8 @@ proptest! {
                 waiting.extend(ring);
             }
             waiting.sort();
-            let due: Vec<_> = waiting.extract_if(.., |it| it.0 <= limit).collect();
-            prop_assert_eq!(contents(sorter.finish_round()), due);
+            let sorted: Vec<_> = waiting.extract_if(.., |it| it.0 <= limit).collect();
+            prop_assert_eq!(contents(sorter.finish_round()), sorted);
             limit = newest;
         }
         let parts = sorter.flush_until(u64::MAX).chunks(3);
