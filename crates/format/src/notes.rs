@@ -1,6 +1,6 @@
 //! What prec knows about a sample beyond perf's own fields, kept where every perf ignores it.
 //!
-//! perf aborts on record types it does not know, so the notes ride inside ordinary samples: a
+//! perf aborts on record types it does not know, so the notes are stored in ordinary samples: a
 //! [`StackNote`] in reserved bits of `misc`, a [`WaitNote`] in the raw field. Both are part of the
 //! released format: values may be added, never renumbered.
 

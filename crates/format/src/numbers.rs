@@ -99,7 +99,7 @@ impl RecordKind {
     }
 
     /// Records with a payload, and those of a pipe's header, are never inside compressed ones.
-    pub(crate) fn stands_alone(self) -> bool {
+    pub(crate) fn is_never_compressed(self) -> bool {
         matches!(
             self,
             Self::AUXTRACE | Self::TRACING_DATA | Self::ATTR | Self::FEATURE

@@ -51,17 +51,20 @@ impl BuildId {
             .chain(by_section.take(MAX_HEADERS))
             .filter_map(|notes| notes.ok()?)
             .take(MAX_TABLES)
-            .find_map(|notes| Self::among(notes, endian))
+            .find_map(|notes| Self::find_in_notes(notes, endian))
     }
 
     /// Reads the id in bare notes of this machine's byte order, as sysfs gives them.
     pub(crate) fn of_notes(bytes: &[u8]) -> Option<Self> {
         let endian = Endianness::default();
         let notes = NoteIterator::<elf::FileHeader32<Endianness>>::new(endian, 4, bytes);
-        Self::among(notes.ok()?, endian)
+        Self::find_in_notes(notes.ok()?, endian)
     }
 
-    fn among<Elf: FileHeader>(notes: NoteIterator<'_, Elf>, endian: Elf::Endian) -> Option<Self> {
+    fn find_in_notes<Elf: FileHeader>(
+        notes: NoteIterator<'_, Elf>,
+        endian: Elf::Endian,
+    ) -> Option<Self> {
         const MAX_NOTES: usize = 1024;
         notes
             .take(MAX_NOTES)
@@ -76,7 +79,7 @@ impl BuildId {
     }
 
     /// The hex names that this id may be filed under: its own, then those of equal ids.
-    pub(crate) fn spellings(self) -> impl Iterator<Item = String> {
+    pub(crate) fn hex_names(self) -> impl Iterator<Item = String> {
         let others = [8, 16, 20].into_iter().filter(move |&len| {
             len != self.len && self.padded[usize::from(len)..].iter().all(|&b| b == 0)
         });
@@ -126,7 +129,7 @@ mod tests {
         let padded = BuildId::new(&[&[0xab; 8][..], &[0; 12]].concat()).unwrap();
         assert_eq!(short, padded);
         assert_ne!(short, BuildId::new(&[0xab; 9]).unwrap());
-        assert!(padded.spellings().any(|name| name == "abababababababab"));
+        assert!(padded.hex_names().any(|name| name == "abababababababab"));
         assert_eq!(BuildId::new(&[0; 20]), None);
         assert_eq!(BuildId::new(&[7; 32]), BuildId::new(&[7; 20]));
     }

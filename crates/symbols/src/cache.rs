@@ -54,7 +54,7 @@ impl Cache {
     /// The most bytes that one `Cache` value adds, since profiled processes choose what is copied.
     pub const BUDGET: u64 = 4 << 30;
     /// A copy never takes the last of the disk, which the recording may need.
-    const RESERVE: u64 = 64 << 20;
+    const MIN_FREE_SPACE: u64 = 64 << 20;
 
     /// The cache at `root`, which is created by the first store.
     pub fn new(root: impl Into<PathBuf>) -> Self {
@@ -78,7 +78,7 @@ impl Cache {
     }
 
     pub(crate) fn candidates(&self, id: BuildId, name: &str) -> impl Iterator<Item = PathBuf> {
-        id.spellings().flat_map(move |hex| {
+        id.hex_names().flat_map(move |hex| {
             let link = self.link(&hex);
             // Before Linux 4.8, perf made the link point at the file itself.
             let old = (name != "debug").then(|| link.clone());
@@ -142,7 +142,7 @@ impl Cache {
         if stored.is_ok_and(|old| old == layout.as_bytes()) && is_whole {
             return Ok(dir.join("kallsyms"));
         }
-        let (layout, text) = kernel::read_steadily(kernel::layout, kernel::read_kallsyms)?;
+        let (layout, text) = kernel::read_until_stable(kernel::layout, kernel::read_kallsyms)?;
         let (entry, _) = self.make_entry(Path::new(KERNEL), id)?;
         let copy = self.store_kallsyms_text(id, &text)?;
         replace_file(&entry, LAYOUT.as_ref(), |f| f.write_all(layout.as_bytes()))?;
@@ -185,7 +185,7 @@ impl Cache {
         let disk = rustix::fs::statvfs(directory).map_err(io::Error::from)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         // Some filesystems, such as ramfs, report no size at all.
-        if disk.f_blocks != 0 && size.saturating_add(Self::RESERVE) > free {
+        if disk.f_blocks != 0 && size.saturating_add(Self::MIN_FREE_SPACE) > free {
             return Err(StoreError::TooLarge);
         }
         let add = |sum: u64| sum.checked_add(size).filter(|&sum| sum <= Self::BUDGET);

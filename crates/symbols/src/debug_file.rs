@@ -76,7 +76,7 @@ impl Finder {
 }
 
 fn has_checksum(file: &Binary, crc: u32) -> bool {
-    // A sparse file of any size costs its maker nothing.
+    // A sparse file can have any size, and the CRC reads all of it.
     const MAX_SIZE: u64 = 4 << 30;
     file.bytes().len() as u64 <= MAX_SIZE && file.crc() == crc
 }

@@ -20,8 +20,8 @@ use curl::Failure;
 use settings::{Server, Settings, var};
 
 /// An empty file in the cache records a miss, for as long as other clients honour it.
-const MISS_LIFETIME: Duration = Duration::from_secs(600);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const MISS_TTL: Duration = Duration::from_secs(600);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// A server that lets so many files in a row time out would make a large report take hours.
 const MAX_UNANSWERED: u32 = 3;
 
@@ -32,12 +32,12 @@ pub struct Debuginfod {
     cache: PathBuf,
     settings: Result<Settings, String>,
     announce: fn(&str),
-    failed: Arc<Mutex<BTreeMap<String, Failed>>>,
+    failed: Arc<Mutex<BTreeMap<String, ServerFailures>>>,
 }
 
 /// The files that a server has failed to give.
 #[derive(Debug, Default)]
-struct Failed {
+struct ServerFailures {
     files: u32,
     last_reason: String,
     unanswered_in_a_row: u32,
@@ -67,7 +67,7 @@ impl Debuginfod {
 
     /// The servers that were given up on for some file, each with the reason.
     pub fn failures(&self) -> Vec<(String, String)> {
-        let tell = |(server, failed): (&String, &Failed)| {
+        let describe = |(server, failed): (&String, &ServerFailures)| {
             let files = match failed.files {
                 1 => "1 file".into(),
                 many => format!("{many} files"),
@@ -77,39 +77,39 @@ impl Debuginfod {
                 format!("for {files}, {}", failed.last_reason),
             )
         };
-        self.failed().iter().map(tell).collect()
+        self.failed().iter().map(describe).collect()
     }
 
-    fn failed(&self) -> MutexGuard<'_, BTreeMap<String, Failed>> {
+    fn failed(&self) -> MutexGuard<'_, BTreeMap<String, ServerFailures>> {
         self.failed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `kind` is `debuginfo` or `executable`.
     pub(crate) fn fetch(&self, id: BuildId, kind: &str) -> Option<Binary> {
         // The shortest spelling is the id without perf's padding.
-        let hex = id.spellings().min_by_key(String::len)?;
+        let hex = id.hex_names().min_by_key(String::len)?;
         let path = self.cache.join(&hex).join(kind);
         if let Ok(binary) = open(&path, id) {
             return Some(binary);
         }
         let miss = path.metadata().ok().filter(|file| file.len() == 0);
         let age = miss.and_then(|file| file.modified().ok()?.elapsed().ok());
-        if age.is_some_and(|age| age < MISS_LIFETIME) {
+        if age.is_some_and(|age| age < MISS_TTL) {
             return None;
         }
         let temporary = path.with_file_name(temporary_name());
-        let mut all_said_no = true;
+        let mut all_not_found = true;
         for server in &self.servers {
             let outcome = self.download(server, &format!("/buildid/{hex}/{kind}"), &temporary, id);
-            all_said_no &= matches!(outcome, Err(Failure::NotFound));
+            all_not_found &= matches!(outcome, Err(Failure::NotFound));
             let is_good = outcome.is_ok();
-            self.note(server, outcome);
+            self.record_outcome(server, outcome);
             if is_good && fs::rename(&temporary, &path).is_ok() {
                 return open(&path, id).ok();
             }
             let _ = fs::remove_file(&temporary);
         }
-        if all_said_no {
+        if all_not_found {
             let _ = create_private(&path);
         }
         None
@@ -132,18 +132,18 @@ impl Debuginfod {
             let outcome = outcome.and_then(|()| open(to, id).map(drop));
             match (outcome, &settings.headers_error) {
                 (Err(Failure::Transient(_)), _) if retries > 0 => retries -= 1,
-                // A server may deny all knowledge of a file to a client that has no token.
+                // A server may answer 404 to a client that has no token.
                 (Err(Failure::NotFound), Some(why)) => return Err(Failure::Permanent(why.clone())),
                 (Err(Failure::Permanent(first)), Some(why)) => {
                     return Err(Failure::Permanent(format!("{first}; {why}")));
                 }
                 (outcome, _) => return outcome,
             }
-            std::thread::sleep(RETRY_PAUSE);
+            std::thread::sleep(RETRY_DELAY);
         }
     }
 
-    fn note(&self, server: &Server, outcome: Result<(), Failure>) {
+    fn record_outcome(&self, server: &Server, outcome: Result<(), Failure>) {
         let mut all = self.failed();
         let is_unanswered = matches!(outcome, Err(Failure::Unanswered(_)));
         if let Err(Failure::Transient(why) | Failure::Permanent(why) | Failure::Unanswered(why)) =

@@ -142,7 +142,7 @@ impl Finder {
         self
     }
 
-    /// Says that the recording comes from the running kernel, so that our own vdso will do for one
+    /// Says that the recording comes from the running kernel, so that our own vdso can replace one
     /// whose build id was not recorded.
     pub fn with_same_kernel(mut self, same: bool) -> Self {
         self.same_kernel = same;
@@ -168,7 +168,7 @@ impl Finder {
         self.recording_end
     }
 
-    /// Finds the file that was mapped, or else says what is wrong with the nearest miss.
+    /// Finds the file that was mapped, or else says why the first candidate was refused.
     pub fn find(&self, wanted: &Wanted<'_>) -> Result<Binary, Missing> {
         if wanted.path == Path::new(vdso::NAME) {
             return self.find_vdso(wanted);
@@ -191,7 +191,7 @@ impl Finder {
                 {
                     return Err(error);
                 }
-                // map_files is closed to ordinary users, which says nothing about the file.
+                // Ordinary users may not open map_files, which says nothing about the file.
                 Err(_) => {}
             }
         }
@@ -364,7 +364,7 @@ impl Finder {
 
     pub(crate) fn in_debug_dirs(&self, id: BuildId, suffix: &str) -> impl Iterator<Item = PathBuf> {
         self.debug_dirs.iter().flat_map(move |dir| {
-            id.spellings()
+            id.hex_names()
                 .map(move |hex| dir.join(format!(".build-id/{}/{}{suffix}", &hex[..2], &hex[2..])))
         })
     }
@@ -401,7 +401,7 @@ fn is_same_inode(file: &Located, id: Inode, check: Check) -> bool {
     file.stat.st_ino == id.number && (same_device || check == Check::Inode)
 }
 
-/// The paths under /proc that may lead to a mapped file, the surest first.
+/// The paths under /proc that may lead to a mapped file, the most reliable first.
 fn process_paths<'a>(pid: u32, wanted: &'a Wanted<'_>) -> impl Iterator<Item = PathBuf> + 'a {
     const MAX_DESCRIPTORS: usize = 4096;
     let proc = PathBuf::from(format!("/proc/{pid}"));

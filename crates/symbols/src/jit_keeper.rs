@@ -1,7 +1,7 @@
-//! Rescues the JIT files of processes in containers.
+//! Keeps the JIT files of processes in containers.
 //!
-//! A runtime writes /tmp/perf-PID.map and jit-PID.dump in its own filesystem and under its own
-//! idea of its pid. Readers look on the host, under the recorded pid, after the container is gone.
+//! A runtime writes /tmp/perf-PID.map and jit-PID.dump in its own filesystem and under the pid of
+//! its own namespace. Readers look on the host, under the recorded pid, when the container is gone.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -38,7 +38,7 @@ pub struct JitKeeper {
 /// The JIT files of running processes, held open. It copies nothing, so all of its calls are quick.
 #[derive(Debug, Default)]
 pub(crate) struct JitTracker {
-    /// `None` for a process that needs no help.
+    /// `None` for a process whose map file is in the right place, or out of reach.
     maps: FxHashMap<u32, Option<MapFile>>,
     dumps: FxHashMap<u32, Dump>,
     failures: Vec<(u32, StoreError)>,
@@ -131,7 +131,7 @@ impl JitTracker {
                 self.fail(pid, too_many());
                 return None;
             }
-            // Pids come round again, and `perf inject` fills the directory with its own files.
+            // Pids are reused, and `perf inject` fills the directory with its own files.
             let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
             let dir = format!("[jit]/{}-{pid}", now.as_secs()).into();
             let file = open_for(&located, user_of(pid)?)?;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use crate::lines::{hex, lines, word};
 
-pub(crate) const PAGE: u64 = 4096;
+pub(crate) const PAGE_SIZE: u64 = 4096;
 
 /// A parsed copy of /proc/kallsyms.
 pub(crate) struct Kallsyms {
@@ -67,7 +67,7 @@ impl Kallsyms {
     }
 
     /// Why there are no symbols, if there are none.
-    pub(crate) fn fault(&self) -> Option<&'static str> {
+    pub(crate) fn why_empty(&self) -> Option<&'static str> {
         self.symbols.is_empty().then(|| {
             match lines(&self.text).any(|line| Symbol::parse(line).is_some()) {
                 true => "its addresses are all zero; copy it as root",
@@ -79,11 +79,11 @@ impl Kallsyms {
     }
 
     pub(crate) fn address_of(&self, name: &str) -> Option<u64> {
-        let is_it = |s: &&Symbol| s.module.is_empty() && self.reads(&s.name, name);
-        Some(self.symbols.iter().find(is_it)?.address)
+        let matches = |s: &&Symbol| s.module.is_empty() && self.text_equals(&s.name, name);
+        Some(self.symbols.iter().find(matches)?.address)
     }
 
-    fn reads(&self, range: &Range<usize>, text: &str) -> bool {
+    fn text_equals(&self, range: &Range<usize>, text: &str) -> bool {
         self.text[range.clone()].eq_ignore_ascii_case(text.as_bytes())
     }
 
@@ -109,8 +109,8 @@ impl Kallsyms {
 
     /// The page where a module's code starts.
     pub(crate) fn base_of(&self, module: &str) -> Option<u64> {
-        let is_in_it = |s: &&Symbol| s.is_code() && self.reads(&s.module, module);
-        Some(self.symbols.iter().find(is_in_it)?.address / PAGE * PAGE)
+        let is_in_it = |s: &&Symbol| s.is_code() && self.text_equals(&s.module, module);
+        Some(self.symbols.iter().find(is_in_it)?.address / PAGE_SIZE * PAGE_SIZE)
     }
 
     /// The symbol of the function at `address` in `module`, or in the kernel itself if that is empty.
@@ -121,7 +121,7 @@ impl Kallsyms {
         // Symbols have no sizes. Past the kernel's last one lies code that it made at run time.
         let bounded = !module.is_empty() || after.first().is_some_and(|s| s.module.is_empty());
         match before.last() {
-            Some(s) if s.is_code() && bounded && self.reads(&s.module, module) => {
+            Some(s) if s.is_code() && bounded && self.text_equals(&s.module, module) => {
                 Some(&self.text[s.name.clone()])
             }
             _ => None,

@@ -48,10 +48,10 @@ fn module_layout(modules: &str) -> String {
 pub(crate) fn read_kallsyms() -> io::Result<Vec<u8>> {
     use io::Read;
     // Per-CPU symbols may come first, with true addresses near zero, but never this many zeros.
-    const PROBE: u64 = 16 << 10;
+    const PREFIX_SIZE: u64 = 16 << 10;
     let mut file = fs::File::open("/proc/kallsyms")?;
     let mut text = Vec::new();
-    file.by_ref().take(PROBE).read_to_end(&mut text)?;
+    file.by_ref().take(PREFIX_SIZE).read_to_end(&mut text)?;
     let has_address = |line: &[u8]| line.iter().take_while(|&&b| b != b' ').any(|&b| b != b'0');
     if !text.split(|&b| b == b'\n').any(has_address) {
         let message = "/proc/kallsyms hides its addresses from this user";
@@ -62,7 +62,7 @@ pub(crate) fn read_kallsyms() -> io::Result<Vec<u8>> {
 }
 
 /// Calls `read` until `layout` is the same before and after it. Returns the layout and the text.
-pub(crate) fn read_steadily(
+pub(crate) fn read_until_stable(
     mut layout: impl FnMut() -> io::Result<String>,
     mut read: impl FnMut() -> io::Result<Vec<u8>>,
 ) -> io::Result<(String, Vec<u8>)> {
@@ -93,7 +93,7 @@ mod tests {
             copies += 1;
             Ok(vec![copies])
         };
-        Ok(read_steadily(layout, read)?.1[0])
+        Ok(read_until_stable(layout, read)?.1[0])
     }
 
     #[test]

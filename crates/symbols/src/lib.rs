@@ -1,4 +1,4 @@
-//! Finds the binaries behind a recording, keeps those that will not last, and names addresses.
+//! Finds the binaries behind a recording, caches those that may disappear, and names addresses.
 //!
 //! Every path and every byte here may come from a hostile process, and the caller is often root.
 //! Nothing in this crate opens a FIFO or a device, and a file of the wrong build is never returned.

@@ -65,14 +65,14 @@ impl MappedFile {
     }
 }
 
-/// Holes cost their owner nothing, and would make a scan of a table, or a copy, all but endless.
+/// A sparse file takes no disk space at any size, but scanning or copying it could take forever.
 fn is_mostly_holes(file: &File, size: u64) -> io::Result<bool> {
-    const FREE_HOLES: u64 = 256 << 20;
+    const ALLOWED_HOLE_BYTES: u64 = 256 << 20;
     /// More than a file system's compression gives on a binary.
-    const MOST_RATIO: u64 = 64;
+    const MAX_RATIO: u64 = 64;
     let stored = file.metadata()?.blocks().saturating_mul(512);
     // Some file systems report no blocks at all, but then no holes either.
-    Ok(size.saturating_sub(FREE_HOLES) / MOST_RATIO > stored
+    Ok(size.saturating_sub(ALLOWED_HOLE_BYTES) / MAX_RATIO > stored
         && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size))
 }
 

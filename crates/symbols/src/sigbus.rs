@@ -26,7 +26,7 @@ static SLOTS: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
 static FREE: Mutex<Vec<&'static Slot>> = Mutex::new(Vec::new());
 static PAGE_SIZE: AtomicUsize = AtomicUsize::new(0);
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
-/// The previous handler has given way to the default action, as Rust's own does after one signal.
+/// The previous handler has been reset to the default action, as Rust's own does after one signal.
 static PREVIOUS_IS_RESET: AtomicBool = AtomicBool::new(false);
 
 /// Protects one mapping. It must be dropped before the mapping is.
@@ -75,11 +75,11 @@ fn first_slot() -> Option<&'static Slot> {
 
 fn install() {
     PAGE_SIZE.store(rustix::param::page_size(), SeqCst);
-    take_over(PREVIOUS.get_or_init(present_action));
+    install_handler(PREVIOUS.get_or_init(current_action));
 }
 
-fn present_action() -> libc::sigaction {
-    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the present one.
+fn current_action() -> libc::sigaction {
+    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGBUS, ptr::null(), &mut action);
@@ -88,7 +88,7 @@ fn present_action() -> libc::sigaction {
 }
 
 /// Installs our handler with the mask that the previous one expects to run under.
-fn take_over(previous: &libc::sigaction) {
+fn install_handler(previous: &libc::sigaction) {
     let mut action = *previous;
     action.sa_sigaction = on_sigbus as *const () as usize;
     action.sa_flags = previous.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO | libc::SA_ONSTACK;
@@ -99,7 +99,7 @@ fn take_over(previous: &libc::sigaction) {
 extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`; its address counts only for a fault.
     let (is_fault, address) = unsafe { ((*info).si_code > 0, (*info).si_addr() as usize) };
-    if is_fault && repair(address) {
+    if is_fault && map_zeros_at(address) {
         return;
     }
     let Some(previous) = PREVIOUS.get() else {
@@ -127,19 +127,19 @@ extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut
                 }
             }
             if previous.sa_flags & libc::SA_RESETHAND != 0
-                || present_action().sa_sigaction == libc::SIG_DFL
+                || current_action().sa_sigaction == libc::SIG_DFL
             {
                 PREVIOUS_IS_RESET.store(true, SeqCst);
             }
-            take_over(previous);
+            install_handler(previous);
         }
     }
 }
 
-fn repair(address: usize) -> bool {
+fn map_zeros_at(address: usize) -> bool {
     for slot in std::iter::successors(first_slot(), |slot| slot.next) {
         let (start, end) = (slot.start.load(SeqCst), slot.end.load(SeqCst));
-        // The second look at `start` rejects a slot that changed hands between the two loads.
+        // The second look at `start` rejects a slot that was reused between the two loads.
         if start == 0 || !(start..end).contains(&address) || slot.start.load(SeqCst) != start {
             continue;
         }
@@ -176,8 +176,8 @@ mod tests {
         map
     }
 
-    /// As a program's own handler would: mends a fault, and ignores a signal that was sent.
-    extern "C" fn mend(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+    /// As a program's own handler would: maps memory over a fault, and ignores a signal that was sent.
+    extern "C" fn foreign_handler(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
         // SAFETY: the only faults are at the start of a mapping of this size.
         unsafe {
@@ -188,13 +188,13 @@ mod tests {
     }
 
     /// Takes two foreign signals, each followed by a fault in a guarded mapping if there are guards.
-    fn play(previous: &str, source: &str, is_guarded: bool) {
-        let mut action = present_action();
+    fn run_case(previous: &str, source: &str, is_guarded: bool) {
+        let mut action = current_action();
         action.sa_sigaction = match previous {
             "default" => libc::SIG_DFL,
             "ignore" => libc::SIG_IGN,
             "rust" => action.sa_sigaction,
-            _ => mend as *const () as usize,
+            _ => foreign_handler as *const () as usize,
         };
         action.sa_flags = libc::SA_SIGINFO
             | if previous == "once" {
@@ -224,7 +224,7 @@ mod tests {
     fn a_foreign_signal_does_what_it_would_without_us_and_the_guard_stays() {
         if let Ok(case) = std::env::var("PREC_TEST_SIGBUS") {
             let words: Vec<_> = case.split(' ').collect();
-            return play(words[0], words[1], words[2] == "guarded");
+            return run_case(words[0], words[1], words[2] == "guarded");
         }
         let scratch = tempfile::tempdir().unwrap();
         let mut survivors = 0;

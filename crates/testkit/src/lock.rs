@@ -10,8 +10,8 @@ thread_local! {
     static HELD: RefCell<Weak<File>> = const { RefCell::new(Weak::new()) };
 }
 
-/// Waits for the lock. A thread's holds share one file, or a test's second would wait for its first.
-pub(crate) fn hold(alone: bool) -> Rc<File> {
+/// Waits for the lock. All locks of a thread share one file, or a test would deadlock on its second.
+pub(crate) fn acquire(exclusive: bool) -> Rc<File> {
     let held = HELD.with_borrow(Weak::upgrade);
     let is_first = held.is_none();
     let file = held.unwrap_or_else(|| {
@@ -19,8 +19,8 @@ pub(crate) fn hold(alone: bool) -> Rc<File> {
         let directory = test_binary.parent().expect("the test's directory");
         Rc::new(File::open(directory).expect("opening the test's directory"))
     });
-    if alone || is_first {
-        let operation = match alone {
+    if exclusive || is_first {
+        let operation = match exclusive {
             true => FlockOperation::LockExclusive,
             false => FlockOperation::LockShared,
         };

@@ -21,7 +21,7 @@ macro_rules! require {
 pub enum Need<'a> {
     /// User 0.
     Root,
-    /// Leave to record our own processes: root, or `perf_event_paranoid` of at most 2.
+    /// Permission to record our own processes: root, or `perf_event_paranoid` of at most 2.
     Recording,
     /// Root, to become nobody, on a machine where `perf_event_paranoid` is exactly 2.
     Nobody,

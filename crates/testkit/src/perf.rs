@@ -1,4 +1,4 @@
-//! The real perf, as the judge of what prec writes.
+//! The real perf, to check what prec writes.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};

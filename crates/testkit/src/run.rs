@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group};
 
 /// Only a hang takes this long, even on a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Polls until `ready` holds, and fails the test if it never does.
 #[track_caller]
 pub fn wait_until(what: &str, ready: impl FnMut() -> bool) {
-    assert!(poll(PATIENCE, ready), "gave up waiting until {what}");
+    assert!(poll(TIMEOUT, ready), "gave up waiting until {what}");
 }
 
 fn poll(limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
@@ -24,7 +25,7 @@ fn poll(limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
         if Instant::now() > deadline {
             return false;
         }
-        thread::sleep(Duration::from_millis(5));
+        thread::sleep(POLL_INTERVAL);
     }
     true
 }
@@ -62,7 +63,7 @@ impl Run for Command {
         let line = words.join(" ");
         // A program just written is busy while another thread's fork still holds the descriptor.
         let mut spawned = None;
-        poll(PATIENCE, || {
+        poll(TIMEOUT, || {
             let result = spawned.insert(self.spawn());
             !matches!(result, Err(error) if error.kind() == std::io::ErrorKind::ExecutableFileBusy)
         });
@@ -146,7 +147,7 @@ impl Running {
     /// Waits until `ready` holds, and fails the test if the command ends first.
     #[track_caller]
     pub fn wait_until(&self, what: &str, mut ready: impl FnMut() -> bool) {
-        poll(PATIENCE, || self.has_ended() || ready());
+        poll(TIMEOUT, || self.has_ended() || ready());
         assert!(
             ready(),
             "`{}`: not true that {what}\n{}",
@@ -166,7 +167,7 @@ impl Running {
     /// Waits for the end, and fails the test on a hang.
     #[track_caller]
     pub fn wait(self) -> Outcome {
-        self.wait_within(PATIENCE)
+        self.wait_within(TIMEOUT)
     }
 
     /// As [`Running::wait`], with a limit of the caller's.
@@ -220,7 +221,7 @@ impl Outcome {
     /// Fails the test unless the command exited with 0.
     #[track_caller]
     pub fn success(self) -> Self {
-        assert!(self.status.success(), "{}", self.account());
+        assert!(self.status.success(), "{}", self.describe());
         self
     }
 
@@ -229,7 +230,7 @@ impl Outcome {
     pub fn failure(self) -> Self {
         let is_error = self.status.code().is_some_and(|code| code != 0);
         let is_clean = is_error && !self.stderr.contains("panicked at");
-        assert!(is_clean, "expected a clean error from {}", self.account());
+        assert!(is_clean, "expected a clean error from {}", self.describe());
         self
     }
 
@@ -239,12 +240,12 @@ impl Outcome {
         assert!(
             self.stderr.contains(text),
             "expected {text:?} from {}",
-            self.account()
+            self.describe()
         );
         self
     }
 
-    fn account(&self) -> String {
+    fn describe(&self) -> String {
         format!("`{}`: {}\n{}", self.line, self.status, self.stderr)
     }
 }

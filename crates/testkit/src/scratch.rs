@@ -30,15 +30,15 @@ impl Default for Scratch {
 impl Scratch {
     /// For a test that can run beside others.
     pub fn new() -> Self {
-        Self::holding(lock::hold(false))
+        Self::with_lock(lock::acquire(false))
     }
 
     /// For a test that needs a quiet machine: no other test has a `Scratch` while this one lives.
     pub fn alone() -> Self {
-        Self::holding(lock::hold(true))
+        Self::with_lock(lock::acquire(true))
     }
 
-    fn holding(lock: Rc<File>) -> Self {
+    fn with_lock(lock: Rc<File>) -> Self {
         let dir = TempDir::with_prefix("prec-test-").expect("a temporary directory");
         fs::set_permissions(dir.path(), Permissions::from_mode(0o777)).expect("opening it to all");
         let scratch = Self { dir, _lock: lock };

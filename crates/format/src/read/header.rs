@@ -6,7 +6,7 @@ use super::input::Source;
 use crate::layout::{Bitmap, EARLY_FEATURES_MAGIC, FileHeader, MAGIC, PIPE_HEADER_SIZE, Section};
 use crate::{Attr, ByteOrder, Event, Features, Malformed, ReadError, Warning, limits};
 
-pub(super) struct Front {
+pub(super) struct Preamble {
     pub(super) is_pipe: bool,
     pub(super) events: Vec<Event>,
     pub(super) features: Features,
@@ -17,10 +17,11 @@ pub(super) struct Front {
     pub(super) warnings: Vec<Warning>,
 }
 
-const CUT_HEADER: Malformed = Malformed::Invalid("the file is truncated before its first record");
+const TRUNCATED_HEADER: Malformed =
+    Malformed::Invalid("the file is truncated before its first record");
 
 /// Reads the front of `source`, which becomes memory if it is a stream in file mode.
-pub(super) fn read(source: &mut Source) -> Result<Front, ReadError> {
+pub(super) fn read(source: &mut Source) -> Result<Preamble, ReadError> {
     let mut start = Vec::new();
     source.append(0, PIPE_HEADER_SIZE as usize, &mut start)?;
     let is_version_1 = start.starts_with(b"PERFFILE");
@@ -34,7 +35,7 @@ pub(super) fn read(source: &mut Source) -> Result<Front, ReadError> {
         .find(is_order);
     let order = order.ok_or_else(|| identify(&start))?;
     let size = order.at(&start, 8).u64();
-    let mut front = Front {
+    let mut preamble = Preamble {
         is_pipe: size == Some(PIPE_HEADER_SIZE),
         events: Vec::new(),
         features: Features::new(order),
@@ -45,10 +46,10 @@ pub(super) fn read(source: &mut Source) -> Result<Front, ReadError> {
         is_sized: false,
         warnings: Vec::new(),
     };
-    if front.is_pipe {
-        return Ok(front);
+    if preamble.is_pipe {
+        return Ok(preamble);
     }
-    let size = size.ok_or(CUT_HEADER.at(8))?;
+    let size = size.ok_or(TRUNCATED_HEADER.at(8))?;
     if size != FileHeader::SIZE_WITHOUT_FEATURES as u64 && size < FileHeader::SIZE as u64 {
         return Err(Malformed::Invalid("the header has an impossible size").at(8));
     }
@@ -67,10 +68,10 @@ pub(super) fn read(source: &mut Source) -> Result<Front, ReadError> {
     let size = size.min(FileHeader::SIZE as u64);
     let header = source.section(Section { offset: 0, size })?;
     let header = header.and_then(|bytes| FileHeader::parse(order, &bytes));
-    let header = header.ok_or(CUT_HEADER.at(PIPE_HEADER_SIZE))?;
-    front.events = read_events(source, order, header)?;
-    front.read_features(source, header)?;
-    Ok(front)
+    let header = header.ok_or(TRUNCATED_HEADER.at(PIPE_HEADER_SIZE))?;
+    preamble.events = read_events(source, order, header)?;
+    preamble.read_features(source, header)?;
+    Ok(preamble)
 }
 
 fn identify(start: &[u8]) -> ReadError {
@@ -106,7 +107,9 @@ fn read_events(
     }
     let mut total = attrs.size;
     limits::check("attrs", total, limits::EVENTS, 32)?;
-    let entries = source.section(attrs)?.ok_or(CUT_HEADER.at(attrs.offset))?;
+    let entries = source
+        .section(attrs)?
+        .ok_or(TRUNCATED_HEADER.at(attrs.offset))?;
     let entry_size = header.attr_entry_size as usize;
     let offsets = (attrs.offset..).step_by(entry_size);
     let read_event = |(entry, offset): (&[u8], u64)| {
@@ -125,12 +128,12 @@ fn read_events(
         .collect()
 }
 
-impl Front {
+impl Preamble {
     fn read_features(&mut self, source: &mut Source, header: FileHeader) -> Result<(), ReadError> {
         let FileHeader { data, features, .. } = header;
         let file_size = source.size()?.unwrap_or_default();
         if data.offset > file_size {
-            return Err(CUT_HEADER.at(file_size));
+            return Err(TRUNCATED_HEADER.at(file_size));
         }
         let order = self.features.byte_order();
         let early = source.section(Section {

@@ -1,4 +1,4 @@
-//! Buffered input that can leap over the unused part of a stack dump.
+//! Buffered input that can skip the unused part of a stack dump.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -101,7 +101,7 @@ impl Input {
         self.end.saturating_sub(self.offset)
     }
 
-    pub(super) fn can_leap(&self) -> bool {
+    pub(super) fn can_skip(&self) -> bool {
         !matches!(self.source, Source::Stream(_))
     }
 
@@ -138,8 +138,8 @@ impl Input {
         self.offset += count as u64;
     }
 
-    /// Moves on by more than is buffered, to where about `expected` bytes precede the next leap.
-    pub(super) fn leap(&mut self, count: usize, expected: usize) {
+    /// Moves on by more than is buffered, to where about `expected` bytes precede the next skip.
+    pub(super) fn skip(&mut self, count: usize, expected: usize) {
         (self.start, self.filled) = (0, 0);
         self.offset += count as u64;
         self.read_size = expected.min(MAX_READ);

@@ -1,7 +1,7 @@
 //! Reading a recording.
 
+mod decompress;
 mod header;
-mod inflate;
 mod input;
 mod parts;
 mod stream;
@@ -89,23 +89,27 @@ impl Reader {
     }
 
     fn with_parts(mut source: Source, parts: Parts) -> Result<Self, ReadError> {
-        let front = header::read(&mut source)?;
+        let preamble = header::read(&mut source)?;
         let mut reader = Self {
             size: source.size()?,
-            stream: Stream::new(Input::new(source, front.data.offset, front.data.end())),
-            codec: Codec::new(front.features.byte_order(), &front.events),
+            stream: Stream::new(Input::new(
+                source,
+                preamble.data.offset,
+                preamble.data.end(),
+            )),
+            codec: Codec::new(preamble.features.byte_order(), &preamble.events),
             parts,
-            features: front.features,
-            warnings: front.warnings,
+            features: preamble.features,
+            warnings: preamble.warnings,
             leading: VecDeque::new(),
             event_bytes: 0,
             feature_bytes: 0,
-            is_pipe: front.is_pipe,
+            is_pipe: preamble.is_pipe,
             is_verbatim: false,
             is_in_parts: false,
             is_done: false,
             failure: None,
-            data_end: front.is_sized.then_some(front.data.end()),
+            data_end: preamble.is_sized.then_some(preamble.data.end()),
             record_offset: 0,
         };
         if reader.parts.is_empty() && reader.features.number(Feature::DIR_FORMAT) > Some(0) {
@@ -129,9 +133,9 @@ impl Reader {
                 break;
             };
             let raw = self.parse(&record)?;
-            self.learn_event(raw)?;
+            self.update_events(raw)?;
             // These have limits of their own, and the events are not known without them.
-            if !kind.stands_alone() || kind == Kind::AUXTRACE {
+            if !kind.is_never_compressed() || kind == Kind::AUXTRACE {
                 held += record.len() as u64;
             }
             self.leading.push_back((self.record_offset, record));
@@ -142,7 +146,7 @@ impl Reader {
         Ok(())
     }
 
-    fn learn_event(&mut self, raw: RawRecord<'_>) -> Result<(), ReadError> {
+    fn update_events(&mut self, raw: RawRecord<'_>) -> Result<(), ReadError> {
         let (order, offset) = (self.byte_order(), self.record_offset);
         if matches!(raw.kind, Kind::ATTR | Kind::EVENT_TYPE) {
             // Naming by type walks all events, so it is charged for each.
@@ -194,7 +198,7 @@ impl Reader {
         }
     }
 
-    fn learn_feature(&mut self, raw: RawRecord<'_>, record: Record<'_>) -> Result<(), ReadError> {
+    fn update_features(&mut self, raw: RawRecord<'_>, record: Record<'_>) -> Result<(), ReadError> {
         self.feature_bytes += raw.bytes.len() as u64;
         let offset = self.record_offset;
         limits::check(
@@ -247,7 +251,7 @@ impl Reader {
                 raw.kind,
                 Kind::BUILD_ID | Kind::TRACING_DATA | Kind::FEATURE
             ) {
-                self.learn_feature(raw, record)?;
+                self.update_features(raw, record)?;
             }
             Ok(Some(raw.kind))
         });
@@ -271,23 +275,23 @@ impl Reader {
         }
         match self.parts.next(&self.codec, trim, out)? {
             Step::Record(offset) => return Ok(Some(offset)),
-            Step::Cut(offset) => self.warnings.push(Warning::Truncated { offset }),
+            Step::Truncated(offset) => self.warnings.push(Warning::Truncated { offset }),
             Step::End => {}
         }
         Ok(None)
     }
 
-    /// Judges how the main file's records ended.
+    /// Gives the warning or error, if any, for how the main file's records ended.
     fn end(&mut self, step: Step) -> Result<(), ReadError> {
         let input = &self.stream.input;
         let size_now = input.source.size()?;
         let is_unfinished = self.warnings.contains(&Warning::Unfinished);
         let is_all_there = self.data_end.is_some_and(|end| Some(end) <= size_now);
         match step {
-            Step::Cut(offset) if is_all_there && !is_unfinished => {
+            Step::Truncated(offset) if is_all_there && !is_unfinished => {
                 return Err(Malformed::Invalid("a record runs past the end of the data").at(offset));
             }
-            Step::Cut(offset) => self.warnings.push(Warning::Truncated { offset }),
+            Step::Truncated(offset) => self.warnings.push(Warning::Truncated { offset }),
             _ if self.data_end.is_some_and(|end| input.offset() < end) => {
                 let offset = input.offset();
                 self.warnings.push(Warning::Truncated { offset });
@@ -317,8 +321,8 @@ impl Reader {
         while let Some((offset, record)) = self.leading.pop_front() {
             self.record_offset = offset;
             let raw = self.parse(&record)?;
-            let is_told = is_header(raw.kind) || raw.kind == Kind::BUILD_ID;
-            if self.is_verbatim || !(is_told || self.name_update(raw).is_some()) {
+            let is_metadata = is_header(raw.kind) || raw.kind == Kind::BUILD_ID;
+            if self.is_verbatim || !(is_metadata || self.name_update(raw).is_some()) {
                 stream::append(&self.codec, &record, trim, out)
                     .map_err(|cause| cause.at(offset))?;
                 return Ok(true);

@@ -30,7 +30,7 @@ pub(super) struct Parts {
     unread: Vec<usize>,
     since_round: u32,
     /// Where a part ended within a record.
-    cut: Option<u64>,
+    truncated_at: Option<u64>,
     pub(super) size: u64,
     pub(super) position: u64,
 }
@@ -75,13 +75,13 @@ impl Parts {
                     self.ready.push(Reverse((time.unwrap_or(0), index)));
                     part.offset = offset;
                 }
-                Step::Cut(offset) => self.cut = Some(offset),
+                Step::Truncated(offset) => self.truncated_at = Some(offset),
                 Step::End => {}
             }
             self.position += part.stream.input.offset() - before;
         }
         let Some(&Reverse((_, index))) = self.ready.peek() else {
-            return Ok(self.cut.map_or(Step::End, Step::Cut));
+            return Ok(self.truncated_at.map_or(Step::End, Step::Truncated));
         };
         let part = &self.parts[index];
         // Untrimmed reading shows only what is stored.

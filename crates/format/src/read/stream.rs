@@ -1,14 +1,14 @@
-//! Cutting the input into records, inflated and trimmed.
+//! Splits the input into records, decompressed and trimmed.
 
-use super::inflate::Inflater;
+use super::decompress::Decompressor;
 use super::input::Input;
 use crate::raw::Header;
 use crate::{Codec, Malformed, RawRecord, ReadError, limits};
 
-/// Leaping costs a system call or two, which is about what copying this much does.
-const WORTH_A_LEAP: usize = 4096;
+/// Skipping costs a system call or two, which is about what copying this much does.
+const MIN_SKIP_BYTES: usize = 4096;
 /// A dump is mostly about as long as the last. One that is this much longer takes another read.
-const SLACK: usize = 2048;
+const READ_MARGIN: usize = 2048;
 
 pub(super) enum Step {
     /// A record was appended. It, or the compressed record around it, is at this offset.
@@ -16,14 +16,14 @@ pub(super) enum Step {
     /// The input ended after a whole record.
     End,
     /// The input ended within the record at this offset.
-    Cut(u64),
+    Truncated(u64),
 }
 
 pub(super) struct Stream {
     pub(super) input: Input,
-    inflater: Option<Inflater>,
+    decompressor: Option<Decompressor>,
     compressed_at: u64,
-    /// The part of a sample that was buffered before a leap.
+    /// The part of a sample that was buffered before a skip.
     head: Vec<u8>,
     /// How much of the last dump was used.
     last_used: usize,
@@ -57,7 +57,7 @@ impl Stream {
     pub(super) fn new(input: Input) -> Self {
         Self {
             input,
-            inflater: None,
+            decompressor: None,
             compressed_at: 0,
             head: Vec::new(),
             last_used: 0,
@@ -72,9 +72,9 @@ impl Stream {
         trim: bool,
         out: &mut Vec<u8>,
     ) -> Result<Step, ReadError> {
-        if let Some(inflater) = &mut self.inflater {
+        if let Some(decompressor) = &mut self.decompressor {
             let corrupt = |cause: Malformed| cause.at(self.compressed_at);
-            if let Some(record) = inflater.next().map_err(corrupt)? {
+            if let Some(record) = decompressor.next().map_err(corrupt)? {
                 append(codec, record, trim, out).map_err(corrupt)?;
                 return Ok(Step::Record(self.compressed_at));
             }
@@ -86,42 +86,45 @@ impl Stream {
             if whole {
                 Step::Record(offset)
             } else {
-                Step::Cut(offset)
+                Step::Truncated(offset)
             }
         };
         let buffered = self.input.peek(Header::SIZE)?;
         let Some(header) = Header::parse(order, buffered) else {
-            let mid_record = self.inflater.as_ref().is_some_and(Inflater::is_mid_record);
+            let mid_record = self
+                .decompressor
+                .as_ref()
+                .is_some_and(Decompressor::is_mid_record);
             let is_clean = buffered.is_empty() && !mid_record;
             return Ok(if is_clean {
                 Step::End
             } else {
-                Step::Cut(offset)
+                Step::Truncated(offset)
             });
         };
         let Header { kind, size, .. } = header.checked().map_err(corrupt)?;
         if trim
-            && buffered.len() + WORTH_A_LEAP < size
-            && self.input.can_leap()
-            && let Some(whole) = self.leap_over_dump(codec, size, out)?
+            && buffered.len() + MIN_SKIP_BYTES < size
+            && self.input.can_skip()
+            && let Some(whole) = self.read_trimmed_sample(codec, size, out)?
         {
             return Ok(outcome(whole));
         }
 
         let Some(record) = self.input.peek(size)?.get(..size) else {
-            return Ok(Step::Cut(offset));
+            return Ok(Step::Truncated(offset));
         };
         let payload = header.payload_size(order, record);
         let payload = payload.ok_or(corrupt(Malformed::TooShort { kind, size }))?;
         limits::check("trace data", payload, limits::PAYLOAD, offset)?;
         append(codec, record, trim, out).map_err(corrupt)?;
         if kind.is_compressed() {
-            let inflater = match &mut self.inflater {
-                Some(inflater) => inflater,
-                none => none.insert(Inflater::new(order)?),
+            let decompressor = match &mut self.decompressor {
+                Some(decompressor) => decompressor,
+                none => none.insert(Decompressor::new(order)?),
             };
             let record = RawRecord::parse(order, record).map_err(corrupt)?;
-            inflater.feed(record).map_err(corrupt)?;
+            decompressor.feed(record).map_err(corrupt)?;
             self.compressed_at = offset;
         }
         self.input.consume(size);
@@ -130,7 +133,7 @@ impl Stream {
 
     /// Reads only the used part of a sample, and says whether it was whole. `None` leaves the
     /// record unread.
-    fn leap_over_dump(
+    fn read_trimmed_sample(
         &mut self,
         codec: &Codec,
         size: usize,
@@ -142,12 +145,12 @@ impl Stream {
         let Ok(Some(layout)) = codec.locate_dump(&self.head) else {
             return Ok(None);
         };
-        let leap = layout.room().end;
-        if leap <= self.head.len() || input.remaining() < size as u64 {
+        let dump_end = layout.room().end;
+        if dump_end <= self.head.len() || input.remaining() < size as u64 {
             return Ok(None);
         }
-        input.leap(leap, self.last_used + SLACK);
-        let tail = input.peek(size - leap)?.get(..size - leap);
+        input.skip(dump_end, self.last_used + READ_MARGIN);
+        let tail = input.peek(size - dump_end)?.get(..size - dump_end);
         let Some(&word) = tail.and_then(<[u8]>::first_chunk) else {
             return Ok(Some(false));
         };
@@ -155,9 +158,10 @@ impl Stream {
         self.last_used = used;
         let mut whole = Ok(true);
         layout.append_trimmed(used, out, |range, out| {
-            if range.start > leap {
-                return out
-                    .extend_from_slice(&input.buffered()[range.start - leap..range.end - leap]);
+            if range.start > dump_end {
+                return out.extend_from_slice(
+                    &input.buffered()[range.start - dump_end..range.end - dump_end],
+                );
             }
             let (known, end) = (self.head.len().min(range.end), out.len() + range.end);
             out.extend_from_slice(&self.head[..known]);
@@ -166,7 +170,7 @@ impl Stream {
                 .append(offset + known as u64, range.end - known, out);
             out.resize(end, 0);
         });
-        input.consume(size - leap);
+        input.consume(size - dump_end);
         Ok(Some(whole?))
     }
 }

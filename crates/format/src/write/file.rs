@@ -45,8 +45,8 @@ impl FileOutput {
     pub(super) fn create(file: File, events: &[Event], features: &Features) -> io::Result<Self> {
         let order = features.byte_order();
         let attr_size = Attr::common_size(events);
-        let mut front = vec![0; FileHeader::SIZE];
-        let mut sink = order.sink(&mut front);
+        let mut preamble = vec![0; FileHeader::SIZE];
+        let mut sink = order.sink(&mut preamble);
         events
             .iter()
             .for_each(|event| sink.words(event.ids[..].into()));
@@ -68,13 +68,13 @@ impl FileOutput {
         }
         sink.bytes(EARLY_FEATURES_MAGIC);
         bitmap(&early).write(&mut sink);
-        let table_start = front.len();
-        append_features(&early, 0, &mut front);
-        front.resize(front.len().next_multiple_of(8), 0);
+        let table_start = preamble.len();
+        append_features(&early, 0, &mut preamble);
+        preamble.resize(preamble.len().next_multiple_of(8), 0);
 
         // Moving the table leaves a moment in which it is wrong, so do without one if perf can.
         let (listed, table) = if ESSENTIAL.iter().any(|&it| early.get(it).is_some()) {
-            let table = &front[table_start..][..early.iter().len() * Section::SIZE];
+            let table = &preamble[table_start..][..early.iter().len() * Section::SIZE];
             (bitmap(&early), table.to_vec())
         } else {
             Default::default()
@@ -83,17 +83,17 @@ impl FileOutput {
             attr_entry_size: (attr_size + Section::SIZE) as u64,
             attrs,
             data: Section {
-                offset: front.len() as u64,
+                offset: preamble.len() as u64,
                 size: 0,
             },
             features: listed,
         };
-        front[..FileHeader::SIZE].copy_from_slice(&header.to_bytes(order));
-        front.extend_from_slice(&table);
+        preamble[..FileHeader::SIZE].copy_from_slice(&header.to_bytes(order));
+        preamble.extend_from_slice(&table);
         if file.metadata()?.len() > 0 {
             file.set_len(0)?;
         }
-        file.write_all_at(&front, 0)?;
+        file.write_all_at(&preamble, 0)?;
         Ok(Self {
             file,
             order,

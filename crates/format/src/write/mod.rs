@@ -1,6 +1,6 @@
 //! Writing a recording.
 
-mod deflate;
+mod compress;
 mod file;
 mod pipe;
 
@@ -12,7 +12,7 @@ use crate::{
     ByteOrder, Codec, Event, EventUpdate, Feature, Features, Malformed, RawRecord, Record,
     RecordKind,
 };
-use deflate::Deflater;
+use compress::Compressor;
 use file::FileOutput;
 use pipe::PipeOutput;
 
@@ -60,7 +60,7 @@ enum Output {
 pub struct Writer {
     output: Output,
     codec: Codec,
-    deflater: Option<Deflater>,
+    compressor: Option<Compressor>,
     buffer: Vec<u8>,
     scratch: Vec<u8>,
     aux_index: Vec<Section>,
@@ -102,8 +102,10 @@ impl Writer {
         create: impl FnOnce(&[Event], &Features) -> io::Result<Output>,
     ) -> io::Result<Self> {
         let order = features.byte_order();
-        let deflater = options.compression.map(|level| Deflater::new(order, level));
-        let deflater = deflater.transpose()?;
+        let compressor = options
+            .compression
+            .map(|level| Compressor::new(order, level));
+        let compressor = compressor.transpose()?;
         let events = &mut events.to_vec()[..];
         events
             .iter_mut()
@@ -124,9 +126,12 @@ impl Writer {
             }
         }
         let mut writer = Self {
-            output: create(events, &describe_file(features, events, deflater.as_ref()))?,
+            output: create(
+                events,
+                &describe_file(features, events, compressor.as_ref()),
+            )?,
             codec,
-            deflater,
+            compressor,
             buffer,
             scratch: Vec::new(),
             aux_index: Vec::new(),
@@ -150,10 +155,10 @@ impl Writer {
             if raw.kind.is_compressed() {
                 return Err(Malformed::Invalid("records must be inflated before writing").into());
             }
-            match &mut self.deflater {
+            match &mut self.compressor {
                 _ if raw.kind == RecordKind::FINISHED_INIT => {}
-                Some(deflater) if !raw.kind.stands_alone() => {
-                    deflater.push(raw.bytes, &mut self.buffer)?
+                Some(compressor) if !raw.kind.is_never_compressed() => {
+                    compressor.push(raw.bytes, &mut self.buffer)?
                 }
                 _ => self.write_uncompressed(raw)?,
             }
@@ -165,8 +170,8 @@ impl Writer {
     }
 
     fn write_uncompressed(&mut self, raw: RawRecord<'_>) -> io::Result<()> {
-        if let Some(deflater) = &mut self.deflater {
-            deflater.flush(&mut self.buffer)?;
+        if let Some(compressor) = &mut self.compressor {
+            compressor.flush(&mut self.buffer)?;
         }
         if raw.kind == RecordKind::AUXTRACE {
             let size = self.codec.byte_order().at(raw.bytes, 6).u16();
@@ -198,8 +203,8 @@ impl Writer {
     /// Writes out everything so far, so that perf can read it now, or after this process is killed.
     pub fn checkpoint(&mut self) -> io::Result<()> {
         self.check()?;
-        if let Some(deflater) = &mut self.deflater {
-            deflater.flush(&mut self.buffer)?;
+        if let Some(compressor) = &mut self.compressor {
+            compressor.flush(&mut self.buffer)?;
         }
         self.flush()
     }
@@ -238,7 +243,7 @@ impl Writer {
         if features.byte_order() != self.codec.byte_order() {
             return Err(Malformed::Invalid("the features are in another byte order").into());
         }
-        let mut features = describe_file(features, self.codec.events(), self.deflater.as_ref());
+        let mut features = describe_file(features, self.codec.events(), self.compressor.as_ref());
         match self.output {
             Output::File(mut file) => {
                 if !self.aux_index.is_empty() {
@@ -254,7 +259,7 @@ impl Writer {
                 })
             }
             Output::Pipe(mut pipe) => {
-                // Only its ratio has changed, and the reader is already inflating.
+                // Only its ratio has changed, and the reader is already decompressing.
                 features.remove(Feature::COMPRESSED);
                 pipe.send_features(&features)?;
                 Ok(Written {
@@ -274,13 +279,17 @@ fn copy_of(error: &io::Error) -> io::Error {
 }
 
 /// Replaces the features that describe the file itself, and so cannot be carried over.
-fn describe_file(features: &Features, events: &[Event], deflater: Option<&Deflater>) -> Features {
+fn describe_file(
+    features: &Features,
+    events: &[Event],
+    compressor: Option<&Compressor>,
+) -> Features {
     let mut features = features.clone();
     features.set_events(events);
     features.remove(Feature::DIR_FORMAT);
     features.remove(Feature::COMPRESSED);
-    if let Some(deflater) = deflater {
-        deflater.describe(&mut features);
+    if let Some(compressor) = compressor {
+        compressor.describe(&mut features);
     }
     // An empty index still tells perf to look for trace data.
     if features.get(Feature::AUXTRACE).is_some() {

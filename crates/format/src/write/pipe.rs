@@ -23,13 +23,13 @@ impl PipeOutput {
         features: &Features,
     ) -> io::Result<Self> {
         let order = features.byte_order();
-        let mut front = Vec::new();
+        let mut preamble = Vec::new();
         order
-            .sink(&mut front)
+            .sink(&mut preamble)
             .words([MAGIC, PIPE_HEADER_SIZE][..].into());
         let attr_size = Attr::common_size(events);
         for event in events {
-            append_record(order, (RecordKind::ATTR, 0), &mut front, |sink| {
+            append_record(order, (RecordKind::ATTR, 0), &mut preamble, |sink| {
                 sink.bytes(&event.attr.to_bytes(order, attr_size));
                 sink.words(event.ids[..].into());
                 Ok(())
@@ -46,7 +46,7 @@ impl PipeOutput {
             written: 0,
             omitted: Vec::new(),
         };
-        output.append(&front)?;
+        output.append(&preamble)?;
         output.send_features(features)?;
         Ok(output)
     }

@@ -1,4 +1,4 @@
-//! One transfer. `curl` brings the machine's certificates and proxy settings, and spares prec a TLS stack.
+//! One transfer. `curl` brings the machine's certificates and proxy settings, so prec needs no TLS stack.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -49,27 +49,27 @@ pub(super) fn download(url: &str, to: &mut File, settings: &Settings) -> Result<
     if !copied.as_ref().is_ok_and(|&it| it <= settings.max_bytes) {
         let _ = curl.kill();
     }
-    let ended = curl.wait_with_output();
-    match copied.and_then(|bytes| Ok((bytes, ended?))) {
-        Ok((bytes, ended)) => judge(bytes, &ended, settings),
+    let output = curl.wait_with_output();
+    match copied.and_then(|bytes| Ok((bytes, output?))) {
+        Ok((bytes, output)) => classify_exit(bytes, &output, settings),
         Err(error) => Err(Failure::Permanent(format!("cannot keep its file: {error}"))),
     }
 }
 
-/// What any user could read in a command line goes through stdin instead.
+/// curl's options. They go through stdin, since any user can read a command line.
 fn config(url: &str, settings: &Settings) -> String {
     let mut options = vec![
         ("url", url.to_owned()),
-        ("connect-timeout", settings.timeout_seconds.to_string()),
-        ("max-time", settings.max_seconds.to_string()),
+        ("connect-timeout", settings.timeout.as_secs().to_string()),
+        ("max-time", settings.max_time.as_secs().to_string()),
         ("max-filesize", settings.max_bytes.to_string()),
         (
             "header",
             format!("X-DEBUGINFOD-MAXSIZE: {}", settings.max_bytes),
         ),
     ];
-    if settings.timeout_seconds > 0 {
-        options.push(("speed-time", settings.timeout_seconds.to_string()));
+    if !settings.timeout.is_zero() {
+        options.push(("speed-time", settings.timeout.as_secs().to_string()));
         options.push(("speed-limit", "1024".into()));
     }
     options.extend(settings.headers.iter().map(|it| ("header", it.0.clone())));
@@ -80,18 +80,18 @@ fn config(url: &str, settings: &Settings) -> String {
     options.into_iter().map(line).collect()
 }
 
-fn judge(bytes: u64, ended: &Output, settings: &Settings) -> Result<(), Failure> {
-    let message = String::from_utf8_lossy(&ended.stderr).trim().to_owned();
+fn classify_exit(bytes: u64, output: &Output, settings: &Settings) -> Result<(), Failure> {
+    let message = String::from_utf8_lossy(&output.stderr).trim().to_owned();
     let http_status = (message.rsplit_once("error: "))
         .and_then(|(_, rest)| rest.get(..3)?.parse::<u16>().ok())
-        .filter(|_| ended.status.code() == Some(HTTP_ERROR));
+        .filter(|_| output.status.code() == Some(HTTP_ERROR));
     let too_large = Failure::Permanent(format!(
         "a file is larger than {} bytes, the limit that DEBUGINFOD_MAXSIZE sets",
         settings.max_bytes
     ));
     let too_slow =
         || format!("{message}; DEBUGINFOD_TIMEOUT and DEBUGINFOD_MAXTIME set the limits");
-    Err(match (ended.status.code(), http_status) {
+    Err(match (output.status.code(), http_status) {
         _ if bytes > settings.max_bytes => too_large,
         (Some(0), _) => return Ok(()),
         (Some(FILE_NOT_FOUND), _) | (_, Some(404)) => Failure::NotFound,

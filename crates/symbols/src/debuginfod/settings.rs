@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
+use std::time::Duration;
 
 /// Above the debug file of any browser or kernel.
 const DEFAULT_MAX_BYTES: u64 = 16 << 30;
@@ -44,10 +45,10 @@ impl Server {
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
-    /// To connect, and for a transfer that stands still. 0 is no limit.
-    pub timeout_seconds: u64,
-    /// For one download. 0 is no limit.
-    pub max_seconds: u64,
+    /// To connect, and for a transfer that has stalled. Zero is no limit.
+    pub timeout: Duration,
+    /// For one download. Zero is no limit.
+    pub max_time: Duration,
     pub max_bytes: u64,
     pub retries: u64,
     pub headers: Vec<Secret>,
@@ -56,7 +57,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// A limit that cannot be understood is an error, since going on without it would defy the user.
+    /// A malformed size or time limit is an error, so that no download exceeds what the user meant.
     pub fn from_environment() -> Result<Self, String> {
         let (headers, headers_error) = match var("DEBUGINFOD_HEADERS_FILE") {
             None => (Vec::new(), None),
@@ -70,8 +71,8 @@ impl Settings {
         };
         let lenient = |name, default| number(name, "").ok().flatten().unwrap_or(default);
         Ok(Self {
-            timeout_seconds: lenient("DEBUGINFOD_TIMEOUT", 90),
-            max_seconds: number("DEBUGINFOD_MAXTIME", "seconds")?.unwrap_or(0),
+            timeout: Duration::from_secs(lenient("DEBUGINFOD_TIMEOUT", 90)),
+            max_time: Duration::from_secs(number("DEBUGINFOD_MAXTIME", "seconds")?.unwrap_or(0)),
             max_bytes: match number("DEBUGINFOD_MAXSIZE", "bytes")? {
                 None => DEFAULT_MAX_BYTES,
                 Some(0) => i64::MAX.unsigned_abs(),

@@ -18,7 +18,7 @@ pub struct Detail {
     pub inlined: bool,
     /// The source file and line.
     pub lines: bool,
-    /// The same, but not at the price of reading a vmlinux.
+    /// The same, except where that needs a vmlinux to be read.
     pub user_lines: bool,
 }
 
@@ -186,7 +186,7 @@ impl Namer<'_> {
                 if let Some(name) = plt::name(self.file, self.table, address) {
                     return Place::function(name);
                 }
-                // A symbol with no size must not lend its name to stripped functions after it.
+                // A symbol with no size must not name the stripped functions after it.
                 let in_later_function = function_start() > self.table.start_before(address);
                 found.filter(|_| !in_later_function).map(|(name, _)| name)
             }

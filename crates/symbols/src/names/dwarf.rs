@@ -8,7 +8,7 @@ use object::{Object, ObjectSection};
 use rustc_hash::FxHashMap;
 
 use super::Frame;
-use super::reader::Shallow;
+use super::reader::StackLimited;
 use super::start_line::Units;
 use super::text::{demangle, escape_control_chars};
 
@@ -58,9 +58,9 @@ fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> 
 
 /// Looks addresses up in DWARF, parsing only the units that hold them.
 pub(super) struct Lookup<'a> {
-    context: addr2line::Context<Shallow<'a>>,
+    context: addr2line::Context<StackLimited<'a>>,
     /// All of the DWARF, for as long as `context` has only some of its units.
-    whole: Option<gimli::Dwarf<Shallow<'a>>>,
+    whole: Option<gimli::Dwarf<StackLimited<'a>>>,
     /// By the address of the mangled name: a hot function is met at many places.
     demangled: FxHashMap<*const u8, String>,
     units: Units<'a>,
@@ -76,7 +76,7 @@ impl<'a> Lookup<'a> {
         let supplement = supplement.map(|file| &file.sections);
         let borrow = || {
             main.sections
-                .borrow_with_sup(supplement, |s| Shallow::new(s, main.endian))
+                .borrow_with_sup(supplement, |s| StackLimited::new(s, main.endian))
         };
         let mut pruned = borrow();
         // Without a usable index, every unit stays.
@@ -137,7 +137,7 @@ impl<'a> Lookup<'a> {
 /// than all lookups. It passes over a unit that has no abbreviations, so those that
 /// `.debug_aranges` puts away from `addresses` are given none.
 fn hide_other_units(
-    dwarf: &mut gimli::Dwarf<Shallow<'_>>,
+    dwarf: &mut gimli::Dwarf<StackLimited<'_>>,
     mut addresses: Vec<u64>,
 ) -> gimli::Result<()> {
     addresses.sort_unstable();
@@ -166,7 +166,7 @@ fn hide_other_units(
     for (offset, _) in is_needed.into_iter().filter(|&(_, is_needed)| !is_needed) {
         dwarf
             .abbreviations_cache
-            .set::<Shallow<'_>>(gimli::DebugAbbrevOffset(offset), none.clone());
+            .set::<StackLimited<'_>>(gimli::DebugAbbrevOffset(offset), none.clone());
     }
     Ok(())
 }

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use prec_util::maps;
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::text::escape_control_chars;
@@ -12,7 +15,7 @@ use crate::open::{Located, directory_of_process, under, without_deleted};
 use crate::process::own_pid;
 use crate::{Finder, MappedFile};
 
-/// Larger files are not read: their maker could as well have made them endless.
+/// Larger files are not read, since the profiled process can make them any size.
 const MAX_SIZE: usize = 2 << 30;
 
 /// Address ranges, of which the newer hides the older.
@@ -59,13 +62,13 @@ struct Load {
 #[derive(Default)]
 pub struct JitNames {
     names: Vec<String>,
-    numbers: FxHashMap<String, usize>,
+    name_indexes: FxHashMap<String, usize>,
     from_map: Ranges,
     from_dump: Ranges,
     /// The loads that `from_dump` does not have yet, the latest first.
     pending: Vec<Load>,
     /// The dump's times cannot be compared with the recording's.
-    timeless: bool,
+    has_other_clock: bool,
     files: Vec<PathBuf>,
     malformed_lines: u64,
 }
@@ -81,7 +84,7 @@ impl JitNames {
         monotonic: bool,
     ) -> Self {
         let mut names = Self {
-            timeless: !monotonic,
+            has_other_clock: !monotonic,
             ..Self::default()
         };
         for (path, file) in finder.jit_files(pid, address, dump) {
@@ -119,24 +122,24 @@ impl JitNames {
     pub fn is_ambiguous(&self) -> bool {
         match self.from_dump.by_start.is_empty() {
             true => self.from_map.reused,
-            false => self.timeless && self.from_dump.reused,
+            false => self.has_other_clock && self.from_dump.reused,
         }
     }
 
     /// The function that was at `address` at `time`. Calls must come in time order.
     pub fn name(&mut self, address: u64, time: u64) -> Option<&str> {
         // The JVM reports code from another thread, a little after it has begun to run.
-        const LATE_NANOSECONDS: u64 = 100_000_000;
-        const LATE_LOADS: usize = 256;
+        const MAX_REPORT_DELAY: Duration = Duration::from_millis(100);
+        const MAX_LOADS_AHEAD: usize = 256;
         while let Some(load) = self
             .pending
-            .pop_if(|load| self.timeless || load.time <= time)
+            .pop_if(|load| self.has_other_clock || load.time <= time)
         {
             self.from_dump.insert(load.range, load.name);
         }
         let reported_late = || {
-            let next = self.pending.iter().rev().take(LATE_LOADS);
-            let mut soon = next.take_while(|load| load.time - time < LATE_NANOSECONDS);
+            let next = self.pending.iter().rev().take(MAX_LOADS_AHEAD);
+            let mut soon = next.take_while(|load| load.time.since(time) < MAX_REPORT_DELAY);
             Some(soon.find(|load| load.range.contains(&address))?.name)
         };
         let found = self.from_dump.find(address).or_else(reported_late);
@@ -145,7 +148,7 @@ impl JitNames {
 
     fn intern(&mut self, name: &[u8]) -> usize {
         *self
-            .numbers
+            .name_indexes
             .entry(escape_control_chars(name))
             .or_insert_with_key(|name| {
                 self.names.push(name.clone());
@@ -190,7 +193,7 @@ impl JitNames {
                 field.rfold(0, push)
             })
         };
-        self.timeless |= number(bytes, 32, 8)? & CPU_COUNTER_TIMES != 0;
+        self.has_other_clock |= number(bytes, 32, 8)? & CPU_COUNTER_TIMES != 0;
         let mut by_index = FxHashMap::default();
         let mut rest = bytes.get(number(bytes, 8, 4)? as usize..)?;
         loop {
@@ -260,16 +263,8 @@ fn map_of(pid: u32) -> PathBuf {
 
 /// Whether a process `pid` runs here with code at `address`, and so is the one that was recorded.
 fn has_code_at(pid: u32, address: u64) -> bool {
-    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let covers = |line: &str| {
-        let (start, rest) = line.split_once('-')?;
-        let (end, rest) = rest.split_once(' ')?;
-        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        Some(range.contains(&address) && rest.get(2..3) == Some("x"))
-    };
-    String::from_utf8_lossy(&maps)
-        .lines()
-        .any(|line| covers(line) == Some(true))
+    let text = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    maps::parse(&text).any(|entry| entry.is_executable && entry.range.contains(&address))
 }
 
 #[cfg(test)]

@@ -7,14 +7,14 @@ use object::{Object, ObjectSymbol};
 
 use super::text::demangle;
 use super::{Detail, Place};
-use crate::kallsyms::{Kallsyms, PAGE};
+use crate::kallsyms::{Kallsyms, PAGE_SIZE};
 use crate::open::{read_bounded, read_regular, under};
 use crate::{Binary, BuildId, Finder, Origin, kernel, kernel_build_id, module_build_id};
 
 /// Real tables take 5 to 20 MB.
 const MAX_SIZE: u64 = 256 << 20;
 /// The symbols at which recorders end the kernel's mapping.
-const ENDS: [&str; 4] = ["_etext", "_edata", "_end", "__init_begin"];
+const END_SYMBOLS: [&str; 4] = ["_etext", "_edata", "_end", "__init_begin"];
 
 /// What a recording says about its kernel.
 #[derive(Clone, Debug, Default)]
@@ -179,7 +179,7 @@ impl<'a> KernelNames<'a> {
                 .map(|a| place(table, a.wrapping_add(shift), name))
                 .collect())
         };
-        let base = module.range.start / PAGE * PAGE;
+        let base = module.range.start / PAGE_SIZE * PAGE_SIZE;
         let loaded_id = module_build_id(name);
         let same_build = module
             .build_id
@@ -225,7 +225,9 @@ fn read_given(path: &Path) -> Result<Kallsyms, KernelMissing> {
     let unusable = |why: &str| KernelMissing::Unusable(format!("{}: {why}", path.display()));
     let text = std::fs::File::open(path).and_then(|file| read_bounded(file, MAX_SIZE));
     let table = Kallsyms::parse(text.map_err(|error| unusable(&error.to_string()))?);
-    table.fault().map_or(Ok(table), |why| Err(unusable(why)))
+    table
+        .why_empty()
+        .map_or(Ok(table), |why| Err(unusable(why)))
 }
 
 /// Fails with the evidence if `table` is of another build. Otherwise gives what is left in doubt.
@@ -238,10 +240,12 @@ fn compare(
     const MAX_IMAGE: u64 = 256 << 20;
     let of_build = || Kallsyms::parse(finder.kallsyms(kernel.build_id?)?).checksum();
     let size = (kernel.anchor.as_ref()).and_then(|(_, start)| kernel.end.checked_sub(*start));
-    let has_end = ENDS.iter().any(|name| table.address_of(name).is_some());
+    let has_end = END_SYMBOLS
+        .iter()
+        .any(|name| table.address_of(name).is_some());
     let checksum = kernel.checksum.or_else(of_build);
     if checksum.is_none() {
-        check_origin(table, kernel)?;
+        check_machine(table, kernel)?;
     }
     match (checksum, &kernel.anchor) {
         (Some(checksum), _) if table.checksum() != Some(checksum) => Err("its functions differ"),
@@ -255,8 +259,9 @@ fn compare(
     }
 }
 
-/// Fails with the evidence if `table` is from another kind of machine, or from this one in error.
-fn check_origin(table: &Kallsyms, kernel: &RecordedKernel) -> Result<(), &'static str> {
+/// Fails with the evidence if `table` is from another kind of machine, or is the running kernel's
+/// although another was recorded.
+fn check_machine(table: &Kallsyms, kernel: &RecordedKernel) -> Result<(), &'static str> {
     if let Some((name, recorded)) = &kernel.anchor
         && let Some(listed) = table.address_of(name)
     {
@@ -264,7 +269,7 @@ fn check_origin(table: &Kallsyms, kernel: &RecordedKernel) -> Result<(), &'stati
             return Err("its addresses have another width");
         }
         // KASLR moves a kernel by whole pages.
-        if listed % PAGE != recorded % PAGE {
+        if listed % PAGE_SIZE != recorded % PAGE_SIZE {
             return Err("its code starts elsewhere in a page");
         }
     }
@@ -284,7 +289,7 @@ fn is_other_release(recorded: &RecordedKernel) -> bool {
     (recorded.release.as_ref()).is_some_and(|it| it.as_bytes() != uname.release().to_bytes())
 }
 
-/// Whether the recorded mapping ends at one of the [`ENDS`].
+/// Whether the recorded mapping ends at one of the [`END_SYMBOLS`].
 fn has_recorded_size(table: &Kallsyms, recorded: &RecordedKernel) -> bool {
     let address_of = |name: &str| table.address_of(name);
     let Some(end) = shift(recorded, address_of).map(|it| recorded.end.wrapping_add(it)) else {
@@ -293,7 +298,8 @@ fn has_recorded_size(table: &Kallsyms, recorded: &RecordedKernel) -> bool {
     // prec adds the size of the code in /proc/iomem to `_stext`, though it may count from `_text`.
     let head = address_of("_stext").zip(address_of("_text"));
     let head = head.map_or(0, |(stext, text)| stext.wrapping_sub(text));
-    ENDS.into_iter()
+    END_SYMBOLS
+        .into_iter()
         .filter_map(address_of)
         .any(|address| address == end || address.wrapping_add(head) == end)
 }
@@ -420,7 +426,7 @@ ffffffffc0009000 t nf_hook\t[nf]
             names(table.name_module(&module, &addresses)),
             ["?", "xfs_read", "xfs_write"]
         );
-        module.range.start -= PAGE;
+        module.range.start -= PAGE_SIZE;
         assert_eq!(
             table.name_module(&module, &addresses),
             Err(KernelMissing::OtherModule)

@@ -11,7 +11,7 @@ use gimli::{EndianSlice, Reader, ReaderOffsetId, Result, RunTimeEndian};
 const STACK_BUDGET: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shallow<'a> {
+pub(super) struct StackLimited<'a> {
     slice: EndianSlice<'a, RunTimeEndian>,
     /// An address on the stack when the reader was made. It must stay on that thread.
     stack_start: usize,
@@ -23,7 +23,7 @@ fn stack_address() -> usize {
     (&raw const local).addr()
 }
 
-impl<'a> Shallow<'a> {
+impl<'a> StackLimited<'a> {
     pub(super) fn new(bytes: &'a [u8], endian: RunTimeEndian) -> Self {
         Self {
             slice: EndianSlice::new(bytes, endian),
@@ -46,7 +46,7 @@ macro_rules! forward {
     )*};
 }
 
-impl Reader for Shallow<'_> {
+impl Reader for StackLimited<'_> {
     type Endian = RunTimeEndian;
     type Offset = usize;
 

@@ -5,14 +5,14 @@ use std::rc::Rc;
 use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitHeader, UnitOffset};
 use rustc_hash::FxHashMap;
 
-use super::reader::Shallow;
+use super::reader::StackLimited;
 
 /// An inlined call refers to its function, and that to its declaration in a class.
 const MAX_LINKS: usize = 8;
 
 /// The units that other units refer to: in Go, after link-time optimisation, and after `dwz`.
 pub(super) struct Units<'a> {
-    dwarf: Dwarf<Shallow<'a>>,
+    dwarf: Dwarf<StackLimited<'a>>,
     main: Parsed<'a>,
     supplement: Parsed<'a>,
 }
@@ -21,13 +21,13 @@ pub(super) struct Units<'a> {
 #[derive(Default)]
 struct Parsed<'a> {
     /// In the order of their offsets.
-    headers: Option<Vec<UnitHeader<Shallow<'a>>>>,
+    headers: Option<Vec<UnitHeader<StackLimited<'a>>>>,
     /// By the index of the header.
-    units: FxHashMap<usize, Option<Rc<Unit<Shallow<'a>>>>>,
+    units: FxHashMap<usize, Option<Rc<Unit<StackLimited<'a>>>>>,
 }
 
 impl<'a> Units<'a> {
-    pub(super) fn new(dwarf: Dwarf<Shallow<'a>>) -> Self {
+    pub(super) fn new(dwarf: Dwarf<StackLimited<'a>>) -> Self {
         Self {
             dwarf,
             main: Parsed::default(),
@@ -38,7 +38,7 @@ impl<'a> Units<'a> {
     /// For the function, or the inlined call, at `offset` in `unit`.
     pub(super) fn start_line(
         &mut self,
-        unit: &Unit<Shallow<'a>>,
+        unit: &Unit<StackLimited<'a>>,
         mut offset: UnitOffset,
     ) -> Option<u32> {
         let (mut other, mut in_supplement) = (None, false);
@@ -70,9 +70,9 @@ impl<'a> Units<'a> {
 impl<'a> Parsed<'a> {
     fn around(
         &mut self,
-        dwarf: &Dwarf<Shallow<'a>>,
+        dwarf: &Dwarf<StackLimited<'a>>,
         offset: DebugInfoOffset,
-    ) -> Option<Rc<Unit<Shallow<'a>>>> {
+    ) -> Option<Rc<Unit<StackLimited<'a>>>> {
         let headers = self.headers.get_or_insert_with(|| {
             let mut headers = dwarf.units();
             std::iter::from_fn(|| headers.next().ok()?).collect()

@@ -1,8 +1,8 @@
 //! DWARF call frame information: finds the entry (FDE) for an address and makes a row of it.
 
+mod fast_decoder;
 mod header;
 mod program;
-mod quick;
 mod sections;
 mod table;
 

@@ -9,7 +9,7 @@ use gimli::{
 };
 
 use super::Slice;
-use super::quick::Decoder;
+use super::fast_decoder::Decoder;
 use crate::arch::{Arch, Reg};
 use crate::elf::ElfAddress;
 use crate::row::{Cfa, Row, Rule};
@@ -71,9 +71,9 @@ pub(super) fn run<'a, const COLUMNS: usize, S: UnwindSection<Slice<'a>>>(
         Some(program)
     };
     let mut program = start()?;
-    let quickly = Decoder::new(section, fde)
+    let fast_result = Decoder::new(section, fde)
         .and_then(|mut it| program.advance(fde, address, || it.next().ok()));
-    if quickly.is_none() {
+    if fast_result.is_none() {
         program = start()?;
         let mut instructions = fde.instructions(section, bases);
         program.advance(fde, address, || instructions.next().ok())?;

@@ -10,7 +10,7 @@ use crate::arch::Arch;
 use crate::elf::{ElfAddress, Layout, section_by_name};
 
 /// Several times the `.debug_frame` of a web browser. A header may claim any size.
-const MAX_INFLATED: u64 = 256 << 20;
+const MAX_DECOMPRESSED: u64 = 256 << 20;
 
 pub(crate) fn find_eh_frame(image: &[u8], layout: &Layout) -> Option<Table> {
     let arch = layout.arch;
@@ -58,8 +58,8 @@ pub(crate) fn find_debug_frame(image: &[u8], arch: Arch) -> Option<Table> {
     let stored = section.compressed_data().ok()?;
     let contents = match stored.format {
         CompressionFormat::None => Contents::InImage(section_by_name(image, ".debug_frame")?.1),
-        _ if stored.uncompressed_size > MAX_INFLATED => return None,
-        _ => Contents::Inflated(stored.decompress().ok()?.into()),
+        _ if stored.uncompressed_size > MAX_DECOMPRESSED => return None,
+        _ => Contents::Decompressed(stored.decompress().ok()?.into()),
     };
     Some(Table::indexed(arch, image, contents, None))
 }

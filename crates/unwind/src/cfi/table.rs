@@ -28,7 +28,7 @@ pub(crate) enum Detail {
 
 pub(crate) enum Contents {
     InImage(Range<usize>),
-    Inflated(Box<[u8]>),
+    Decompressed(Box<[u8]>),
 }
 
 enum Index {
@@ -51,7 +51,7 @@ macro_rules! with_section {
     ($table:expr, $image:expr, |$section:ident| $body:expr) => {{
         let bytes = match &$table.contents {
             Contents::InImage(range) => $image.get(range.clone()).unwrap_or_default(),
-            Contents::Inflated(bytes) => bytes,
+            Contents::Decompressed(bytes) => bytes,
         };
         if $table.address.is_some() {
             with_section!(EhFrame, $table, bytes, $section, $body)

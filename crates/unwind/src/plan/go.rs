@@ -39,15 +39,15 @@ pub(super) fn plan(module: &Module, address: ElfAddress, exact: bool) -> Option<
     if !function.writes_sp() || name == b"cgocallback" && !exact {
         return Some(Plan::Row(row));
     }
-    let arrival = prologue::arrive(&text, function.range.clone(), address.0, exact)?;
+    let state = prologue::state_at(&text, function.range.clone(), address.0, exact)?;
     Some(match name {
-        _ if arrival.is_on_first_stack() => Plan::Row(row),
+        _ if state.is_on_entry_stack() => Plan::Row(row),
         b"mcall" | b"morestack" | b"clone" => Plan::Root,
         // `gogo` has no caller to go back to, and only x86-64 keeps a usable chain.
         _ if arch != Arch::X86_64 || function.name.ends_with(b"gogo") => Plan::Unknown,
         _ => Plan::GoSwitch(Switch {
             function: ElfAddress(function.range.start),
-            has_frame: arrival.has_set_fp(),
+            has_frame: state.has_set_fp(),
         }),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Doubt, Guess, Plan, go};
+use super::{Guess, Plan, Risk, go};
 use crate::arch::Arch;
 use crate::cfi::{Description, Detail};
 use crate::elf::ElfAddress;
@@ -28,13 +28,13 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool, detail: De
     description.take_if(|found| arm && is_arm_resolver(module, found));
 
     // The usual case must not touch the code, whose pages may not have been read yet.
-    let look = description.as_ref().is_none_or(|description| {
+    let needs_code = description.as_ref().is_none_or(|description| {
         let at_end = description.function.end.0.wrapping_sub(1) == address.0;
         let signal = description.row.as_ref().is_some_and(|row| row.interrupts);
         let entry = description.function.start == module.layout.entry;
         entry || !exact && at_end || arm && (exact || signal)
     });
-    let Some(text) = module.text(address).filter(|_| look) else {
+    let Some(text) = module.text(address).filter(|_| needs_code) else {
         return description.map_or(Plan::Unknown, |found| from_table(module, found));
     };
 
@@ -96,33 +96,31 @@ fn from_code(module: &Module, text: &Text, address: ElfAddress, exact: bool) -> 
         Some(Exit::Possible(row)) => Some(row),
         None => None,
     };
-    let arrive = |function: Range<u64>| prologue::arrive(text, function, address.0, exact);
+    let state_at = |function: Range<u64>| prologue::state_at(text, function, address.0, exact);
     let mut rows = Vec::new();
     match module.function(address) {
         Some(function) if layout.is_program && function.start == layout.entry.0 => {
             return Plan::Root;
         }
-        Some(function) => rows.extend(arrive(function).and_then(|arrival| arrival.row())),
+        Some(function) => rows.extend(state_at(function).and_then(|state| state.row())),
         None => rows.extend(
             prologue::likely_starts(text, address.0)
                 .take(MAX_STARTS)
-                .filter_map(|start| arrive(start..u64::MAX))
-                .filter(|arrival| {
-                    exact || text.light_call_before(pc) || arrival.is_aligned_for_call()
-                })
-                .find_map(|arrival| arrival.row()),
+                .filter_map(|start| state_at(start..u64::MAX))
+                .filter(|state| exact || text.pseudo_call_before(pc) || state.is_aligned_for_call())
+                .find_map(|state| state.row()),
         ),
     }
     rows.extend(tail_call);
     let mut guesses: Vec<_> = rows.into_iter().map(Guess::from).collect();
     if exact {
-        let (row, doubt) = (Row::without_frame(text.arch), Doubt::Stale);
-        guesses.push(Guess { row, doubt });
+        let (row, risk) = (Row::without_frame(text.arch), Risk::StaleReturnAddress);
+        guesses.push(Guess { row, risk });
     }
     // On aarch64 a frame record may lie anywhere in its frame, so it does not give the caller's sp.
     if text.arch != Arch::Aarch64 {
-        let (row, doubt) = (forward::frame_pointer_row(text.arch), Doubt::Skips);
-        guesses.push(Guess { row, doubt });
+        let (row, risk) = (forward::frame_pointer_row(text.arch), Risk::SkipsFrame);
+        guesses.push(Guess { row, risk });
     }
     Plan::Guesses(guesses)
 }

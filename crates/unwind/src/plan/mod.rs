@@ -6,7 +6,7 @@ mod make;
 
 use crate::go::Switch;
 use crate::row::Row;
-pub(crate) use fallback::{Repair, repair};
+pub(crate) use fallback::{Fallback, fallback};
 pub(crate) use make::make;
 
 /// How to leave a frame. It depends on no sample, so it can be cached.
@@ -32,22 +32,22 @@ pub(crate) enum Plan {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Guess {
     pub(crate) row: Row,
-    pub(crate) doubt: Doubt,
+    pub(crate) risk: Risk,
 }
 
 /// How a guess may be wrong and still lead to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Doubt {
+pub(crate) enum Risk {
     None,
     /// The frame pointer may be a caller's, so that a frame is skipped.
-    Skips,
+    SkipsFrame,
     /// The function may have a frame after all, with an old return address on top.
-    Stale,
+    StaleReturnAddress,
 }
 
 impl From<Row> for Guess {
     fn from(row: Row) -> Self {
-        let doubt = Doubt::None;
-        Self { row, doubt }
+        let risk = Risk::None;
+        Self { row, risk }
     }
 }

@@ -74,7 +74,7 @@ pub(super) fn flow(text: &Text, address: u64) -> Option<(u64, Flow)> {
 }
 
 /// Whether the instruction is one that functions start with.
-pub(super) fn opens_function(text: &Text, address: u64) -> bool {
+pub(super) fn looks_like_prologue(text: &Text, address: u64) -> bool {
     Word::at(text, address).is_some_and(|word| {
         // `paciasp`, `pacibsp` and `bti c`; `stp` or `str` that lowers sp; `sub sp, sp, #n`.
         matches!(word.0, 0xd503_233f | 0xd503_237f | 0xd503_245f)

@@ -38,7 +38,7 @@ impl Text<'_> {
 
     /// Whether what ends at `address` is a call that leaves the stack unaligned and always returns:
     /// one of 32-bit code's ways to learn its address or to enter the kernel.
-    pub(crate) fn light_call_before(&self, address: u64) -> bool {
+    pub(crate) fn pseudo_call_before(&self, address: u64) -> bool {
         let ends = |length, flow| self.flow(address.wrapping_sub(length)) == Some((length, flow));
         self.arch == Arch::X86
             && (ends(7, Flow::Syscall)
@@ -47,13 +47,13 @@ impl Text<'_> {
 
     /// x86 may push arguments straight after a call, but on aarch64 only a prologue lowers sp.
     pub(super) fn starts_function_after_call(&self, address: u64) -> bool {
-        self.arch == Arch::Aarch64 && self.opens_function(address)
+        self.arch == Arch::Aarch64 && self.looks_like_prologue(address)
     }
 
-    pub(super) fn opens_function(&self, address: u64) -> bool {
+    pub(super) fn looks_like_prologue(&self, address: u64) -> bool {
         match self.arch {
-            Arch::X86_64 | Arch::X86 => x86::opens_function(self, address),
-            Arch::Aarch64 => aarch64::opens_function(self, address),
+            Arch::X86_64 | Arch::X86 => x86::looks_like_prologue(self, address),
+            Arch::Aarch64 => aarch64::looks_like_prologue(self, address),
         }
     }
 }

@@ -30,7 +30,7 @@ pub(crate) enum Exit {
 /// Traces from `start`, which is a return address unless `exact`.
 pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
     let mut search = Search::new(text, start, BUDGET);
-    if !exact && !text.light_call_before(start) {
+    if !exact && !text.pseudo_call_before(start) {
         match text.call_before(start, |_| true) {
             Some(Flow::Call(Some(callee))) if text.ends_at_call_of(callee) => return None,
             Some(Flow::Call(callee)) => search = search.after_call(callee),
@@ -41,10 +41,10 @@ pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
     // Each look into a callee has a budget of its own, so their number is limited too.
     let mut known = FxHashMap::default();
     let mut returning = |callee| {
-        let affordable = known.len() < MAX_CALLEES;
+        let within_limit = known.len() < MAX_CALLEES;
         *known
             .entry(callee)
-            .or_insert_with(|| affordable && text.surely_returns(callee))
+            .or_insert_with(|| within_limit && text.surely_returns(callee))
     };
     let certain = search.run(|path, _, flow| {
         let pushed = match flow {
@@ -52,7 +52,8 @@ pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
             Flow::Tail { pushed } => pushed,
             _ => return ControlFlow::Continue(()),
         };
-        let row = leaving(&path.machine, pushed).filter(|_| !ran_past_end(path, &mut returning));
+        let row =
+            row_at_return(&path.machine, pushed).filter(|_| !ran_past_end(path, &mut returning));
         match row {
             Some(row) if flow != Flow::Indirect || just_restored(&path.machine) => {
                 return ControlFlow::Break(Exit::Certain(row));
@@ -76,10 +77,10 @@ pub(crate) fn to_frame(text: &Text, start: u64) -> Vec<Row> {
     let certain = Search::new(text, start, JIT_BUDGET).run(|path, _, flow| {
         let machine = &path.machine;
         match flow {
-            Flow::Return => return ControlFlow::Break(leaving(machine, 0)),
+            Flow::Return => return ControlFlow::Break(row_at_return(machine, 0)),
             Flow::Call(_) => return ControlFlow::Break(by_frame_pointer(machine)),
             Flow::Indirect | Flow::Tail { .. } if rows.is_empty() => {
-                rows.extend(leaving(machine, 0));
+                rows.extend(row_at_return(machine, 0));
             }
             // A frame pointer that was loaded is the caller's, on the way out.
             _ if machine.get(fp) != latest.get(fp)
@@ -127,7 +128,7 @@ fn just_restored(machine: &Machine) -> bool {
 }
 
 /// The row for a machine that is about to return, once `pushed` bytes are off the stack.
-fn leaving(machine: &Machine, pushed: u8) -> Option<Row> {
+fn row_at_return(machine: &Machine, pushed: u8) -> Option<Row> {
     let arch = machine.arch;
     let sp = machine.sp().plus(pushed.into())?;
     match arch.link() {

@@ -1,4 +1,4 @@
-//! Code that is known by sight: where threads and coroutines begin, and where signals return.
+//! Code that is recognised by its bytes: where threads and coroutines begin, and where signals return.
 
 use std::ops::ControlFlow;
 

@@ -49,7 +49,7 @@ impl Machine {
             self.registers[usize::from(register)] = value;
             return;
         }
-        // A realigned stack gets a name of its own, so that what is saved on it can be found again.
+        // A realigned stack gets a base of its own, so that what is saved on it can be found again.
         self.sp = value.unwrap_or(Value::computed_sp(self.at));
     }
 

@@ -106,7 +106,7 @@ impl<'a> Search<'a> {
                 }
                 path.machine.at = end;
                 path.after_call &= flow == Flow::Padding;
-                if path.after_call && self.text.opens_function(end) {
+                if path.after_call && self.text.looks_like_prologue(end) {
                     break;
                 }
                 match flow {

@@ -13,10 +13,10 @@ use crate::value::Value;
 const BUDGET: usize = 16384;
 /// How far back to look for the start of a function that has no symbol.
 const MAX_GUESSED_SIZE: u64 = 4096;
-const LONGEST_INSTRUCTION: u64 = 15;
+const MAX_INSTRUCTION_SIZE: u64 = 15;
 
 /// The state at one address of a function, in terms of the state on entry.
-pub(crate) struct Arrival {
+pub(crate) struct FrameState {
     machine: Machine,
     /// The distance from sp to the rest of the frame is the same every time.
     fixed_sp: bool,
@@ -24,18 +24,18 @@ pub(crate) struct Arrival {
 
 /// Traces `function` from its start to the instruction at `address` if `exact`, or else to the
 /// call whose last byte is there.
-pub(crate) fn arrive(
+pub(crate) fn state_at(
     text: &Text,
     function: Range<u64>,
     address: u64,
     exact: bool,
-) -> Option<Arrival> {
+) -> Option<FrameState> {
     let entry = Machine::new(text.arch, function.start);
     let mut found = (exact && address == function.start).then_some(entry);
     let mut at_switch = None;
     let mut search = Search::new(text, function.start, BUDGET).within(function);
     search.run(|path, end, flow| {
-        let arrives = match flow {
+        let reaches = match flow {
             Flow::Call(_) | Flow::Next | Flow::Padding | Flow::Syscall => {
                 end == address.wrapping_add((!exact).into())
             }
@@ -44,7 +44,7 @@ pub(crate) fn arrive(
             _ => false,
         };
         let machine = &path.machine;
-        if arrives && found.is_none() {
+        if reaches && found.is_none() {
             found = Some(machine.clone());
         } else if flow == Flow::Indirect && machine.sp() != Value::of(text.arch.sp()) {
             at_switch.get_or_insert_with(|| machine.clone());
@@ -56,13 +56,13 @@ pub(crate) fn arrive(
     if !exact {
         machine.forget_results();
     }
-    Some(Arrival {
+    Some(FrameState {
         machine,
         fixed_sp: !search.sp_varies,
     })
 }
 
-impl Arrival {
+impl FrameState {
     /// How many bytes the stack has grown by, unless it was switched, realigned or `alloca`ted.
     pub(crate) fn depth(&self) -> Option<i32> {
         let entry_sp = Value::of(self.machine.arch.sp());
@@ -71,7 +71,7 @@ impl Arrival {
 
     /// Whether sp still derives from what it was on entry. Where paths disagree, a function that has
     /// set up its frame pointer is taken to have moved, since that leads out either way.
-    pub(crate) fn is_on_first_stack(&self) -> bool {
+    pub(crate) fn is_on_entry_stack(&self) -> bool {
         let entry_sp = Value::of(self.machine.arch.sp());
         entry_sp.above(self.machine.sp()).is_some() && (self.fixed_sp || !self.has_set_fp())
     }
@@ -127,7 +127,7 @@ impl Arrival {
 /// prologue starts with, after something that a function can end with.
 pub(crate) fn likely_starts(text: &Text, address: u64) -> impl Iterator<Item = u64> {
     let follows_an_end = |start: u64| {
-        (1..=LONGEST_INSTRUCTION).any(|length| {
+        (1..=MAX_INSTRUCTION_SIZE).any(|length| {
             text.flow(start.wrapping_sub(length))
                 .is_some_and(|(actual, flow)| {
                     actual == length
@@ -137,18 +137,18 @@ pub(crate) fn likely_starts(text: &Text, address: u64) -> impl Iterator<Item = u
     };
     // The last byte of a prologue's instruction can look like a `ret` or a `hlt`.
     let within_prologue = |start: u64| {
-        let mut earlier = (1..=2 * LONGEST_INSTRUCTION).map(|back| start.wrapping_sub(back));
+        let mut earlier = (1..=2 * MAX_INSTRUCTION_SIZE).map(|back| start.wrapping_sub(back));
         earlier.any(|first| {
             let mut straight = text
                 .sweep(first)
                 .take_while(|&(at, _, flow)| at < start && flow == Flow::Next);
-            text.opens_function(first) && straight.any(|(_, end, _)| end == start)
+            text.looks_like_prologue(first) && straight.any(|(_, end, _)| end == start)
         })
     };
     let opens_section = |start| start % 16 == 0 && text.before(start).ends_with(&[0; 4]);
     let candidates = (address.saturating_sub(MAX_GUESSED_SIZE)..=address).rev();
     candidates.filter(move |&start| {
-        text.opens_function(start)
+        text.looks_like_prologue(start)
             && (follows_an_end(start) || opens_section(start))
             && !within_prologue(start)
     })

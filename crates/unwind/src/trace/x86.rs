@@ -91,7 +91,7 @@ fn indirect_jump(text: &Text, instruction: &Instruction) -> Flow {
 }
 
 /// Whether the instruction is one that functions start with.
-pub(super) fn opens_function(text: &Text, address: u64) -> bool {
+pub(super) fn looks_like_prologue(text: &Text, address: u64) -> bool {
     decode(text, address).is_some_and(|instruction| {
         let register = whole(text.arch, instruction.op0_register());
         match instruction.mnemonic() {

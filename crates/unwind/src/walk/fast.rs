@@ -38,7 +38,7 @@ impl Walker<'_> {
         loop {
             let step = match self.caches.steps.get(key) {
                 Some(step) => step,
-                None => self.learn(key, address),
+                None => self.compute_step(key, address),
             };
             let base = match (step.base, fp) {
                 (Base::Sp, _) => sp,
@@ -104,7 +104,7 @@ impl Walker<'_> {
 
     #[cold]
     #[inline(never)]
-    fn learn(&mut self, key: u64, address: u64) -> Step {
+    fn compute_step(&mut self, key: u64, address: u64) -> Step {
         let Some((module, address)) = self.regions.locate(address) else {
             return Step::default();
         };

@@ -7,12 +7,12 @@ use super::{Stop, Walker};
 use crate::arch::Arch;
 use crate::cfi::Detail;
 use crate::fault::Fault;
-use crate::plan::{self, Plan, Repair};
+use crate::plan::{self, Fallback, Plan};
 use crate::registers::Registers;
 use crate::row::Row;
 
 /// Nested signals and stack switches that may take a walk down the stack.
-const MAX_SETBACKS: usize = 64;
+const MAX_NON_ASCENDING_STEPS: usize = 64;
 /// Any closer than this below sp is not on another stack.
 const NEAR_SP: u64 = 256;
 /// The sizes of address space that an aarch64 kernel can be built for. The
@@ -106,7 +106,9 @@ impl Walker<'_> {
             Err(Stop::OutOfStack { wanted, sp })
                 if (1..=NEAR_SP).contains(&sp.wrapping_sub(wanted)) =>
             {
-                let caller = self.with_copy_of(wanted, row).or_else(|| self.by_tracing());
+                let caller = self
+                    .with_copy_of_saved_sp(wanted, row)
+                    .or_else(|| self.by_tracing());
                 caller.ok_or(Stop::BadRule)
             }
             Err(stop @ Stop::OutOfStack { .. }) => {
@@ -141,11 +143,15 @@ impl Walker<'_> {
     pub(super) fn follow(&mut self, row: &Row, registers: &Registers) -> Result<Caller, Stop> {
         self.memory.take_used_live();
         let caller = row.apply(registers, &self.memory);
-        self.land(row, caller.map_err(|fault| self.stop_at(fault))?)
+        self.checked_caller(row, caller.map_err(|fault| self.stop_at(fault))?)
     }
 
     /// Checks that the registers that `row` gave lead to code.
-    pub(super) fn land(&mut self, row: &Row, mut caller: Registers) -> Result<Caller, Stop> {
+    pub(super) fn checked_caller(
+        &mut self,
+        row: &Row,
+        mut caller: Registers,
+    ) -> Result<Caller, Stop> {
         let before = u64::from(!row.interrupts);
         let raw = caller.pc().unwrap_or(0);
         let bits: &[u32] = match caller.arch() {
@@ -184,23 +190,26 @@ impl Walker<'_> {
             return Ok(());
         }
         let stuck = new == old && !self.exact;
-        if stuck || self.setbacks.contains(&place) || self.setbacks.len() == MAX_SETBACKS {
+        if stuck
+            || self.non_ascending_steps.contains(&place)
+            || self.non_ascending_steps.len() == MAX_NON_ASCENDING_STEPS
+        {
             return Err(Stop::BadRule);
         }
-        self.setbacks.push(place);
+        self.non_ascending_steps.push(place);
         Ok(())
     }
 
     /// What the code of the last frame offers in place of its table's row.
-    pub(super) fn repair(&mut self) -> Option<Arc<Repair>> {
+    pub(super) fn fallback(&mut self) -> Option<Arc<Fallback>> {
         let (address, exact) = (self.address, self.exact);
         let region = self.regions.find(address)?;
         let (module, at) = region.locate(address)?;
         let key = region.keys.key(address, exact);
         Some(
             self.caches
-                .repairs
-                .get(key, || plan::repair(module, at, exact)),
+                .fallbacks
+                .get(key, || plan::fallback(module, at, exact)),
         )
     }
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use super::general::Caller;
-use super::infer::Before;
+use super::infer::CallSite;
 use super::{Stop, Walker};
 use crate::arch::Arch;
 use crate::elf::ElfAddress;
@@ -68,8 +68,8 @@ impl<'a> Walker<'a> {
         if switch.has_frame {
             return Ok(());
         }
-        let called = match self.before(next) {
-            Before::DirectCall(target) => Some(target),
+        let called = match self.call_site(next) {
+            CallSite::DirectCall(target) => Some(target),
             _ => None,
         };
         let callee = self.frames[self.first..].iter().rev().nth(1).copied();

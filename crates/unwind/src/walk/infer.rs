@@ -7,7 +7,7 @@ use super::regions::Content;
 use super::{Stop, Walker};
 use crate::cfi::Detail;
 use crate::elf::ElfAddress;
-use crate::plan::{Doubt, Guess};
+use crate::plan::{Guess, Risk};
 use crate::registers::Registers;
 use crate::row::{Cfa, Row, Rule};
 use crate::stack::{Memory, Stack, Window};
@@ -23,7 +23,7 @@ const SMALL_FUNCTION: u64 = 128;
 
 /// What lies before a supposed return address.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Before {
+pub(super) enum CallSite {
     /// A call of this address in the process.
     DirectCall(u64),
     /// A call through a pointer, a trampoline that handlers return to, or code that is not at hand.
@@ -33,28 +33,28 @@ pub(super) enum Before {
 
 impl Walker<'_> {
     /// `address` is the supposed return address less one.
-    pub(super) fn before(&mut self, address: u64) -> Before {
+    pub(super) fn call_site(&mut self, address: u64) -> CallSite {
         let Some(region) = self.regions.find(address) else {
-            return Before::NoCall;
+            return CallSite::NoCall;
         };
         let Some((module, at)) = region.locate(address) else {
             return match region.content {
-                Content::Jit | Content::Missing => Before::Plausible,
-                Content::Elf(_) => Before::NoCall,
+                Content::Jit | Content::Missing => CallSite::Plausible,
+                Content::Elf(_) => CallSite::NoCall,
             };
         };
         let Some(text) = module.text(at) else {
-            return Before::NoCall;
+            return CallSite::NoCall;
         };
         let pc = at.0.wrapping_add(1);
         match text.call_before(pc, |target| module.layout.is_code(ElfAddress(target))) {
             Some(Flow::Call(Some(target))) => {
-                Before::DirectCall(address.wrapping_add(target.wrapping_sub(at.0)))
+                CallSite::DirectCall(address.wrapping_add(target.wrapping_sub(at.0)))
             }
-            Some(_) => Before::Plausible,
-            None if idioms::signal_return(&text, pc, false).is_some() => Before::Plausible,
-            None if idioms::ends_coroutine(&text, pc) => Before::Plausible,
-            None => Before::NoCall,
+            Some(_) => CallSite::Plausible,
+            None if idioms::signal_return(&text, pc, false).is_some() => CallSite::Plausible,
+            None if idioms::ends_coroutine(&text, pc) => CallSite::Plausible,
+            None => CallSite::NoCall,
         }
     }
 
@@ -70,7 +70,10 @@ impl Walker<'_> {
         let new_sp = caller.registers.sp().unwrap_or(0);
         // The JVM's interpreter takes its return address off the stack and pushes it again lower down.
         let lowest = sp.saturating_sub(if self.exact { SMALL_FRAME } else { 0 });
-        if new_sp < lowest || new_sp % word != 0 || self.before(caller.address) == Before::NoCall {
+        if new_sp < lowest
+            || new_sp % word != 0
+            || self.call_site(caller.address) == CallSite::NoCall
+        {
             return Err(Stop::NoUnwindInfo);
         }
         let inferred = true;
@@ -82,12 +85,13 @@ impl Walker<'_> {
         for guess in guesses {
             match self.try_row(&guess.row, &registers) {
                 Ok(caller)
-                    if guess.doubt == Doubt::Skips && self.calls_described_code(caller.address) => {
-                }
+                    if guess.risk == Risk::SkipsFrame
+                        && self.calls_described_code(caller.address) => {}
                 Ok(caller)
-                    if guess.doubt == Doubt::Stale && !self.calls_just_above(caller.address) => {}
+                    if guess.risk == Risk::StaleReturnAddress
+                        && !self.calls_nearby_code(caller.address) => {}
                 Err(Stop::NoUnwindInfo) => {}
-                Err(Stop::UnknownRegister) if guess.doubt != Doubt::None => {}
+                Err(Stop::UnknownRegister) if guess.risk != Risk::None => {}
                 // A guess that cannot be checked may well be right, so no later one is taken.
                 result => return result,
             }
@@ -98,7 +102,7 @@ impl Walker<'_> {
     /// A frame pointer that leads to a call of a function with a table is that function's: the
     /// frame being left, which has none, did not set it.
     fn calls_described_code(&mut self, address: u64) -> bool {
-        let Before::DirectCall(target) = self.before(address) else {
+        let CallSite::DirectCall(target) = self.call_site(address) else {
             return false;
         };
         let located = self.regions.locate(target);
@@ -106,20 +110,20 @@ impl Walker<'_> {
     }
 
     /// Whether the call at `address` leads to code shortly before the last frame's.
-    fn calls_just_above(&mut self, address: u64) -> bool {
+    fn calls_nearby_code(&mut self, address: u64) -> bool {
         let here = self.address;
-        matches!(self.before(address), Before::DirectCall(target) if here.wrapping_sub(target) < SMALL_FUNCTION)
+        matches!(self.call_site(address), CallSite::DirectCall(target) if here.wrapping_sub(target) < SMALL_FUNCTION)
     }
 
     /// Leaves a frame by its code, where its table is wrong.
     pub(super) fn by_tracing(&mut self) -> Option<Caller> {
-        let repair = self.repair()?;
-        self.by_guesses(repair.traced.as_slice()).ok()
+        let fallback = self.fallback()?;
+        self.by_guesses(fallback.traced.as_slice()).ok()
     }
 
     /// Follows a row that loads a saved stack pointer from `missing`, with a copy of it from
     /// further up the frame. Little else on a stack points at a return address.
-    pub(super) fn with_copy_of(&mut self, missing: u64, row: &Row) -> Option<Caller> {
+    pub(super) fn with_copy_of_saved_sp(&mut self, missing: u64, row: &Row) -> Option<Caller> {
         let (dump, sp) = (self.memory.stack.dump, self.registers.sp()?);
         let word = self.registers.arch().word();
         let slots = (sp..sp.saturating_add(SMALL_FRAME)).step_by(word.into());
@@ -134,8 +138,8 @@ impl Walker<'_> {
             }];
             let stack = Stack::new(dump).with_live(&copy);
             if let Ok(registers) = row.apply(&self.registers, &Memory::new(&stack))
-                && let Ok(caller) = self.land(row, registers)
-                && self.before(caller.address) != Before::NoCall
+                && let Ok(caller) = self.checked_caller(row, registers)
+                && self.call_site(caller.address) != CallSite::NoCall
             {
                 let inferred = true;
                 return Some(Caller { inferred, ..caller });
@@ -146,11 +150,11 @@ impl Walker<'_> {
 
     /// Follows a row whose frame pointer, or other base, was not recorded.
     pub(super) fn with_recovered_registers(&mut self, row: &Row) -> Result<Caller, Stop> {
-        let (Some(sp), Some(repair)) = (self.registers.sp(), self.repair()) else {
+        let (Some(sp), Some(fallback)) = (self.registers.sp(), self.fallback()) else {
             return Err(Stop::UnknownRegister);
         };
         let mut registers = self.registers.clone();
-        for &(register, distance) in &repair.pointers {
+        for &(register, distance) in &fallback.pointers {
             if registers.get(register).is_none() {
                 registers.set(register, sp.wrapping_add_signed(distance.into()));
             }
@@ -159,7 +163,9 @@ impl Walker<'_> {
             Err(Stop::UnknownRegister | Stop::NoUnwindInfo) => {}
             result => return result,
         }
-        let scanned = repair.function.and_then(|start| self.scan(row, start, sp));
+        let scanned = fallback
+            .function
+            .and_then(|start| self.scan(row, start, sp));
         scanned.ok_or(Stop::UnknownRegister)
     }
 
@@ -179,11 +185,11 @@ impl Walker<'_> {
             let Some(word) = self.memory.read(address, arch.word()) else {
                 break;
             };
-            // A direct call comes from the same module, which spares most words a search.
+            // A direct call comes from the same module, so most words need no search.
             let caller = arch.strip_signature(word).wrapping_sub(1);
             let near = ElfAddress(function.0.wrapping_add(caller.wrapping_sub(start)));
             if module.layout.is_code(near)
-                && self.before(caller) == Before::DirectCall(start)
+                && self.call_site(caller) == CallSite::DirectCall(start)
                 && found.replace(address).is_some()
             {
                 return None;

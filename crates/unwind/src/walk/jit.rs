@@ -14,7 +14,7 @@ const CODE_AHEAD: usize = 192;
 const CODE_AROUND: u64 = 8192;
 /// JIT code may change, so such traces cannot be cached, and a walk gets only so many.
 pub(super) const MAX_TRACES: u8 = 3;
-const LONGEST_CALL: usize = 8;
+const MAX_CALL_SIZE: usize = 8;
 
 impl Walker<'_> {
     pub(super) fn out_of_jit_code(&mut self) -> Result<Caller, Stop> {
@@ -68,7 +68,7 @@ impl Walker<'_> {
         self.try_row(&row, &registers).ok()
     }
 
-    /// Takes the first row that leads to a call. The last is the surest.
+    /// Takes the first row that leads to a call. The last is the most reliable.
     fn by_jit_rows(&mut self, rows: &[Row]) -> Result<Caller, Stop> {
         let registers = self.registers.clone();
         let (last, doubtful) = rows.split_last().ok_or(Stop::NoUnwindInfo)?;
@@ -89,8 +89,8 @@ impl Walker<'_> {
             return true;
         }
         let pc = address.wrapping_add(1);
-        let mut code = [0; LONGEST_CALL];
-        let text = self.jit_text(pc.wrapping_sub(LONGEST_CALL as u64), &mut code);
+        let mut code = [0; MAX_CALL_SIZE];
+        let text = self.jit_text(pc.wrapping_sub(MAX_CALL_SIZE as u64), &mut code);
         let is_code = |target| self.regions.find(target).is_some();
         text.is_some_and(|text| text.call_before(pc, is_code).is_some())
     }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::plan::{Plan, Repair};
+use crate::plan::{Fallback, Plan};
 use crate::registers::Registers;
 use crate::stack::Memory;
 use regions::Regions;
@@ -69,7 +69,7 @@ pub struct Walk {
     pub sp: u64,
 }
 
-/// The frames that are so large that a copy of the stack had better leave out their middle.
+/// The frames that are so large that a copy of the stack should skip their middle.
 #[derive(Default)]
 struct LargeFrames(Vec<Range<u64>>);
 
@@ -102,7 +102,7 @@ impl<T> Memo<T> {
 struct Caches {
     steps: Steps,
     plans: Memo<Plan>,
-    repairs: Memo<Repair>,
+    fallbacks: Memo<Fallback>,
 }
 
 /// One walk in progress.
@@ -127,6 +127,6 @@ struct Walker<'a> {
     dropped_registers: bool,
     first_fp: Option<u64>,
     /// The pc and sp after each step that did not go up the stack.
-    setbacks: Vec<(u64, u64)>,
+    non_ascending_steps: Vec<(u64, u64)>,
     jit_traces_left: u8,
 }

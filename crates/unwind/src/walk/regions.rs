@@ -41,14 +41,14 @@ pub(super) enum Content {
 }
 
 #[derive(Clone)]
-pub(super) struct Mapped {
+pub(super) struct CachedRegion {
     pub(super) start: u64,
     size: u64,
     pub(super) keys: Keys,
     pub(super) content: Content,
 }
 
-impl Mapped {
+impl CachedRegion {
     /// The module that backs `address`, and the address within it.
     pub(super) fn locate(&self, address: u64) -> Option<(&Arc<Module>, ElfAddress)> {
         let Content::Elf(module) = &self.content else {
@@ -64,7 +64,7 @@ impl Mapped {
 #[derive(Default)]
 struct Recent {
     owner: Option<(u64, Arch)>,
-    regions: Vec<Mapped>,
+    regions: Vec<CachedRegion>,
     next_victim: usize,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct RegionCache([Recent; SPACES]);
 impl RegionCache {
     pub(super) fn of<'a>(&'a mut self, space: &'a mut dyn AddressSpace, arch: Arch) -> Regions<'a> {
         let generation = space.generation();
-        let slot = generation.wrapping_mul(super::steps::SCATTER) >> (64 - SPACES.ilog2());
+        let slot = generation.wrapping_mul(super::steps::HASH_MULTIPLIER) >> (64 - SPACES.ilog2());
         let recent = &mut self.0[slot as usize];
         if recent.owner != Some((generation, arch)) {
             recent.owner = Some((generation, arch));
@@ -102,7 +102,7 @@ impl Regions<'_> {
     }
 
     #[inline]
-    pub(super) fn find(&mut self, address: u64) -> Option<&Mapped> {
+    pub(super) fn find(&mut self, address: u64) -> Option<&CachedRegion> {
         let mut regions = self.recent.regions.iter();
         let known = regions.position(|region| address.wrapping_sub(region.start) < region.size);
         let index = known.or_else(|| self.fetch(address))?;
@@ -129,7 +129,7 @@ impl Regions<'_> {
             Code::Jit => (Keys::default(), Content::Jit),
             Code::Elf { .. } | Code::Missing => (Keys::default(), Content::Missing),
         };
-        let mapped = Mapped {
+        let mapped = CachedRegion {
             start,
             size,
             keys,

@@ -5,7 +5,7 @@ use crate::plan::Plan;
 use crate::row::{Cfa, Row, Rule};
 
 /// 2^64 divided by the golden ratio: multiplying by it spreads nearby keys over the top bits.
-pub(super) const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
+pub(super) const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// What a [`Step`]'s offsets count from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,12 +92,12 @@ pub(super) struct Steps {
 
 impl Steps {
     /// 32 KiB.
-    const FIRST_SIZE: usize = 1 << 11;
+    const INITIAL_SIZE: usize = 1 << 11;
     /// 4 MiB, which holds all the addresses that a long compilation is sampled at.
-    const LAST_SIZE: usize = 1 << 18;
+    const MAX_SIZE: usize = 1 << 18;
 
     pub(super) fn new() -> Self {
-        Self::with_size(Self::FIRST_SIZE)
+        Self::with_size(Self::INITIAL_SIZE)
     }
 
     fn with_size(size: usize) -> Self {
@@ -111,7 +111,7 @@ impl Steps {
     /// The index of `key`, or of the free entry where it belongs.
     #[inline(always)]
     fn index(&self, key: u64) -> usize {
-        let mut index = (key.wrapping_mul(SCATTER) >> self.shift) as usize;
+        let mut index = (key.wrapping_mul(HASH_MULTIPLIER) >> self.shift) as usize;
         while self.entries[index].key != key && self.entries[index].key != 0 {
             index = (index + 1) & (self.entries.len() - 1);
         }
@@ -127,7 +127,7 @@ impl Steps {
     pub(super) fn insert(&mut self, key: u64, step: Step) {
         // Each extra probe is a mispredicted branch, so the table is kept sparse.
         let size = self.entries.len();
-        if size < Self::LAST_SIZE && self.used >= size / 4 {
+        if size < Self::MAX_SIZE && self.used >= size / 4 {
             let old = std::mem::replace(self, Self::with_size(size * 2));
             for entry in old.entries.iter().filter(|entry| entry.key != 0) {
                 self.insert(entry.key, entry.step);

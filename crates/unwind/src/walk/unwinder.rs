@@ -28,7 +28,7 @@ impl Unwinder {
             caches: Caches {
                 steps: Steps::new(),
                 plans: Memo(FxHashMap::default()),
-                repairs: Memo(FxHashMap::default()),
+                fallbacks: Memo(FxHashMap::default()),
             },
             regions: RegionCache::default(),
             large_frames: LargeFrames::default(),
@@ -67,7 +67,7 @@ impl Unwinder {
                 inferred: false,
                 dropped_registers: false,
                 first_fp: registers.fp(),
-                setbacks: Vec::new(),
+                non_ascending_steps: Vec::new(),
                 jit_traces_left: jit::MAX_TRACES,
             };
             let Err(stop) = walker.run(fast);

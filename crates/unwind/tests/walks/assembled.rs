@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use prec_unwind::{Arch, Module, ModuleError, Stop, Unwinder, Window};
 
-use crate::world::{JIT, MISSING, SP, TEXT, World, words};
+use crate::fake_process::{FakeProcess, JIT, MISSING, SP, TEXT, words};
 use prec_testkit::elf::Elf;
 
 const BX: u8 = 3;
@@ -42,22 +42,22 @@ fn functions(arch: Arch, leaf: &[u8], middle: &[u8]) -> Elf {
         .function(0x20, 16, &[0x07, return_column])
 }
 
-fn module(leaf: &[u8], middle: &[u8]) -> World {
-    World::new(functions(Arch::X86_64, leaf, middle).bytes())
+fn module(leaf: &[u8], middle: &[u8]) -> FakeProcess {
+    FakeProcess::new(functions(Arch::X86_64, leaf, middle).bytes())
 }
 
 #[track_caller]
-fn check(mut world: World, callers: &[u64], stop: Stop, inferred: bool) {
+fn check(mut process: FakeProcess, callers: &[u64], stop: Stop, inferred: bool) {
     let callers = callers.iter().map(|address| address - 1);
-    let expected: Vec<_> = world.registers.pc().into_iter().chain(callers).collect();
-    let (frames, walk) = world.walk();
+    let expected: Vec<_> = process.registers.pc().into_iter().chain(callers).collect();
+    let (frames, walk) = process.walk();
     assert_eq!(format!("{frames:x?}"), format!("{expected:x?}"));
     assert_eq!((walk.stop, walk.inferred), (stop, inferred));
 }
 
 #[track_caller]
-fn whole(world: World) {
-    check(world, &[INTO_MIDDLE, INTO_ROOT], Stop::Root, false);
+fn whole(process: FakeProcess) {
+    check(process, &[INTO_MIDDLE, INTO_ROOT], Stop::Root, false);
 }
 
 #[test]
@@ -81,8 +81,8 @@ fn rows_change_at_their_exact_addresses() {
 
 #[test]
 fn a_call_that_ends_its_function_belongs_to_it() {
-    let world = module(&[], &[]).at(LEAF, &[MIDDLE + 16, INTO_ROOT]);
-    check(world, &[MIDDLE + 16, INTO_ROOT], Stop::Root, false);
+    let process = module(&[], &[]).at(LEAF, &[MIDDLE + 16, INTO_ROOT]);
+    check(process, &[MIDDLE + 16, INTO_ROOT], Stop::Root, false);
 }
 
 #[test]
@@ -105,14 +105,14 @@ fn a_popped_register_is_live_and_one_in_the_red_zone_is_lost() {
 
 #[test]
 fn a_callers_cfa_may_be_in_any_saved_register() {
-    let world = module(&[CFA_OFFSET, 16, SAVED | BX, 2], &[CFA, BX, 8]).set(BX, 1);
-    whole(world.at(LEAF, &[SP + 24, INTO_MIDDLE, 0, INTO_ROOT]));
+    let process = module(&[CFA_OFFSET, 16, SAVED | BX, 2], &[CFA, BX, 8]).set(BX, 1);
+    whole(process.at(LEAF, &[SP + 24, INTO_MIDDLE, 0, INTO_ROOT]));
 }
 
 #[test]
 fn a_register_that_was_not_recorded_is_not_guessed() {
-    let world = module(&[], &[CFA, BX, 8]).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
-    check(world, &[INTO_MIDDLE], Stop::UnknownRegister, false);
+    let process = module(&[], &[CFA, BX, 8]).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
+    check(process, &[INTO_MIDDLE], Stop::UnknownRegister, false);
     check(module(&[], &[]), &[], Stop::UnknownRegister, false);
 }
 
@@ -184,20 +184,20 @@ fn absurd_rules_end_the_walk() {
         &[0x08, 16], // the caller is this very instruction
     ];
     for program in programs {
-        let world = module(&[], program).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
-        check(world, &[INTO_MIDDLE], Stop::BadRule, false);
+        let process = module(&[], program).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
+        check(process, &[INTO_MIDDLE], Stop::BadRule, false);
     }
 }
 
 #[test]
 fn circles_end_the_walk() {
-    let world = module(&[], FRAME_POINTER).set(BP, SP + 8);
-    let world = world.at(LEAF, &[INTO_MIDDLE, SP + 8, INTO_MIDDLE]);
-    check(world, &[INTO_MIDDLE, INTO_MIDDLE], Stop::BadRule, false);
+    let process = module(&[], FRAME_POINTER).set(BP, SP + 8);
+    let process = process.at(LEAF, &[INTO_MIDDLE, SP + 8, INTO_MIDDLE]);
+    check(process, &[INTO_MIDDLE, INTO_MIDDLE], Stop::BadRule, false);
 
     let (first, second) = (SP + 8, SP + 24);
-    let world = module(&[], FRAME_POINTER).set(BP, first);
-    let (frames, walk) = world
+    let process = module(&[], FRAME_POINTER).set(BP, first);
+    let (frames, walk) = process
         .at(
             LEAF,
             &[INTO_MIDDLE, second, INTO_MIDDLE, first, INTO_MIDDLE],
@@ -212,7 +212,7 @@ fn a_signal_frame_leads_to_the_very_instruction() {
         .code(&[0x90; 16])
         .signal_frame(0x30, 16, &[]);
     let trampoline = TEXT + 0x31;
-    let (frames, walk) = World::new(elf.bytes())
+    let (frames, walk) = FakeProcess::new(elf.bytes())
         .at(LEAF, &[trampoline, MIDDLE, INTO_ROOT])
         .walk();
     assert_eq!(frames, [LEAF, trampoline, MIDDLE, INTO_ROOT - 1]);
@@ -258,9 +258,9 @@ fn each_way_of_ending_early_has_its_reason() {
 #[test]
 fn only_a_stack_longer_than_the_limit_is_too_deep() {
     for (max_frames, stop) in [(0, Stop::TooDeep), (2, Stop::TooDeep), (3, Stop::Root)] {
-        let mut world = module(&[], &[]).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
-        world.max_frames = max_frames;
-        let (frames, walk) = world.walk();
+        let mut process = module(&[], &[]).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]);
+        process.max_frames = max_frames;
+        let (frames, walk) = process.walk();
         assert_eq!((frames.len(), walk.stop), (max_frames, stop));
     }
 }
@@ -281,9 +281,9 @@ fn zeros_mark_a_root_only_with_a_null_frame_pointer_at_a_call() {
 
 #[test]
 fn a_programs_entry_point_is_a_root_whatever_its_table_says() {
-    let world = World::new(functions(Arch::X86_64, &[], &[]).entry(0x10).bytes());
+    let process = FakeProcess::new(functions(Arch::X86_64, &[], &[]).entry(0x10).bytes());
     check(
-        world.at(LEAF, &[INTO_MIDDLE, INTO_ROOT]),
+        process.at(LEAF, &[INTO_MIDDLE, INTO_ROOT]),
         &[INTO_MIDDLE],
         Stop::Root,
         false,
@@ -296,7 +296,7 @@ fn a_librarys_entry_point_is_a_root_if_its_table_ever_says_so() {
         let mut image = functions(Arch::X86_64, program, &[]).entry(0).bytes();
         // e_type = ET_DYN
         image[16] = 3;
-        World::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT])
+        FakeProcess::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT])
     };
     check(from_entry(&[ADVANCE | 4, 0x07, 16]), &[], Stop::Root, false);
     whole(from_entry(&[]));
@@ -311,8 +311,8 @@ fn only_a_walk_that_needs_live_memory_is_inferred() {
     }];
     let dump = [INTO_MIDDLE, INTO_MIDDLE, INTO_ROOT];
     for size in 1..=3 {
-        let mut world = module(&[], &[]).at(LEAF, &dump[..size]);
-        let (frames, walk) = world.walk_with(&mut Unwinder::new(), &live);
+        let mut process = module(&[], &[]).at(LEAF, &dump[..size]);
+        let (frames, walk) = process.walk_with(&mut Unwinder::new(), &live);
         assert_eq!(frames[1..], dump.map(|address| address - 1));
         assert_eq!((walk.stop, walk.inferred), (Stop::Root, size < 3));
     }
@@ -320,9 +320,9 @@ fn only_a_walk_that_needs_live_memory_is_inferred() {
 
 #[test]
 fn x86_has_four_byte_words() {
-    let world = World::new(functions(Arch::X86, &[CFA_OFFSET, 8], &[CFA, 5, 8]).bytes());
+    let process = FakeProcess::new(functions(Arch::X86, &[CFA_OFFSET, 8], &[CFA, 5, 8]).bytes());
     whole(
-        world
+        process
             .set(5, SP + 12)
             .at(LEAF, &[7, INTO_MIDDLE, 7, 7, INTO_ROOT]),
     );
@@ -332,9 +332,9 @@ fn x86_has_four_byte_words() {
 fn aarch64_strips_signatures_for_any_size_of_address_space() {
     let frame = [0x2d, CFA_OFFSET, 16, SAVED | 29, 2, SAVED | LR, 1];
     for signature in [0, 0x3a << 48, 0x3a_5580 << 32] {
-        let world = World::new(functions(Arch::Aarch64, &[], &frame).bytes());
+        let process = FakeProcess::new(functions(Arch::Aarch64, &[], &frame).bytes());
         whole(
-            world
+            process
                 .set(LR, INTO_MIDDLE | signature)
                 .at(LEAF, &[0, INTO_ROOT | signature]),
         );
@@ -343,9 +343,9 @@ fn aarch64_strips_signatures_for_any_size_of_address_space() {
 
 #[test]
 fn aarch64_uses_the_link_register_once() {
-    let world = World::new(functions(Arch::Aarch64, &[], &[]).bytes());
+    let process = FakeProcess::new(functions(Arch::Aarch64, &[], &[]).bytes());
     check(
-        world.set(LR, INTO_MIDDLE).at(LEAF, &[]),
+        process.set(LR, INTO_MIDDLE).at(LEAF, &[]),
         &[INTO_MIDDLE],
         Stop::UnknownRegister,
         false,
@@ -357,7 +357,7 @@ fn code_without_a_table_is_traced_and_must_lead_to_a_call() {
     // add $8, %rsp; pop %rbp; ret
     let elf = || functions(Arch::X86_64, &[], FRAME_POINTER).code(b"\x48\x83\xc4\x08\x5d\xc3");
     let from = |caller| {
-        World::new(elf().bytes()).at(TEXT + 0x30, &[INTO_ROOT, SP + 24, caller, 0, INTO_ROOT])
+        FakeProcess::new(elf().bytes()).at(TEXT + 0x30, &[INTO_ROOT, SP + 24, caller, 0, INTO_ROOT])
     };
     check(
         from(INTO_MIDDLE),
@@ -374,8 +374,8 @@ fn a_wrong_table_gives_way_to_the_code() {
     let elf = functions(Arch::X86_64, &[], &[])
         .code(b"\x5b\xc3")
         .function(0x30, 2, &[]);
-    let world = World::new(elf.bytes()).at(TEXT + 0x30, &[7, INTO_ROOT]);
-    check(world, &[INTO_ROOT], Stop::Root, true);
+    let process = FakeProcess::new(elf.bytes()).at(TEXT + 0x30, &[7, INTO_ROOT]);
+    check(process, &[INTO_ROOT], Stop::Root, true);
 }
 
 #[test]
@@ -389,7 +389,7 @@ fn a_frame_of_variable_size_is_scanned_for_the_one_call_of_its_function() {
             .function(0x3a, 6, &[0x07, 16])
     };
     let (inner, outer) = (TEXT + 0x39, TEXT + 0x3f);
-    let with = |stale| World::new(elf().bytes()).at(LEAF, &[inner, stale, 0, 0, outer]);
+    let with = |stale| FakeProcess::new(elf().bytes()).at(LEAF, &[inner, stale, 0, 0, outer]);
     check(with(INTO_MIDDLE), &[inner, outer], Stop::Root, true);
     check(with(outer), &[inner], Stop::UnknownRegister, false);
 }
@@ -411,18 +411,18 @@ fn jit_code_is_left_from_every_instruction_of_a_function() {
     for (offset, pushed, framed) in places {
         let callers_bp = SP + 8 * (pushed + 1);
         let stack = [INTO_ROOT, callers_bp, JIT + 7, 0, INTO_ROOT];
-        let mut world = module(&[], &[]).at(JIT + offset, &stack[2 - pushed as usize..]);
-        world.jit_code = code.to_vec();
+        let mut process = module(&[], &[]).at(JIT + offset, &stack[2 - pushed as usize..]);
+        process.jit_code = code.to_vec();
         let bp = if framed { callers_bp - 16 } else { callers_bp };
-        check(world.set(BP, bp), &[JIT + 7, INTO_ROOT], Stop::Root, true);
+        check(process.set(BP, bp), &[JIT + 7, INTO_ROOT], Stop::Root, true);
     }
 }
 
 #[test]
 fn jit_code_without_a_frame_pointer_ends_the_walk() {
     for bp in [0x1234, SP - 64, SP + 1, SP] {
-        let world = module(&[], &[]).set(BP, bp).at(JIT, &[7, INTO_ROOT + 3, 7]);
-        check(world, &[], Stop::NoUnwindInfo, false);
+        let process = module(&[], &[]).set(BP, bp).at(JIT, &[7, INTO_ROOT + 3, 7]);
+        check(process, &[], Stop::NoUnwindInfo, false);
     }
 }
 
@@ -440,7 +440,9 @@ fn the_debug_file_is_asked_for_once_and_only_when_needed() {
             }),
     );
     for (pc, times) in [(LEAF, 0), (TEXT + 0x30, 1), (TEXT + 0x31, 1)] {
-        World::of(Arc::clone(&module)).at(pc, &[INTO_ROOT]).walk();
+        FakeProcess::of(Arc::clone(&module))
+            .at(pc, &[INTO_ROOT])
+            .walk();
         assert_eq!(asked.load(Ordering::Relaxed), times);
     }
 }
@@ -465,7 +467,7 @@ fn an_index_in_another_encoding_is_rebuilt() {
         .position(|bytes| bytes == [1, 0x1b, 3, 0x3b])
         .unwrap();
     image[header + 2..header + 4].fill(0xff);
-    whole(World::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]));
+    whole(FakeProcess::new(image).at(LEAF, &[INTO_MIDDLE, INTO_ROOT]));
 }
 
 #[test]
@@ -475,7 +477,7 @@ fn assembly_without_a_frame_may_call_only_what_is_seen_to_return() {
         let elf = functions(Arch::X86_64, &[], &[])
             .code(b"\xe8\x01\0\0\0\xc3")
             .code(&[callee]);
-        World::new(elf.bytes()).at(LEAF, &[TEXT + 0x35, INTO_ROOT])
+        FakeProcess::new(elf.bytes()).at(LEAF, &[TEXT + 0x35, INTO_ROOT])
     };
     check(from(0xc3), &[TEXT + 0x35, INTO_ROOT], Stop::Root, true);
     check(from(0xf4), &[TEXT + 0x35], Stop::NoUnwindInfo, false);
@@ -484,15 +486,15 @@ fn assembly_without_a_frame_may_call_only_what_is_seen_to_return() {
 #[test]
 fn a_cfa_saved_in_the_red_zone_is_found_by_its_copy() {
     // *(sp - 8) + 8
-    let world = || module(&[CFA_EXPRESSION, 5, 0x77, 0x78, 0x06, 0x23, 8], &[]);
+    let process = || module(&[CFA_EXPRESSION, 5, 0x77, 0x78, 0x06, 0x23, 8], &[]);
     check(
-        world().at(LEAF, &[INTO_MIDDLE, SP + 16, SP + 24, INTO_ROOT]),
+        process().at(LEAF, &[INTO_MIDDLE, SP + 16, SP + 24, INTO_ROOT]),
         &[INTO_ROOT],
         Stop::Root,
         true,
     );
     check(
-        world().at(LEAF, &[INTO_MIDDLE, SP + 16, 0, INTO_ROOT]),
+        process().at(LEAF, &[INTO_MIDDLE, SP + 16, 0, INTO_ROOT]),
         &[],
         Stop::BadRule,
         false,
@@ -502,21 +504,21 @@ fn a_cfa_saved_in_the_red_zone_is_found_by_its_copy() {
 #[test]
 fn jit_code_without_a_frame_pointer_is_traced_if_it_can_be_read() {
     // 60 nops; add $8, %rsp; ret
-    let mut world = module(&[], &[])
+    let mut process = module(&[], &[])
         .set(BP, 1)
         .at(JIT, &[INTO_MIDDLE, INTO_ROOT]);
-    world.jit_code = [&[0x90; 60][..], b"\x48\x83\xc4\x08\xc3"].concat();
-    check(world, &[INTO_ROOT], Stop::Root, true);
+    process.jit_code = [&[0x90; 60][..], b"\x48\x83\xc4\x08\xc3"].concat();
+    check(process, &[INTO_ROOT], Stop::Root, true);
 }
 
 #[test]
 fn assembly_may_keep_its_stack_pointer_in_a_scratch_register_over_a_call() {
     // call *%rax; mov %rcx, %rsp; ret
     let elf = functions(Arch::X86_64, &[], &[]).code(b"\xff\xd0\x48\x89\xcc\xc3");
-    let world = World::new(elf.bytes()).set(2, SP + 16);
+    let process = FakeProcess::new(elf.bytes()).set(2, SP + 16);
     let callers = [TEXT + 0x32, INTO_ROOT];
     check(
-        world.at(LEAF, &[callers[0], 7, callers[1]]),
+        process.at(LEAF, &[callers[0], 7, callers[1]]),
         &callers,
         Stop::Root,
         true,

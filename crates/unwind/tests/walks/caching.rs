@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use prec_unwind::{Arch, Module, Stop, Unwinder};
 
-use crate::world::{TEXT, World};
+use crate::fake_process::{FakeProcess, TEXT};
 use prec_testkit::elf::Elf;
 
 /// A function of `size` bytes that has pushed `words`, and then a root.
@@ -20,8 +20,9 @@ fn a_library_at_the_address_of_an_unloaded_one_has_its_own_rules() {
     let mut unwinder = Unwinder::new();
     for round in 0..200 {
         let words = round % 3;
-        let mut world = World::new(image(8, words)).at(TEXT, &[TEXT + 10, TEXT + 11, TEXT + 12]);
-        let (frames, _) = world.walk_with(&mut unwinder, &[]);
+        let mut process =
+            FakeProcess::new(image(8, words)).at(TEXT, &[TEXT + 10, TEXT + 11, TEXT + 12]);
+        let (frames, _) = process.walk_with(&mut unwinder, &[]);
         assert_eq!(frames, [TEXT, TEXT + 9 + u64::from(words)]);
     }
 }
@@ -30,10 +31,10 @@ fn a_library_at_the_address_of_an_unloaded_one_has_its_own_rules() {
 fn the_cache_grows_and_starts_afresh() {
     let size = 300_000;
     let module = Arc::new(Module::new(Arc::new(image(size, 1))).unwrap());
-    let (mut world, mut unwinder) = (World::of(module), Unwinder::new());
+    let (mut process, mut unwinder) = (FakeProcess::of(module), Unwinder::new());
     for pc in TEXT..TEXT + size {
-        world = world.at(pc, &[0, TEXT + size + 1]);
-        let (frames, walk) = world.walk_with(&mut unwinder, &[]);
+        process = process.at(pc, &[0, TEXT + size + 1]);
+        let (frames, walk) = process.walk_with(&mut unwinder, &[]);
         assert_eq!(
             (&frames[..], walk.stop),
             (&[pc, TEXT + size][..], Stop::Root)
@@ -43,12 +44,12 @@ fn the_cache_grows_and_starts_afresh() {
 
 #[test]
 fn a_stack_may_pass_through_more_regions_than_are_kept() {
-    let mut world = World::new(image(8, 0));
+    let mut process = FakeProcess::new(image(8, 0));
     let starts: Vec<_> = (1..=40).map(|number| number << 32).collect();
     for &start in &starts {
-        let mut region = world.regions[0].clone();
+        let mut region = process.regions[0].clone();
         (region.start, region.end) = (start, start + 16);
-        world.regions.push(region);
+        process.regions.push(region);
     }
     let callers: Vec<_> = starts
         .iter()
@@ -57,6 +58,6 @@ fn a_stack_may_pass_through_more_regions_than_are_kept() {
         .chain([TEXT + 8])
         .collect();
     let stack: Vec<_> = callers.iter().map(|address| address + 1).collect();
-    let (frames, walk) = world.at(TEXT, &stack).walk();
+    let (frames, walk) = process.at(TEXT, &stack).walk();
     assert_eq!((&frames[1..], walk.stop), (&callers[..], Stop::Root));
 }

@@ -7,7 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::world::{JIT, SP, TEXT, World};
+use crate::fake_process::{FakeProcess, JIT, SP, TEXT};
 use prec_testkit::elf::Elf;
 
 const FUNCTION: u64 = 16;
@@ -59,18 +59,18 @@ proptest! {
             *index.get_mut(&mut image) = byte;
         }
         let Ok(module) = Module::new(Arc::new(image)) else { return Ok(()) };
-        let mut world = World::of(Arc::new(module));
-        world.jit_code = code;
+        let mut process = FakeProcess::of(Arc::new(module));
+        process.jit_code = code;
         for (register, value) in registers {
-            world = world.set(register, value);
+            process = process.set(register, value);
         }
         let mut used = Unwinder::new();
         for (pc, stack) in samples {
-            world = world.at(pc, &stack);
-            let (frames, walk) = world.walk();
-            prop_assert!(frames.len() < world.max_frames, "{walk:?}");
-            prop_assert!(frames[1..].iter().all(|&address| world.region(address).is_some()));
-            prop_assert_eq!(world.walk_with(&mut used, &[]), (frames, walk));
+            process = process.at(pc, &stack);
+            let (frames, walk) = process.walk();
+            prop_assert!(frames.len() < process.max_frames, "{walk:?}");
+            prop_assert!(frames[1..].iter().all(|&address| process.region(address).is_some()));
+            prop_assert_eq!(process.walk_with(&mut used, &[]), (frames, walk));
         }
     }
 }

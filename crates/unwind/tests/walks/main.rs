@@ -2,7 +2,7 @@
 
 mod assembled;
 mod caching;
+mod fake_process;
 mod hostile;
 #[cfg(target_arch = "x86_64")]
 mod lockstep;
-mod world;

@@ -9,20 +9,20 @@ use crate::{ByteOrder, Feature, Features, RecordKind};
 
 /// Even when incompressible, this much fits one record. perf cannot take a block cut in two.
 const CHUNK_SIZE: usize = 65000;
-/// The buffer that perf inflates one record into. It must be a multiple of the page size.
+/// The buffer that perf decompresses one record into. It must be a multiple of the page size.
 const READER_BUFFER_SIZE: u32 = 512 << 10;
 
 /// One zstd frame runs through the whole file, so each record can refer to earlier call chains.
-pub(super) struct Deflater {
+pub(super) struct Compressor {
     order: ByteOrder,
     level: i32,
     encoder: Encoder<'static>,
     plain: Vec<u8>,
     plain_total: u64,
-    packed_total: u64,
+    compressed_total: u64,
 }
 
-impl Deflater {
+impl Compressor {
     pub(super) fn new(order: ByteOrder, level: i32) -> io::Result<Self> {
         Ok(Self {
             order,
@@ -30,13 +30,13 @@ impl Deflater {
             encoder: Encoder::new(level)?,
             plain: Vec::new(),
             plain_total: 0,
-            packed_total: 0,
+            compressed_total: 0,
         })
     }
 
     pub(super) fn describe(&self, features: &mut Features) {
         const ZSTD: u32 = 1;
-        let ratio = (self.plain_total / self.packed_total.max(1)) as u32;
+        let ratio = (self.plain_total / self.compressed_total.max(1)) as u32;
         let mut sink = features.write(Feature::COMPRESSED);
         for field in [0, ZSTD, self.level as u32, ratio, READER_BUFFER_SIZE] {
             sink.u32(field);
@@ -66,7 +66,7 @@ impl Deflater {
             out[start..start + 4].copy_from_slice(&self.order.bytes32(RecordKind::COMPRESSED.0));
             Header::set_size(self.order, &mut out[start..], size as u16);
             self.plain_total += chunk.len() as u64;
-            self.packed_total += size as u64;
+            self.compressed_total += size as u64;
         }
         self.plain.clear();
         Ok(())

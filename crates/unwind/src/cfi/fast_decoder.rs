@@ -10,7 +10,7 @@ use gimli::{
 use super::Slice;
 
 /// Anything else is left to gimli.
-pub(super) struct Unusual;
+pub(super) struct Unsupported;
 
 pub(super) struct Decoder<'a>(&'a [u8]);
 
@@ -33,27 +33,27 @@ impl<'a> Decoder<'a> {
     }
 
     #[inline(always)]
-    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Unusual> {
-        let (&bytes, rest) = self.0.split_first_chunk().ok_or(Unusual)?;
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Unsupported> {
+        let (&bytes, rest) = self.0.split_first_chunk().ok_or(Unsupported)?;
         self.0 = rest;
         Ok(bytes)
     }
 
     /// An unsigned LEB128 number of one or two bytes.
     #[inline(always)]
-    fn number(&mut self) -> Result<u16, Unusual> {
+    fn number(&mut self) -> Result<u16, Unsupported> {
         let [low] = self.bytes()?;
         let [high] = if low < 0x80 { [0] } else { self.bytes()? };
         let number = u16::from(high) << 7 | u16::from(low & 0x7f);
         if high < 0x80 {
             Ok(number)
         } else {
-            Err(Unusual)
+            Err(Unsupported)
         }
     }
 
     #[inline(always)]
-    pub(super) fn next(&mut self) -> Result<Option<Instruction<usize>>, Unusual> {
+    pub(super) fn next(&mut self) -> Result<Option<Instruction<usize>>, Unsupported> {
         let Ok([code]) = self.bytes() else {
             return Ok(None);
         };
@@ -81,7 +81,7 @@ impl<'a> Decoder<'a> {
             gimli::DW_CFA_def_cfa_offset => Instruction::DefCfaOffset {
                 offset: self.number()?.into(),
             },
-            _ => return Err(Unusual),
+            _ => return Err(Unsupported),
         }))
     }
 }

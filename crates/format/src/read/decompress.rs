@@ -10,11 +10,11 @@ use crate::{ByteOrder, Malformed, RawRecord, RecordKind, limits};
 /// Output is made a buffer at a time, so memory does not depend on how well the input compressed.
 const BUFFER_SIZE: usize = 256 << 10;
 
-pub(super) struct Inflater {
+pub(super) struct Decompressor {
     order: ByteOrder,
     decoder: Decoder<'static>,
-    packed: Vec<u8>,
-    packed_used: usize,
+    compressed: Vec<u8>,
+    compressed_used: usize,
     /// The decoder has given all that it can without more input.
     drained: bool,
     plain: Vec<u8>,
@@ -22,15 +22,15 @@ pub(super) struct Inflater {
     filled: usize,
 }
 
-impl Inflater {
+impl Decompressor {
     pub(super) fn new(order: ByteOrder) -> io::Result<Self> {
         let mut decoder = Decoder::new()?;
         decoder.set_parameter(DParameter::WindowLogMax(limits::ZSTD_WINDOW.ilog2()))?;
         Ok(Self {
             order,
             decoder,
-            packed: Vec::new(),
-            packed_used: 0,
+            compressed: Vec::new(),
+            compressed_used: 0,
             drained: true,
             plain: vec![0; BUFFER_SIZE],
             start: 0,
@@ -38,16 +38,17 @@ impl Inflater {
         })
     }
 
-    /// Takes the next compressed record, once [`Self::next`] has run dry.
+    /// Takes the next compressed record, once [`Self::next`] has returned `None`.
     pub(super) fn feed(&mut self, record: RawRecord<'_>) -> Result<(), Malformed> {
         let mut body = self.order.at(record.body(), 0);
-        let packed = match record.kind {
+        let compressed = match record.kind {
             RecordKind::COMPRESSED2 => body.u64().and_then(|len| body.take(len)),
             _ => Some(body.rest),
         };
-        self.packed.clear();
-        self.packed.extend(packed.ok_or(record.too_short())?);
-        (self.packed_used, self.drained) = (0, false);
+        self.compressed.clear();
+        self.compressed
+            .extend(compressed.ok_or(record.too_short())?);
+        (self.compressed_used, self.drained) = (0, false);
         Ok(())
     }
 
@@ -60,7 +61,7 @@ impl Inflater {
         loop {
             let plain = &self.plain[self.start..self.filled];
             if let Some(header) = Header::parse(self.order, plain) {
-                if header.kind.is_compressed() || header.kind.stands_alone() {
+                if header.kind.is_compressed() || header.kind.is_never_compressed() {
                     return Err(Malformed::Invalid(
                         "a compressed record holds one that must stand on its own",
                     ));
@@ -73,23 +74,24 @@ impl Inflater {
             if self.drained {
                 return Ok(None);
             }
-            self.inflate()?;
+            self.decompress()?;
         }
     }
 
-    fn inflate(&mut self) -> Result<(), Malformed> {
+    fn decompress(&mut self) -> Result<(), Malformed> {
         self.plain.copy_within(self.start..self.filled, 0);
         (self.start, self.filled) = (0, self.filled - self.start);
         let (input, output) = (
-            &self.packed[self.packed_used..],
+            &self.compressed[self.compressed_used..],
             &mut self.plain[self.filled..],
         );
         let status = self.decoder.run_on_buffers(input, output).map_err(|_| {
             Malformed::Invalid("the zstd data is damaged, or needs more memory than is allowed")
         })?;
-        self.packed_used += status.bytes_read;
+        self.compressed_used += status.bytes_read;
         self.filled += status.bytes_written;
-        self.drained = self.packed_used == self.packed.len() && self.filled < self.plain.len();
+        self.drained =
+            self.compressed_used == self.compressed.len() && self.filled < self.plain.len();
         Ok(())
     }
 }

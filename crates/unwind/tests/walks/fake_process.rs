@@ -15,7 +15,7 @@ pub const JIT: u64 = 0x50_0000;
 pub const MISSING: u64 = 0x60_0000;
 pub const SP: u64 = 0x7000_0000;
 
-pub struct World {
+pub struct FakeProcess {
     pub registers: Registers,
     pub regions: Vec<Region>,
     /// The start of the JIT region, if it can be read.
@@ -25,7 +25,7 @@ pub struct World {
     generation: u64,
 }
 
-impl World {
+impl FakeProcess {
     pub fn new(image: Vec<u8>) -> Self {
         Self::of(Arc::new(Module::new(Arc::new(image)).unwrap()))
     }
@@ -88,7 +88,7 @@ pub fn words(arch: Arch, words: &[u64]) -> Vec<u8> {
     bytes.collect()
 }
 
-impl AddressSpace for World {
+impl AddressSpace for FakeProcess {
     fn generation(&self) -> u64 {
         self.generation
     }
