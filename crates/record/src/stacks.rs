@@ -4,27 +4,41 @@
 //! elsewhere it would allocate shared memory, read a file, or wait for a FUSE server.
 
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use prec_util::maps;
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 use crate::sys::{now, read_memory};
 
-/// How long a process's list of mappings is believed.
-const FRESH: u64 = 1_000_000_000;
-/// After an address was not in the list, it is read again only once this many times its cost has passed.
-const REST: u64 = 4;
+/// How long a process's mappings stay cached.
+const CACHE_TTL: Duration = Duration::from_secs(1);
+/// After a miss, the mappings are read again only once this many times the last read's duration has passed.
+const BACKOFF_FACTOR: u32 = 4;
 
-#[derive(Default)]
-struct Known {
+/// The private anonymous memory of one process.
+struct Mappings {
     ranges: Vec<Range<u64>>,
     read_at: u64,
-    cost: u64,
+    read_duration: Duration,
 }
 
-impl Known {
-    fn rests_until(&self) -> u64 {
-        self.read_at + self.cost * (1 + REST)
+impl Mappings {
+    /// Uses the thread's own file, since that of a main thread which has exited is empty.
+    fn read(tid: i32) -> Self {
+        let read_at = now();
+        let text = std::fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
+        Self {
+            ranges: private_memory(&text),
+            read_at,
+            read_duration: now().since(read_at),
+        }
+    }
+
+    fn next_read_at(&self) -> u64 {
+        self.read_at.plus(self.read_duration * (1 + BACKOFF_FACTOR))
     }
 
     fn end_of(&self, address: u64) -> Option<u64> {
@@ -35,11 +49,29 @@ impl Known {
     }
 }
 
-/// Reads the stacks of running threads, and remembers where they may lie.
+#[derive(Default)]
+struct Cache {
+    processes: FxHashMap<i32, Mappings>,
+    swept_at: u64,
+}
+
+impl Cache {
+    fn evict_expired(&mut self, time: u64) {
+        if time.since(self.swept_at) > CACHE_TTL {
+            self.swept_at = time;
+            self.processes
+                .retain(|_, it| time.since(it.read_at) < CACHE_TTL);
+        }
+    }
+}
+
+/// Reads the stacks of running threads, and caches where they may lie.
+///
+/// Threads can share one. A process can block a read of its mappings or its memory for as long as
+/// it likes, so no lock is held during either.
 #[derive(Default)]
 pub struct StackReader {
-    processes: FxHashMap<i32, Known>,
-    swept_at: u64,
+    cache: Mutex<Cache>,
 }
 
 impl StackReader {
@@ -48,55 +80,56 @@ impl StackReader {
         crate::sys::hurry_this_thread();
     }
 
-    /// For a caller that will not ask again: the stack may be newer than the list of mappings.
+    /// Sleeps until [`read`](Self::read) may refresh mappings that lack `address`. This is for a
+    /// caller that will not retry, since the stack may be newer than the cached mappings.
     pub(crate) fn wait_until_ready(&self, pid: i32, address: u64) {
-        if let Some(known) = self
-            .processes
-            .get(&pid)
+        let next_read_at = (self.cache().processes.get(&pid))
             .filter(|it| it.end_of(address).is_none())
-        {
-            std::thread::sleep(Duration::from_nanos(
-                known.rests_until().saturating_sub(now()),
-            ));
+            .map(Mappings::next_read_at);
+        if let Some(time) = next_read_at {
+            std::thread::sleep(time.since(now()));
         }
     }
 
     /// Copies memory of thread `tid` of process `pid`, as far as it is private and anonymous.
     /// Returns the number of bytes.
-    pub fn read(&mut self, pid: i32, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
-        let time = now();
-        if time - self.swept_at > FRESH {
-            self.swept_at = time;
-            self.processes
-                .retain(|_, known| time - known.read_at < FRESH);
-        }
-        let known = self.processes.entry(pid).or_default();
-        if known.end_of(address).is_none() && time >= known.rests_until() {
-            // The thread's own list, since that of a main thread which has exited is empty.
-            let ranges =
-                private_memory(&std::fs::read(format!("/proc/{tid}/maps")).unwrap_or_default());
-            *known = Known {
-                ranges,
-                read_at: time,
-                cost: now() - time,
-            };
-        }
-        let room = known.end_of(address).map_or(0, |end| end - address);
+    pub fn read(&self, pid: i32, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+        let end = self.end_of_mapping(pid, tid, address);
+        let room = end.map_or(0, |end| end - address);
         let len = buffer.len().min(room.try_into().unwrap_or(usize::MAX));
         read_memory(tid, address, &mut buffer[..len])
     }
+
+    fn end_of_mapping(&self, pid: i32, tid: i32, address: u64) -> Option<u64> {
+        let (time, mut cache) = (now(), self.cache());
+        cache.evict_expired(time);
+        if let Some(cached) = cache.processes.get(&pid) {
+            let end = cached.end_of(address);
+            if end.is_some() || time < cached.next_read_at() {
+                return end;
+            }
+        }
+        drop(cache);
+
+        let mappings = Mappings::read(tid);
+        let end = mappings.end_of(address);
+        // Another thread may have read newer ones meanwhile.
+        let processes = &mut self.cache().processes;
+        if (processes.get(&pid)).is_none_or(|it| it.read_at <= mappings.read_at) {
+            processes.insert(pid, mappings);
+        }
+        end
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-fn private_memory(maps: &[u8]) -> Vec<Range<u64>> {
-    let parse = |line: &[u8]| {
-        let mut fields = line.split(|&byte| byte == b' ').map(str::from_utf8);
-        let (start, end) = fields.next()?.ok()?.split_once('-')?;
-        let (access, inode) = (fields.next()?.ok()?, fields.nth(2)?.ok()?);
-        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
-        (access.starts_with("rw") && access.ends_with('p') && inode == "0").then_some(range)
-    };
-    maps.split(|&byte| byte == b'\n')
-        .filter_map(parse)
+fn private_memory(text: &[u8]) -> Vec<Range<u64>> {
+    maps::parse(text)
+        .filter(|it| it.is_readable && it.is_writable && !it.is_shared && it.inode == 0)
+        .map(|it| it.range)
         .collect()
 }
 
@@ -118,11 +151,9 @@ mod tests {
     fn our_own_stack_is_read_and_our_code_is_not() {
         static IN_A_FILE: [u8; 4] = *b"code";
         let (local, mut copy) = (std::hint::black_box(*b"here"), [0; 4]);
-        let (pid, mut reader) = (std::process::id() as i32, StackReader::default());
-        assert_eq!(
-            reader.read(pid, pid, local.as_ptr().addr() as u64, &mut copy),
-            4
-        );
+        let (pid, reader) = (std::process::id() as i32, StackReader::default());
+        let read = || reader.read(pid, pid, local.as_ptr().addr() as u64, &mut copy);
+        assert_eq!(std::thread::scope(|it| it.spawn(read).join().unwrap()), 4);
         assert_eq!(copy, local);
         assert_eq!(
             reader.read(pid, pid, IN_A_FILE.as_ptr().addr() as u64, &mut copy),

@@ -28,6 +28,7 @@ use crate::sys::{hurry_this_thread, now};
 use copy::{Copier, Kind, Lane};
 pub use outbox::Batch;
 use outbox::{Outbox, Pressure};
+pub(crate) use sampler::SharedSampler;
 use sampler::SwitchSampler;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -111,7 +112,7 @@ struct Source {
     /// When the ring was found full, until the next record tells whether anything was lost.
     full_at: Option<u64>,
     /// For a ring of stacks at switches.
-    sampler: Option<SwitchSampler>,
+    sampler: Option<SharedSampler>,
 }
 
 pub(crate) struct Drain {
@@ -152,7 +153,8 @@ impl Drain {
                         full_at: None,
                         sampler: (kind == Kind::Switches)
                             .then(|| SwitchSampler::new(cpu, &wiring))
-                            .flatten(),
+                            .flatten()
+                            .map(SharedSampler::new),
                     }
                 }));
             }
@@ -184,6 +186,11 @@ impl Drain {
             wiring,
             next_turn: 0,
         })
+    }
+
+    /// One for each CPU whose switches are sampled.
+    pub fn samplers(&self) -> impl Iterator<Item = &SharedSampler> {
+        self.sources.iter().flat_map(|source| &source.sampler)
     }
 
     pub fn run(mut self) {
@@ -238,16 +245,15 @@ impl Drain {
 
     /// Whether a backlog is waiting, or some wait may have no stack unless it is caught in the act.
     fn is_in_a_hurry(&self) -> bool {
-        let samplers = || self.sources.iter().flat_map(|source| &source.sampler);
-        let misses_switches = samplers().next().is_none() || samplers().any(|it| it.is_storm());
+        let misses_switches =
+            self.samplers().next().is_none() || self.samplers().any(|it| it.lock().is_storm());
         self.copier.outbox.has_backlog() || self.wiring.news.is_some() && misses_switches
     }
 
     fn take_turns(&mut self) {
         let begun = now();
         if begun >= self.next_turn {
-            let samplers = self.sources.iter_mut().flat_map(|it| &mut it.sampler);
-            samplers.for_each(SwitchSampler::next_turn);
+            self.samplers().for_each(|it| it.lock().next_turn());
             self.next_turn = begun + (now() - begun) * TURNS_SHARE;
         }
     }
@@ -276,7 +282,7 @@ impl Drain {
                     let mut copy =
                         |first: &[u8], second: &[u8]| self.copier.copy(lane, first, second);
                     match sampler {
-                        Some(sampler) => sampler.slow.relabel(first, second, copy),
+                        Some(sampler) => sampler.lock().slow.relabel(first, second, copy),
                         None => copy(first, second),
                     }
                 });
@@ -296,6 +302,7 @@ impl Drain {
             }
             if let (Some(sampler), Some(news)) = (sampler, &mut self.copier.news) {
                 let counts = news.switch_counts.entry(lane.cpu).or_default();
+                let mut sampler = sampler.lock();
                 let was_storm = sampler.is_storm();
                 sampler.observe(switches, counts, ring, time);
                 // A sample that woke the drain would lengthen the very wait that it stands for,

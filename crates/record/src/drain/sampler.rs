@@ -5,7 +5,7 @@
 //! turns. Each misses a number of switches that no program controls, so neither can stay in step
 //! with a program's cycle.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
@@ -22,13 +22,37 @@ struct SwitchEvent {
     instances: Vec<usize>,
 }
 
+/// A drain drives the sampler, and the recorder pauses it.
+#[derive(Clone)]
+pub(crate) struct SharedSampler(Arc<Mutex<SwitchSampler>>);
+
+impl SharedSampler {
+    pub(super) fn new(sampler: SwitchSampler) -> Self {
+        Self(Arc::new(Mutex::new(sampler)))
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, SwitchSampler> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A paused sampler still follows the rate of switches, but enables no event. On resuming it
+    /// enables those that the rate then calls for.
+    pub fn set_paused(&self, is_paused: bool) {
+        let sampler = &mut *self.lock();
+        sampler.is_paused = is_paused;
+        sampler.set(sampler.enabled, !is_paused);
+        sampler.slow.set_paused(is_paused, sampler.is_second_turn);
+    }
+}
+
 pub(super) struct SwitchSampler {
     instances: Arc<Vec<Instance>>,
     /// By rising period, from 1. A storm of level `n` uses `n` and `n + 1`. If descriptors were
-    /// short there are only two, and the second takes turns with a pause.
+    /// short there are only two, and the second is enabled at every other turn.
     events: Vec<SwitchEvent>,
     enabled: usize,
     is_second_turn: bool,
+    is_paused: bool,
     guard: StormGuard,
     /// When the CPU first switched, and when all its events are next set.
     checks: Option<(u64, u64)>,
@@ -54,6 +78,7 @@ impl SwitchSampler {
             events: events.collect(),
             enabled: 0,
             is_second_turn: false,
+            is_paused: false,
             guard: StormGuard::default(),
             checks: None,
             slow: SlowThreads::new(cpu, wiring.codec.clone(), last + 1, wiring.bpf.clone()),
@@ -96,7 +121,7 @@ impl SwitchSampler {
     pub fn next_turn(&mut self) {
         self.is_second_turn ^= true;
         self.enable_wanted();
-        self.slow.pause(self.is_second_turn);
+        self.slow.set_turn(self.is_second_turn);
     }
 
     fn first_of_pair(&self) -> usize {
@@ -113,6 +138,9 @@ impl SwitchSampler {
     }
 
     fn set(&self, event: usize, enabled: bool) {
+        if enabled && self.is_paused {
+            return;
+        }
         for &index in self.events.get(event).iter().flat_map(|it| &it.instances) {
             // If this fails, stacks cost more or come by the other ways; the times hold.
             let _ = self.instances[index].fds[0].set_enabled(enabled);

@@ -20,7 +20,7 @@ const WINDOW: u64 = 100_000_000;
 /// The samples that they may take in a window, together.
 const BUDGET: u64 = 300;
 const MAX_THREADS: usize = 32;
-/// An event with a period above 1 is paused at every other turn, which shifts it against its
+/// An event with a period above 1 is disabled at every other turn, which shifts it against its
 /// thread's cycle.
 const PERIODS: [u64; 4] = [1, 3, 7, 13];
 
@@ -40,6 +40,7 @@ pub(super) struct SlowThreads {
     since: u64,
     samples: u64,
     record: Vec<u8>,
+    is_paused: bool,
 }
 
 impl SlowThreads {
@@ -53,6 +54,7 @@ impl SlowThreads {
             since: 0,
             samples: 0,
             record: Vec::new(),
+            is_paused: false,
         }
     }
 
@@ -99,7 +101,7 @@ impl SlowThreads {
         let fd = EventFd::open(&attr, Subject::Thread(tid as u32), Some(self.cpu), None)?;
         fd.write_into(ring.owner())?;
         self.bpf_output().map(|it| it.serve(&fd)).transpose()?;
-        fd.set_enabled(true)?;
+        fd.set_enabled(!self.is_paused)?;
         Ok(fd)
     }
 
@@ -107,9 +109,20 @@ impl SlowThreads {
         self.bpf.as_ref()?.output(Role::EverySwitch, self.cpu)
     }
 
-    pub fn pause(&self, is_paused: bool) {
+    pub fn set_turn(&self, is_second_turn: bool) {
+        if self.is_paused {
+            return;
+        }
         for event in self.threads.values().filter(|it| it.period > 1) {
-            let _ = event.fd.set_enabled(!is_paused);
+            let _ = event.fd.set_enabled(!is_second_turn);
+        }
+    }
+
+    pub fn set_paused(&mut self, is_paused: bool, is_second_turn: bool) {
+        self.is_paused = is_paused;
+        for event in self.threads.values() {
+            let has_turn = event.period == 1 || !is_second_turn;
+            let _ = event.fd.set_enabled(has_turn && !is_paused);
         }
     }
 
@@ -151,7 +164,7 @@ impl SlowThreads {
 /// Divides the budget evenly among the threads whose samples it would at least double, given their
 /// switches in a window and the `shared` period of the other events. Returns their periods.
 fn choose(mut counts: Vec<(i32, u64)>, shared: u64) -> Vec<(i32, u64)> {
-    let with_pauses = |period: u64| if period == 1 { 1 } else { 2 * period };
+    let effective_period = |period: u64| if period == 1 { 1 } else { 2 * period };
     // A thread with an event of its own no longer shares its relatives' context, which makes each
     // of its switches dearer for good. So it must be far slower than those that switch the most.
     let squares: u64 = counts.iter().map(|it| it.1 * it.1).sum();
@@ -167,9 +180,9 @@ fn choose(mut counts: Vec<(i32, u64)>, shared: u64) -> Vec<(i32, u64)> {
         // Slower threads may need less than an even part, which leaves more for this one.
         let others = counts[index + 1..].iter().take(places - 1);
         let allowance = budget - others.map(|it| it.1.min(allowance)).sum::<u64>();
-        let samples = |period| count / with_pauses(period);
+        let samples = |period| count / effective_period(period);
         let period = PERIODS.into_iter().find(|&it| samples(it) <= allowance);
-        if let Some(period) = period.filter(|&it| 2 * with_pauses(it) <= shared) {
+        if let Some(period) = period.filter(|&it| 2 * effective_period(it) <= shared) {
             chosen.push((tid, period));
             budget -= samples(period);
         }

@@ -16,7 +16,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event};
+use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event, EventRole};
 
 use crate::events::Catalog;
 use crate::host::{Cgroup, HostState, Refusal};
@@ -61,6 +61,7 @@ pub struct Opened {
     pub(crate) may_duplicate: bool,
     pub(crate) bpf: Option<Arc<BpfProgram>>,
     codec: Codec,
+    roles: Vec<EventRole>,
     groups: Vec<prec_format::Group>,
     waits: Option<WaitSources>,
     notices: Vec<String>,
@@ -133,6 +134,7 @@ impl Opened {
 
         let Opener {
             mut events,
+            roles,
             notices,
             is_user_only,
             ..
@@ -148,6 +150,7 @@ impl Opened {
             may_duplicate,
             bpf: None,
             codec,
+            roles,
             groups,
             waits,
             notices,
@@ -168,6 +171,11 @@ impl Opened {
     /// The events, and the layout of their records.
     pub fn codec(&self) -> &Codec {
         &self.codec
+    }
+
+    /// The role of each of the [`codec`](Self::codec)'s events.
+    pub fn roles(&self) -> &[EventRole] {
+        &self.roles
     }
 
     /// The groups among the events.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use prec_format::{Attr, AttrFlags, Event};
+use prec_format::{Attr, AttrFlags, Event, EventRole};
 
 use super::attrs::{self, Attrs};
 use super::negotiate::{negotiate, open_group};
@@ -29,6 +29,8 @@ pub(super) struct Opener<'a> {
     pub templates: Vec<Template>,
     pub notices: Vec<String>,
     pub events: Vec<Event>,
+    /// One for each of `events`.
+    pub roles: Vec<EventRole>,
     pub is_user_only: bool,
 }
 
@@ -40,6 +42,7 @@ impl<'a> Opener<'a> {
             templates: Vec::new(),
             notices,
             events: Vec::new(),
+            roles: Vec::new(),
             is_user_only: false,
         }
     }
@@ -127,12 +130,9 @@ impl<'a> Opener<'a> {
             let chosen = self.settings.cpus.as_slice();
             let mut bound = self.settings.groups.iter().filter(|it| it.cpus.is_some());
             let has_twin = bound.any(|it| chosen.iter().any(|&cpu| it.runs_on(cpu)));
-            let events = group.events.iter().zip(all.group(group));
-            self.events.extend(events.map(|(spec, attr)| Event {
-                attr,
-                ids: Vec::new(),
-                name: spec.name.clone(),
-            }));
+            for (spec, attr) in group.events.iter().zip(all.group(group)) {
+                self.add_user_event(attr, spec.name.clone());
+            }
             return if has_twin {
                 Ok(())
             } else {
@@ -174,11 +174,7 @@ impl<'a> Opener<'a> {
                 true if spec.name.contains([':', '/']) => "u",
                 true => ":u",
             };
-            self.events.push(Event {
-                attr: attr.clone(),
-                ids: Vec::new(),
-                name: format!("{}{suffix}", spec.name),
-            });
+            self.add_user_event(attr.clone(), format!("{}{suffix}", spec.name));
         }
         self.templates.push(Template {
             role: Role::Samples,
@@ -187,6 +183,26 @@ impl<'a> Opener<'a> {
             cpus,
         });
         Ok(())
+    }
+
+    /// Returns the event's index.
+    fn add_user_event(&mut self, attr: Attr, name: String) -> usize {
+        let ids = Vec::new();
+        let event = Event { attr, ids, name };
+        let role = match event.role() {
+            // A `name=` term can give any event the name that marks waits in a file.
+            role if role.is_waits() => EventRole::Sampling,
+            role => role,
+        };
+        self.add_event(event, role)
+    }
+
+    /// Returns the event's index.
+    pub fn add_event(&mut self, event: Event, role: EventRole) -> usize {
+        let index = self.events.len();
+        self.events.push(event);
+        self.roles.push(role);
+        index
     }
 
     pub fn instantiate(

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use prec_format::software::CONTEXT_SWITCHES;
-use prec_format::{Attr, AttrFlags, Event, SampleType as Has};
+use prec_format::{Attr, AttrFlags, Event, EventRole, SampleType as Has};
 
 use super::attrs::{Attrs, COMMON};
 use super::descriptors::Descriptors;
@@ -45,7 +45,11 @@ impl Opener<'_> {
         every.flags |= AttrFlags::EXCLUDE_CALLCHAIN_USER;
         every.flags.set(AttrFlags::USER_ONLY, !samples_switches);
         let opened = |role| samples_switches.then_some(role);
-        let every_switch = self.add_wait_event(every.clone(), opened(Role::EverySwitch));
+        let every_switch = self.add_wait_event(
+            every.clone(),
+            EventRole::EverySwitch,
+            opened(Role::EverySwitch),
+        );
 
         // The drains enable these.
         let mut some = every.clone();
@@ -57,17 +61,21 @@ impl Opener<'_> {
         for primes in rows {
             let draw = RandomState::new().hash_one(()) as usize;
             some.sample_period = primes[draw % primes.len()];
-            self.add_wait_event(some.clone(), opened(Role::SomeSwitches));
+            self.add_wait_event(
+                some.clone(),
+                EventRole::SomeSwitches,
+                opened(Role::SomeSwitches),
+            );
         }
         // The drains open this one, on single threads.
         some.flags -= AttrFlags::INHERIT;
-        self.add_wait_event(some, None);
+        self.add_wait_event(some, EventRole::SomeSwitches, None);
 
         every.sample_type |= Has::PERIOD;
         WaitSources {
             every_switch,
             some_switches: every_switch + 1,
-            blocked: self.add_wait_event(every, None),
+            blocked: self.add_wait_event(every, EventRole::BlockedThreads, None),
             samples_switches,
         }
     }
@@ -87,20 +95,16 @@ impl Opener<'_> {
         descriptors.check(threads.max(1), threads).is_ok()
     }
 
-    /// Returns the event's index. One without a role only lends its layout and its id.
-    fn add_wait_event(&mut self, attr: Attr, role: Option<Role>) -> usize {
+    /// Returns the event's index. One that is not `opened` only lends its layout and its id.
+    fn add_wait_event(&mut self, attr: Attr, role: EventRole, opened: Option<Role>) -> usize {
         let event = self.events.len();
-        self.templates.extend(role.map(|role| Template {
+        self.templates.extend(opened.map(|role| Template {
             role,
             attrs: vec![attr.clone()],
             event,
             cpus: self.settings.cpus.as_slice().to_vec(),
         }));
-        self.events.push(Event {
-            attr,
-            ids: Vec::new(),
-            name: "context-switches".into(),
-        });
-        event
+        let (ids, name) = (Vec::new(), "context-switches".into());
+        self.add_event(Event { attr, ids, name }, role)
     }
 }

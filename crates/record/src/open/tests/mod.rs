@@ -305,6 +305,27 @@ fn a_probe_agrees_with_the_recording() {
 }
 
 #[test]
+fn a_name_does_not_change_an_events_role() {
+    use EventRole::*;
+    require!(Need::Recording);
+    let events = "cpu-clock/name=offcpu-time/ dummy cycles";
+    let opened = on(
+        root(Cpu::Intel, NEW),
+        events,
+        CPUS,
+        |mut it, catalog, host| {
+            it.off_cpu = true;
+            Opened::new(it, catalog, host).unwrap()
+        },
+    );
+    let mut roles = opened.roles().to_vec();
+    assert_eq!(roles.len(), opened.codec().events().len());
+    roles.dedup();
+    assert_eq!(roles[..3], [Sampling, Sideband, Sampling]);
+    assert_eq!(roles[3..], [EverySwitch, SomeSwitches, BlockedThreads]);
+}
+
+#[test]
 fn no_event_asks_for_build_ids() {
     require!(Need::Recording);
     let opened = on(root(Cpu::Intel, NEW), "", CPUS, Opened::new).unwrap();

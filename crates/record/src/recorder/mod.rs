@@ -2,14 +2,14 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::blocked::{KernelFrames, Prober};
-use crate::drain::{Drain, Wiring};
+use crate::drain::{Drain, SharedSampler, Wiring};
 use crate::open::{Instance, Role, is_alive, running_threads};
 use crate::synthesize::Synthesizer;
 use crate::{Batch, DumpHint, Losses, Opened, Target, now};
@@ -51,6 +51,9 @@ impl Batches {
 pub struct Recorder {
     target: Target,
     instances: Arc<Vec<Instance>>,
+    samplers: Vec<SharedSampler>,
+    /// Locked while events are switched, so that a resume cannot overtake the stop.
+    is_stopped: Mutex<bool>,
     losses: Arc<Mutex<Losses>>,
     stop: Arc<OwnedFd>,
     threads: Vec<JoinHandle<()>>,
@@ -77,6 +80,8 @@ impl Recorder {
         let mut recorder = Self {
             target,
             instances: Arc::new(instances),
+            samplers: Vec::new(),
+            is_stopped: Mutex::new(false),
             losses: Arc::default(),
             stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?),
             threads: Vec::new(),
@@ -97,6 +102,7 @@ impl Recorder {
         for number in 0..drains {
             let share = rings.drain(..rings.len() / (drains - number)).collect();
             let drain = Drain::new(number, share, wiring.clone())?;
+            recorder.samplers.extend(drain.samplers().cloned());
             recorder.threads.push(
                 Builder::new()
                     .name("prec-drain".into())
@@ -178,14 +184,50 @@ impl Recorder {
         Some(tids)
     }
 
-    /// Ends the sampling and tells `stopped` the time, before the batches can end. The drains go
-    /// on until the rings are empty.
-    pub fn stop(&self, stopped: impl FnOnce(u64)) {
-        // This can take long, so switches stay on record: a thread would seem to wait meanwhile.
+    /// Pauses or resumes the events that take samples, including stacks at switches. Mapping, task
+    /// and switch records go on, and so does the reading of blocked threads. After
+    /// [`stop`](Self::stop) it does nothing.
+    ///
+    /// The kernel enables a command's events at its exec, so call this only after that.
+    pub fn set_paused(&self, paused: bool) {
+        let is_stopped = self
+            .is_stopped
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        match (*is_stopped, paused) {
+            (true, _) => {}
+            (false, true) => self.disable_sampling(),
+            (false, false) => self.enable_sampling(),
+        }
+    }
+
+    fn disable_sampling(&self) {
+        // First, so that no drain enables an event again.
+        self.samplers.iter().for_each(|it| it.set_paused(true));
         for instance in self.instances.iter().filter(|it| it.role != Role::Sideband) {
             // An event whose CPU went offline is as good as disabled.
             let _ = instance.fds[0].set_enabled(false);
         }
+    }
+
+    fn enable_sampling(&self) {
+        self.samplers.iter().for_each(|it| it.set_paused(false));
+        for instance in self.instances.iter().filter(|it| it.role == Role::Samples) {
+            let _ = instance.fds[0].set_enabled(true);
+        }
+    }
+
+    /// Ends the sampling and tells `stopped` the time, before the batches can end. The drains go
+    /// on until the rings are empty.
+    pub fn stop(&self, stopped: impl FnOnce(u64)) {
+        let mut is_stopped = self
+            .is_stopped
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        *is_stopped = true;
+        // This can take long, so switches stay on record: a thread would seem to wait meanwhile.
+        self.disable_sampling();
+        drop(is_stopped);
         stopped(now());
         let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
     }
@@ -208,3 +250,6 @@ impl Drop for Recorder {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
