@@ -1,15 +1,22 @@
-//! Opens perf events, drains their rings and describes what already runs.
+//! Opens perf events, drains their rings and synthesizes records for what already runs.
 //!
 //! [`Settings`] say what to record, [`Opened`] holds the events, and a [`Recorder`] runs the
 //! threads that turn their rings into [`Batch`]es of perf records.
 
+mod activity;
+mod batch;
 mod blocked;
 mod bpf;
+mod clock;
 mod drain;
+mod dummy;
 pub mod events;
 pub mod host;
+mod instance;
 pub mod launch;
+mod losses;
 mod open;
+mod procfs;
 mod recorder;
 mod ring;
 mod settings;
@@ -17,13 +24,16 @@ mod stacks;
 pub mod synthesize;
 mod sys;
 
+pub use batch::Batch;
 pub use bpf::BpfProgram;
-pub use drain::{Batch, DumpHint, Losses};
+pub use clock::now;
+pub use drain::DumpHint;
+pub use losses::Losses;
 pub use open::{OpenError, Opened, WaitSources};
 pub use recorder::{Batches, Recorder};
 pub use settings::{CallGraph, Settings, Target};
 pub use stacks::StackReader;
-pub use sys::{now, read_memory};
+pub use sys::read_memory;
 
 /// The old names of [`synthesize`] and its items.
 #[deprecated(note = "renamed to `synthesize`")]

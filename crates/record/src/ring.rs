@@ -73,3 +73,31 @@ impl AsFd for Ring {
         self.owner.as_fd()
     }
 }
+
+/// Which of a CPU's rings, by what it carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RingKind {
+    /// Mapping, task and switch records.
+    Sideband,
+    /// The samples of the user's events.
+    Samples,
+    /// The stacks that are taken at switches.
+    Switches,
+}
+
+pub(crate) struct CpuRings {
+    pub cpu: u32,
+    pub sideband: Ring,
+    pub samples: Option<Ring>,
+    pub switches: Option<Ring>,
+}
+
+impl CpuRings {
+    pub fn get(&self, kind: RingKind) -> Option<&Ring> {
+        match kind {
+            RingKind::Sideband => Some(&self.sideband),
+            RingKind::Samples => self.samples.as_ref(),
+            RingKind::Switches => self.switches.as_ref(),
+        }
+    }
+}

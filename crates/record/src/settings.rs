@@ -3,7 +3,7 @@
 use crate::events::{Group, Rate};
 use crate::host::{Cgroup, CpuSet};
 
-/// Whom to record.
+/// Which processes to record.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Target {
@@ -43,7 +43,7 @@ impl CallGraph {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Whom.
+    /// Which processes.
     pub target: Target,
     /// The CPUs to sample on.
     pub cpus: CpuSet,
@@ -59,7 +59,7 @@ pub struct Settings {
     pub switch_records: bool,
     /// Whether to take the stacks of waiting threads. It needs switch records from all CPUs.
     pub off_cpu: bool,
-    /// The bytes in each CPU's ring of samples, and the least in its ring of mapping, task and switch
+    /// The bytes in each CPU's ring of samples, and the minimum in its ring of mapping, task and switch
     /// records. By default it follows the rate.
     pub ring_size: Option<usize>,
 }

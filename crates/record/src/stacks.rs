@@ -11,7 +11,8 @@ use prec_util::maps;
 use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
-use crate::sys::{now, read_memory};
+use crate::clock::now;
+use crate::sys::read_memory;
 
 /// How long a process's mappings stay cached.
 const CACHE_TTL: Duration = Duration::from_secs(1);
@@ -77,7 +78,7 @@ pub struct StackReader {
 impl StackReader {
     /// Lets the calling thread interrupt the one whose stack it reads, should they share a CPU.
     pub fn prioritise_this_thread() {
-        crate::sys::hurry_this_thread();
+        crate::sys::raise_thread_priority();
     }
 
     /// Sleeps until [`read`](Self::read) may refresh mappings that lack `address`. This is for a

@@ -3,10 +3,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
 
 use perf_event_open_sys::{bindings, ioctls};
 use prec_format::{Attr, ByteOrder};
-use rustix::time::{ClockId, clock_gettime};
+use prec_util::time::nanos;
 
 /// Whose activity an event counts.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +16,16 @@ pub(crate) enum Subject<'a> {
     /// 0 is the calling thread.
     Thread(u32),
     Cgroup(BorrowedFd<'a>),
+}
+
+/// Answers in place of `perf_event_open`, or with `None` leaves the call to the kernel.
+#[cfg(test)]
+type OpenHook =
+    fn(&Attr, Subject<'_>, Option<u32>, Option<&EventFd>) -> Option<io::Result<EventFd>>;
+
+#[cfg(test)]
+thread_local! {
+    pub(crate) static OPEN_HOOK: std::cell::Cell<Option<OpenHook>> = const { std::cell::Cell::new(None) };
 }
 
 /// An open perf event.
@@ -30,7 +41,10 @@ impl EventFd {
         leader: Option<&Self>,
     ) -> io::Result<Self> {
         #[cfg(test)]
-        if let Some(opened) = crate::open::tests::stand_in::open(attr, subject, cpu, leader) {
+        if let Some(opened) = OPEN_HOOK
+            .get()
+            .and_then(|it| it(attr, subject, cpu, leader))
+        {
             return opened;
         }
         let (pid, flags) = match subject {
@@ -53,7 +67,7 @@ impl EventFd {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
 
-    /// Also switches the copies that children have inherited.
+    /// Also applies to the copies that children have inherited.
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
         let request = if enabled {
             ioctls::ENABLE
@@ -91,13 +105,6 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     }
 }
 
-/// The time on the events' clock, in nanoseconds: `CLOCK_MONOTONIC` outside any time namespace.
-pub fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    (time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
-        .saturating_add_signed(-crate::host::monotonic_offset())
-}
-
 /// Copies memory of the process that thread `tid` belongs to, without stopping it. Returns the
 /// number of bytes before the first one that cannot be read.
 pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> usize {
@@ -116,7 +123,7 @@ pub fn read_memory(tid: i32, address: u64, buffer: &mut [u8]) -> usize {
 }
 
 /// Lets the calling thread run as soon as it wakes, where that is permitted.
-pub(crate) fn hurry_this_thread() {
+pub(crate) fn raise_thread_priority() {
     // SAFETY: all zeros are a valid `sched_param`, whose fields differ between C libraries.
     let mut param: libc::sched_param = unsafe { std::mem::zeroed() };
     param.sched_priority = 1;
@@ -127,16 +134,16 @@ pub(crate) fn hurry_this_thread() {
     }
 }
 
-/// Since Linux 6.12 anyone may, and a thread with shorter slices preempts others when it wakes.
+/// This needs no privilege since Linux 6.12. A thread with shorter slices preempts others when it wakes.
 fn ask_for_short_slices() {
-    const SHORTEST_SLICE: u64 = 100_000;
+    const MIN_SLICE: Duration = Duration::from_micros(100);
     // SAFETY: all zeros are a valid `sched_attr`.
     let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
     let size = size_of_val(&attr) as u32;
     // SAFETY: the thread is our own, and `attr` has the given size and outlives the calls.
     unsafe {
         if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0 {
-            attr.sched_runtime = SHORTEST_SLICE;
+            attr.sched_runtime = nanos(MIN_SLICE);
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
         }
     }

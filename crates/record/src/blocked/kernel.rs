@@ -41,7 +41,7 @@ impl KernelFrames {
         Self(symbols)
     }
 
-    /// The kernel's part of the thread's chain; empty if it is not to be had.
+    /// The kernel's part of the thread's chain; empty if it cannot be read.
     pub fn of(&self, tid: i32) -> Vec<u64> {
         if self.0.is_empty() {
             return Vec::new();
@@ -58,7 +58,7 @@ impl KernelFrames {
         chain
     }
 
-    /// From a line such as `[<0>] do_nanosleep+0x6e/0x170`. The length tells namesakes apart.
+    /// From a line such as `[<0>] do_nanosleep+0x6e/0x170`. The length tells functions of the same name apart.
     fn address(&self, line: &str) -> Option<u64> {
         let (name, place) = line.split_whitespace().nth(1)?.split_once("+0x")?;
         let (offset, len) = place.split_once("/0x")?;

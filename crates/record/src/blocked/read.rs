@@ -1,4 +1,4 @@
-//! Making a sample of a blocked thread, whose stack stands still. The thread is never stopped.
+//! Making a sample of a blocked thread, whose stack cannot change. The thread is never stopped.
 
 use std::io::{ErrorKind, Read};
 use std::sync::Arc;
@@ -6,23 +6,22 @@ use std::sync::Arc;
 use prec_format::{Codec, Regs, Sample, misc};
 
 use super::KernelFrames;
-use crate::open::state_of;
-use crate::synthesize::SyscallState;
+use crate::procfs::{SyscallState, state_of};
 use crate::{StackReader, now};
 
 /// Leaves room in the record for its other fields.
-const MOST_STACK: usize = 63 << 10;
+const MAX_STACK_BYTES: usize = 63 << 10;
 /// The kernel's own mark for a register that it did not save.
 const UNKNOWN: u64 = u64::MAX;
 
 /// perf's numbers of the stack pointer, the program counter, and the arguments of a system call.
 #[cfg(not(target_arch = "aarch64"))]
-const NUMBERS: (u32, u32, [u32; 6]) = (7, 8, [5, 4, 3, 18, 16, 17]);
+const REGISTER_NUMBERS: (u32, u32, [u32; 6]) = (7, 8, [5, 4, 3, 18, 16, 17]);
 #[cfg(target_arch = "aarch64")]
-const NUMBERS: (u32, u32, [u32; 6]) = (31, 32, [0, 1, 2, 3, 4, 5]);
+const REGISTER_NUMBERS: (u32, u32, [u32; 6]) = (31, 32, [0, 1, 2, 3, 4, 5]);
 const ARGUMENTS_OF_32_BIT: [u32; 6] = [1, 2, 3, 4, 5, 6];
 
-pub(super) enum Reading {
+pub(super) enum Outcome {
     /// A sample was made, or the thread is running.
     Done,
     /// The sample tells only that the thread is blocked.
@@ -46,14 +45,14 @@ impl Reader {
             event,
             memory: StackReader::default(),
             kernel,
-            stack: vec![0; room.min(MOST_STACK)],
+            stack: vec![0; room.min(MAX_STACK_BYTES)],
         }
     }
 
     /// Appends a sample whose period is how long the reading took. Only the switch records can
     /// tell whether the thread ran meanwhile, so that is left to the pipeline.
-    pub fn read(&mut self, pid: i32, tid: i32, out: &mut Vec<u8>) -> Reading {
-        let begun = now();
+    pub fn read(&mut self, pid: i32, tid: i32, out: &mut Vec<u8>) -> Outcome {
+        let started = now();
         let mask = self.codec.events()[self.event].attr.sample_regs_user;
         let mut values = vec![UNKNOWN; mask.count_ones() as usize];
         let mut sample = Sample {
@@ -63,12 +62,12 @@ impl Reader {
             tid,
             ..Sample::default()
         };
-        let mut reading = Reading::Done;
+        let mut outcome = Outcome::Done;
         match SyscallState::of(pid as u32, tid as u32) {
-            Ok(SyscallState::Running) => return Reading::Done,
+            Ok(SyscallState::Running) => return Outcome::Done,
             Ok(SyscallState::Blocked { syscall, sp, pc }) if pc != 0 => {
                 let is_32_bit = sp.max(pc) <= u32::MAX.into() && runs_32_bit_program(tid);
-                let (sp_number, pc_number, numbers) = NUMBERS;
+                let (sp_number, pc_number, numbers) = REGISTER_NUMBERS;
                 let numbers = if is_32_bit {
                     ARGUMENTS_OF_32_BIT
                 } else {
@@ -96,10 +95,10 @@ impl Reader {
                 (sample.ip, sample.stack_user) = (pc, &self.stack[..len]);
             }
             result => match state_of(tid as u32) {
-                None | Some(b'Z' | b'X') => return Reading::Gone,
-                Some(b'R') => return Reading::Done,
+                None | Some(b'Z' | b'X') => return Outcome::Gone,
+                Some(b'R') => return Outcome::Done,
                 Some(_) if result.is_err_and(|it| it.kind() == ErrorKind::PermissionDenied) => {
-                    reading = Reading::NotPermitted
+                    outcome = Outcome::NotPermitted
                 }
                 // A kernel thread.
                 Some(_) => sample.misc = misc::KERNEL,
@@ -110,10 +109,10 @@ impl Reader {
             (sample.misc, sample.ip, sample.callchain) = (misc::KERNEL, ip, chain[..].into());
         }
         sample.time = now();
-        sample.period = sample.time - begun;
+        sample.period = sample.time - started;
         match self.codec.encode_sample(&sample, out) {
-            Ok(()) => reading,
-            Err(_) => Reading::Done,
+            Ok(()) => outcome,
+            Err(_) => Outcome::Done,
         }
     }
 }

@@ -11,13 +11,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use prec_format::software::BPF_OUTPUT;
-use prec_format::{Attr, AttrFlags, SampleType};
+use prec_format::{Attr, AttrFlags, Event, SampleType};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::Opened;
+use crate::dummy::dummy_attr;
 use crate::host::{Capability, HostState, Refusal};
-use crate::open::{Role, inert};
-use crate::ring::Ring;
+use crate::instance::Instance;
+use crate::ring::{CpuRings, Ring, RingKind};
 use crate::sys::{EventFd, Subject};
 use sys::{Map, Program};
 
@@ -32,7 +32,7 @@ const MAX_COPY: u64 = 2 << 20;
 /// For each CPU. Copying this much takes the sampled thread up to a quarter of its time.
 const MAX_BYTES_PER_SECOND: u64 = 400 << 20;
 /// How often a second the copies may fill a ring.
-const MAX_LAPS_PER_SECOND: u64 = 48;
+const MAX_RING_FILLS_PER_SECOND: u64 = 48;
 /// As in the program.
 const MAX_RANGES: usize = 8;
 
@@ -53,17 +53,21 @@ pub struct BpfProgram {
 pub(crate) struct Output {
     /// The id that its records carry.
     pub id: u64,
-    role: Role,
+    ring: RingKind,
     cpu: u32,
     refused: Arc<Map>,
     program: Arc<Program>,
     _event: EventFd,
 }
 
-impl Opened {
-    /// Attaches the BPF program to the events that take stack dumps, so that the batches also hold
-    /// [`StackExtension`](prec_format::StackExtension)s. Tracepoints cannot have it.
-    pub fn attach_bpf(&mut self, host: &HostState) -> Result<Arc<BpfProgram>, Refusal> {
+impl BpfProgram {
+    /// Loads the program, and attaches it to those of the `instances` that take stack dumps.
+    pub(crate) fn attach(
+        events: &[Event],
+        instances: &[Instance],
+        rings: &[CpuRings],
+        host: &HostState,
+    ) -> Result<Self, Refusal> {
         // Before Linux 5.11, maps and programs count as locked memory, even for root.
         let limit = getrlimit(Resource::Memlock);
         if host.kernel < (5, 11) {
@@ -75,17 +79,18 @@ impl Opened {
                 },
             );
         }
-        let program = BpfProgram::attach(self);
+        let program = Self::load_and_attach(events, instances, rings);
         let _ = setrlimit(Resource::Memlock, limit);
-        let program = program.map_err(|error| explain(&error, host))?;
-        Ok(self.bpf.insert(Arc::new(program)).clone())
+        program.map_err(|error| explain(&error, host))
     }
-}
 
-impl BpfProgram {
-    fn attach(opened: &Opened) -> io::Result<Self> {
+    fn load_and_attach(
+        events: &[Event],
+        instances: &[Instance],
+        rings: &[CpuRings],
+    ) -> io::Result<Self> {
         let object = aya_obj::Object::parse(OBJECT).map_err(io::Error::other)?;
-        let cpus = opened.rings.iter().map(|it| it.cpu + 1).max().unwrap_or(1);
+        let cpus = rings.iter().map(|it| it.cpu + 1).max().unwrap_or(1);
         let create = |name: &str| {
             let map = &object.maps[name];
             let entries = Some(map.max_entries()).filter(|&it| it > 0);
@@ -94,16 +99,10 @@ impl BpfProgram {
         // The kernel runs one such program at a time on a CPU, so all can share the scratch space.
         let (plans, scratch) = (create("plans")?, create("cpus")?);
         let (mut outputs, mut arrays) = (Vec::new(), Vec::new());
-        for role in [Role::Samples, Role::EverySwitch] {
-            let rings = || {
-                let own = opened
-                    .rings
-                    .iter()
-                    .map(|it| (it.cpu, it.of(role), &it.sideband));
-                own.filter(|(_, ring, sideband)| !std::ptr::eq(*ring, *sideband))
-            };
-            let events = events_with_dumps(opened, role);
-            let (Some((_, ring, _)), Some((_, attr))) = (rings().next(), events.first()) else {
+        for kind in [RingKind::Samples, RingKind::Switches] {
+            let rings = || rings.iter().filter_map(|it| Some((it.cpu, it.get(kind)?)));
+            let events = events_with_dumps(events, instances, kind);
+            let (Some((_, ring)), Some((_, attr))) = (rings().next(), events.first()) else {
                 continue;
             };
             let (limits, array) = (create("limits")?, create("outputs")?);
@@ -117,12 +116,12 @@ impl BpfProgram {
                 ("refused", &refused),
             ];
             let program = Arc::new(load(&object, &maps)?);
-            for (cpu, ring, _) in rings() {
+            for (cpu, ring) in rings() {
                 let event = open_output(cpu, ring)?;
                 array.set(cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
                 outputs.push(Output {
                     id: event.id()?,
-                    role,
+                    ring: kind,
                     cpu,
                     refused: refused.clone(),
                     program: program.clone(),
@@ -146,8 +145,8 @@ impl BpfProgram {
     ///
     /// `ranges` are ascending and page-aligned, and apply while the stack pointer is between the
     /// first one's start and the last one's end. On any other stack the program copies all that it
-    /// can, up to `max_guess` bytes. A plan that is wrong costs stacks their outer part,
-    /// and never their truth.
+    /// can, up to `max_guess` bytes. A wrong plan can cut stacks short, but never
+    /// makes them wrong.
     pub fn plan(&self, kernel_tid: u32, ranges: &[Range<u64>], max_guess: Option<u64>) {
         let ranges = without_smallest_gaps(ranges.to_vec());
         let bounds = ranges.first().zip(ranges.last());
@@ -157,26 +156,25 @@ impl BpfProgram {
         let words = all
             .flat_map(|it| [it.start, it.end])
             .chain([max_guess.unwrap_or(MAX_COPY)]);
-        // The map makes room by itself, and without its plan a thread gets the guess.
+        // The map evicts old plans by itself, and a thread without a plan gets the default copy.
         let _ = self.plans.set(kernel_tid, &bytes_of(words));
     }
 
-    /// `role` is [`Role::EverySwitch`] for the ring of all samples at switches.
-    pub(crate) fn output(&self, role: Role, cpu: u32) -> Option<&Output> {
+    pub(crate) fn output(&self, ring: RingKind, cpu: u32) -> Option<&Output> {
         self.outputs
             .iter()
-            .find(|it| (it.role, it.cpu) == (role, cpu))
+            .find(|it| (it.ring, it.cpu) == (ring, cpu))
     }
 }
 
 impl Output {
-    /// Also serves a later event that writes into the same ring.
-    pub fn serve(&self, event: &EventFd) -> io::Result<()> {
+    /// Attaches the program to a later event that writes into the same ring.
+    pub fn attach_to(&self, event: &EventFd) -> io::Result<()> {
         self.program.attach_to(event)
     }
 
     /// Gives the number of the program's records that have found no room in the ring.
-    pub fn refused_counter(&self) -> impl Fn() -> u64 + Send + use<> {
+    pub fn lost_counter(&self) -> impl Fn() -> u64 + Send + use<> {
         let (map, cpu) = (self.refused.clone(), self.cpu);
         move || {
             let mut count = [0; 8];
@@ -186,18 +184,16 @@ impl Output {
     }
 }
 
-/// The events that write dumps into the same ring as those of `role`.
-fn events_with_dumps(opened: &Opened, role: Role) -> Vec<(&EventFd, &Attr)> {
-    let shares_ring =
-        |other| other != Role::Sideband && (other == Role::Samples) == (role == Role::Samples);
-    let instances = opened.instances.iter().filter(|it| shares_ring(it.role));
-    let events = instances.flat_map(|it| {
-        let attrs = opened.codec().events()[it.event..]
-            .iter()
-            .map(|it| &it.attr);
-        it.fds.iter().zip(attrs)
-    });
-    events
+/// The events that write dumps into rings of this kind.
+fn events_with_dumps<'a>(
+    events: &'a [Event],
+    instances: &'a [Instance],
+    ring: RingKind,
+) -> Vec<(&'a EventFd, &'a Attr)> {
+    let instances = instances.iter().filter(|it| it.ring == ring);
+    instances
+        .flat_map(|it| it.fds.iter().zip(&it.events))
+        .map(|(fd, &event)| (fd, &events[event].attr))
         .filter(|(_, attr)| attr.sample_type.contains(SampleType::STACK_USER))
         .collect()
 }
@@ -206,7 +202,7 @@ fn events_with_dumps(opened: &Opened, role: Role) -> Vec<(&EventFd, &Attr)> {
 /// copy that ends it must fit into the other half.
 fn limits_for(attr: &Attr, ring: &Ring) -> [u64; 4] {
     let ring = ring.size() as u64;
-    let per_second = MAX_BYTES_PER_SECOND.min(ring * MAX_LAPS_PER_SECOND);
+    let per_second = MAX_BYTES_PER_SECOND.min(ring * MAX_RING_FILLS_PER_SECOND);
     [
         u64::from(attr.sample_stack_user).saturating_sub(DUMP_SLACK),
         MAX_COPY.min(ring / 4),
@@ -231,7 +227,7 @@ fn open_output(cpu: u32, ring: &Ring) -> io::Result<EventFd> {
     let mut attr = Attr {
         config: BPF_OUTPUT,
         sample_period: 1,
-        ..inert()
+        ..dummy_attr()
     };
     attr.sample_type |= SampleType::RAW;
     attr.flags -= AttrFlags::DISABLED;

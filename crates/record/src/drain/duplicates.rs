@@ -1,19 +1,23 @@
 //! Dropping the second copy of records from threads that are watched twice.
 //!
 //! A thread that starts during an attach may or may not have inherited its parent's events, and
-//! nothing tells which. It gets its own, and of each pair the one that speaks first is kept.
+//! nothing tells which. It gets its own, and of each pair the one whose record comes first is kept.
+
+use std::time::Duration;
 
 use prec_format::{Codec, RawRecord, Record};
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
-use super::copy::{Kind, Lane};
+use super::ring_state::RingState;
+use crate::ring::RingKind;
 
-/// An id that was silent this long gives way, since its thread's number may have been reused.
-const SILENCE: u64 = 2_000_000_000;
+/// An id with no record for this long is forgotten, since its thread's number may have been reused.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Duplicates {
-    /// By thread, CPU and event (`None` for task records): the chosen id, and when it last spoke.
+    /// By thread, CPU and event (`None` for task records): the chosen id, and the time of its last record.
     chosen: FxHashMap<(i32, u32, Option<usize>), (u64, u64)>,
     next_sweep: u64,
 }
@@ -22,7 +26,7 @@ impl Duplicates {
     pub fn is_duplicate(
         &mut self,
         codec: &Codec,
-        lane: &Lane,
+        state: &RingState,
         raw: RawRecord<'_>,
         time: u64,
     ) -> bool {
@@ -35,17 +39,18 @@ impl Duplicates {
             Err(_) => return false,
         };
         if time >= self.next_sweep {
-            self.next_sweep = time + SILENCE;
-            self.chosen.retain(|_, (_, spoke)| time < *spoke + SILENCE);
+            self.next_sweep = time.plus(IDLE_TIMEOUT);
+            self.chosen
+                .retain(|_, (_, last_seen)| time < last_seen.plus(IDLE_TIMEOUT));
         }
         let key = (
             tid,
-            lane.cpu,
-            (lane.kind != Kind::Sideband).then_some(event),
+            state.cpu,
+            (state.kind != RingKind::Sideband).then_some(event),
         );
-        let (chosen, spoke) = self.chosen.entry(key).or_insert((id, time));
+        let (chosen, last_seen) = self.chosen.entry(key).or_insert((id, time));
         if *chosen == id {
-            *spoke = time;
+            *last_seen = time;
         }
         *chosen != id
     }

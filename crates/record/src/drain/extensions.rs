@@ -16,7 +16,7 @@ pub(super) struct Extensions {
     /// The id of the event that the program writes through.
     id: u64,
     /// How many of its records have found no room.
-    pub refused: Box<dyn Fn() -> u64 + Send>,
+    pub lost_count: Box<dyn Fn() -> u64 + Send>,
     /// The thread that the held records are of.
     tid: i32,
     bytes: Vec<u8>,
@@ -24,10 +24,10 @@ pub(super) struct Extensions {
 }
 
 impl Extensions {
-    pub fn new(id: u64, refused: impl Fn() -> u64 + Send + 'static) -> Self {
+    pub fn new(id: u64, lost_count: impl Fn() -> u64 + Send + 'static) -> Self {
         Self {
             id,
-            refused: Box::new(refused),
+            lost_count: Box::new(lost_count),
             tid: 0,
             bytes: Vec::new(),
             ends: Vec::new(),
@@ -42,7 +42,7 @@ impl Extensions {
         if raw.kind != RecordKind::SAMPLE || head[8..16] != self.id.to_ne_bytes() {
             return false;
         }
-        // The kernel drops a rare sample without a word, and its records must not pass to the next.
+        // The kernel drops a rare sample silently, and its records must not pass to the next.
         if self.bytes.get(RUN) != body.get(RUN) {
             self.clear();
         }

@@ -1,114 +1,65 @@
-//! The thread that empties the rings. It only copies, and never waits for anything but them.
+//! The thread that empties the rings, and chooses which events sample switches. It never waits for
+//! the pipeline.
 
+mod context;
 mod copy;
 mod duplicates;
 mod extensions;
-mod outbox;
+mod lost;
+mod ring_state;
 mod sampler;
+mod sender;
 mod slow;
 mod storm;
 #[cfg(test)]
 mod tests;
 
 use std::hash::{BuildHasher, RandomState};
-use std::ops::AddAssign;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
-use prec_format::{Codec, Counters, ReadFormat};
+use prec_util::time::{Timestamp, nanos};
 use rustix::event::epoll;
 use rustix::time::Timespec;
 
-use crate::BpfProgram;
-use crate::blocked::News;
-use crate::open::{CpuRings, Instance, Role};
-use crate::ring::Ring;
-use crate::sys::{hurry_this_thread, now};
-use copy::{Copier, Kind, Lane};
-pub use outbox::Batch;
-use outbox::{Outbox, Pressure};
+use crate::activity::Activity;
+use crate::ring::{CpuRings, Ring, RingKind};
+use crate::sys::raise_thread_priority;
+use crate::{Losses, now};
+pub(crate) use context::DrainContext;
+pub use context::DumpHint;
+use copy::Copier;
+use lost::read_lost_counts;
+use ring_state::RingState;
 pub(crate) use sampler::SharedSampler;
 use sampler::SwitchSampler;
+use sender::{BatchSender, Pressure};
 
-const MILLISECOND: u64 = 1_000_000;
-/// A record is stamped before it is in the ring, and a virtual CPU can be stopped in between. The
-/// delay also lets a deep stack be read a few times after its sample.
-const SETTLE: u64 = 25 * MILLISECOND;
-/// A quiet ring never wakes its reader.
-const SLOW_TICK: u64 = 100 * MILLISECOND;
-/// For a while after something that the pipeline should see soon, as more of it tends to follow.
-const BRISK_TICK: u64 = 20 * MILLISECOND;
-const BRISK_FOR: u64 = 300 * MILLISECOND;
-/// Quick enough to find a thread still in a wait of 10 ms.
-const FAST_TICK: u64 = 2 * MILLISECOND;
-/// Switching events takes longer the more threads have them, and gets one part in this many of a
+/// How far the watermark stays behind the clock. A record is stamped before it is in the ring, and
+/// a virtual CPU can be stopped in between. The delay also lets a deep stack be read a few times
+/// after its sample.
+const WATERMARK_DELAY: Duration = Duration::from_millis(25);
+/// A quiet ring never wakes its reader, so it is polled.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Used for `ACTIVE_DURATION` after a record that the pipeline should see soon, as more tend to follow.
+const ACTIVE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const ACTIVE_DURATION: Duration = Duration::from_millis(300);
+/// Short enough to find a thread still in a wait of 10 ms.
+const FAST_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// Rotating events takes longer the more threads have them, and gets one part in this many of a
 /// drain's time.
-const TURNS_SHARE: u64 = 30;
-/// Before 6.0 the kernel tells of a loss only ahead of the next record, which is awaited this long.
-const LOSS_PATIENCE: u64 = 200 * MILLISECOND;
-/// A ring with less room than such a record takes may have refused one.
-const LARGEST_MAPPING: usize = 4352;
-const LARGEST_SAMPLE: usize = 65 << 10;
-const STOP: u64 = u64::MAX;
-
-/// Called for each dump that was full, with its thread, its time and the address where it ended.
-pub type DumpHint = Arc<dyn Fn(i32, u64, u64) + Send + Sync>;
-
-/// What a recording lacks, by cause.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Losses {
-    /// Samples for which a ring had no room.
-    pub samples_lost: u64,
-    /// Samples that the kernel counts as lost although their ring had room.
-    pub samples_withheld: u64,
-    /// Samples dropped because the pipeline was behind.
-    pub samples_dropped: u64,
-    /// Dumps cut to 8 KiB because the pipeline was behind.
-    pub dumps_shortened: u64,
-    /// Mapping, task and switch records for which a ring had no room.
-    pub records_lost: u64,
-    /// Times that the kernel paused an event for sampling too fast.
-    pub throttles: u64,
-    /// Records that made no sense.
-    pub unreadable: u64,
-    /// Blocked threads whose stacks we were not permitted to read.
-    pub waits_not_permitted: u64,
-}
-
-impl AddAssign for Losses {
-    fn add_assign(&mut self, other: Self) {
-        self.samples_lost += other.samples_lost;
-        self.samples_withheld += other.samples_withheld;
-        self.samples_dropped += other.samples_dropped;
-        self.dumps_shortened += other.dumps_shortened;
-        self.records_lost += other.records_lost;
-        self.throttles += other.throttles;
-        self.unreadable += other.unreadable;
-        self.waits_not_permitted += other.waits_not_permitted;
-    }
-}
-
-/// What all drains of a recording share.
-#[derive(Clone)]
-pub(crate) struct Wiring {
-    pub codec: Arc<Codec>,
-    pub instances: Arc<Vec<Instance>>,
-    pub batches: Sender<Batch>,
-    pub spare: Receiver<Vec<u8>>,
-    pub news: Option<Sender<News>>,
-    pub hint: Option<DumpHint>,
-    pub losses: Arc<Mutex<Losses>>,
-    /// Becomes readable when the sampling has ended.
-    pub stop: Arc<OwnedFd>,
-    pub may_duplicate: bool,
-    pub bpf: Option<Arc<BpfProgram>>,
-}
+const ROTATION_COST_FACTOR: u32 = 30;
+/// Before 6.0 the kernel reports a loss only ahead of the next record, which is awaited this long.
+const LOST_RECORD_TIMEOUT: Duration = Duration::from_millis(200);
+/// A ring with less room than such a record takes may have lost one.
+const MAX_MMAP_SIZE: usize = 4352;
+const MAX_SAMPLE_SIZE: usize = 65 << 10;
+/// The epoll data of the stop descriptor.
+const STOP_TOKEN: u64 = u64::MAX;
 
 struct Source {
     ring: Ring,
-    lane: Lane,
+    state: RingState,
     /// When the ring was found full, until the next record tells whether anything was lost.
     full_at: Option<u64>,
     /// For a ring of stacks at switches.
@@ -120,13 +71,13 @@ pub(crate) struct Drain {
     sources: Vec<Source>,
     copier: Copier,
     poller: OwnedFd,
-    wiring: Wiring,
-    /// When the events that sample a storm next take turns.
-    next_turn: u64,
+    context: DrainContext,
+    /// When the events that sample a storm are next rotated.
+    next_rotation: u64,
 }
 
 impl Drain {
-    pub fn new(number: usize, cpus: Vec<CpuRings>, wiring: Wiring) -> std::io::Result<Self> {
+    pub fn new(number: usize, cpus: Vec<CpuRings>, context: DrainContext) -> std::io::Result<Self> {
         // Large rings mean a high rate, at which a short stall is many megabytes.
         let rings: usize = cpus.iter().flat_map(|it| &it.samples).map(Ring::size).sum();
         let backlog_per_level = (rings / 2)
@@ -142,17 +93,17 @@ impl Drain {
         {
             // A switch's sample precedes its record, so in this order no record lacks its sample.
             for (kind, ring) in [
-                (Kind::Sideband, Some(sideband)),
-                (Kind::Switches, switches),
-                (Kind::Samples, samples),
+                (RingKind::Sideband, Some(sideband)),
+                (RingKind::Switches, switches),
+                (RingKind::Samples, samples),
             ] {
                 sources.extend(ring.map(|ring| {
                     Source {
                         ring,
-                        lane: Lane::new(kind, cpu).with_bpf(wiring.bpf.as_deref()),
+                        state: RingState::new(kind, cpu).with_bpf(context.bpf.as_deref()),
                         full_at: None,
-                        sampler: (kind == Kind::Switches)
-                            .then(|| SwitchSampler::new(cpu, &wiring))
+                        sampler: (kind == RingKind::Switches)
+                            .then(|| SwitchSampler::new(cpu, &context))
                             .flatten()
                             .map(SharedSampler::new),
                     }
@@ -161,7 +112,7 @@ impl Drain {
         }
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let rings = sources.iter().map(|source| (source.ring.as_fd(), 0));
-        for (fd, tag) in rings.chain([(wiring.stop.as_fd(), STOP)]) {
+        for (fd, tag) in rings.chain([(context.stop.as_fd(), STOP_TOKEN)]) {
             epoll::add(
                 &poller,
                 fd,
@@ -169,22 +120,22 @@ impl Drain {
                 epoll::EventFlags::IN,
             )?;
         }
-        let outbox = Outbox::new(
-            wiring.batches.clone(),
-            wiring.spare.clone(),
+        let sender = BatchSender::new(
+            context.batches.clone(),
+            context.free_buffers.clone(),
             backlog_per_level,
         );
-        let mut copier = Copier::new(wiring.codec.clone(), outbox);
-        copier.duplicates = wiring.may_duplicate.then(Default::default);
-        copier.hint = wiring.hint.clone();
-        copier.news = wiring.news.as_ref().map(|_| News::default());
+        let mut copier = Copier::new(context.codec.clone(), sender);
+        copier.duplicates = context.may_duplicate.then(Default::default);
+        copier.hint = context.hint.clone();
+        copier.activity = context.activity.as_ref().map(|_| Activity::default());
         Ok(Self {
             number,
             sources,
             copier,
             poller,
-            wiring,
-            next_turn: 0,
+            context,
+            next_rotation: 0,
         })
     }
 
@@ -194,36 +145,37 @@ impl Drain {
     }
 
     pub fn run(mut self) {
-        hurry_this_thread();
+        raise_thread_priority();
         let started = now();
         let mut ready = Vec::with_capacity(self.sources.len() + 1);
-        let (mut had_news, mut brisk_until) = (false, 0);
+        let (mut had_activity, mut active_until) = (false, 0);
         while !ready
             .iter()
-            .any(|event: &epoll::Event| event.data.u64() == STOP)
+            .any(|event: &epoll::Event| event.data.u64() == STOP_TOKEN)
         {
             let time = now();
-            self.pass(time, self.copier.outbox.pressure() < Pressure::Stop);
-            self.report(time, &mut had_news);
-            self.take_turns();
+            self.pass(time, self.copier.sender.pressure() < Pressure::Stop);
+            self.report(time, &mut had_activity);
+            self.rotate_events();
             if std::mem::take(&mut self.copier.saw_urgent) {
-                brisk_until = time + BRISK_FOR;
+                active_until = time.plus(ACTIVE_DURATION);
             }
-            let slowest = if time < brisk_until {
-                BRISK_TICK
+            let max_interval = if time < active_until {
+                ACTIVE_POLL_INTERVAL
             } else {
-                SLOW_TICK
+                IDLE_POLL_INTERVAL
             };
-            // Early on the pace is quick, so that a short program's deep stack is noticed in time.
-            let tick = if self.is_in_a_hurry() {
-                // At random, so that the turns do not fall into step with a program's timer.
-                FAST_TICK / 2 + RandomState::new().hash_one(()) % FAST_TICK
+            // At first the interval is short, so that a short program's deep stack is noticed in time.
+            let interval = if self.needs_fast_polling() {
+                // At random, so that the rotation does not alias with a program's timer.
+                let jitter = RandomState::new().hash_one(()) % nanos(FAST_POLL_INTERVAL);
+                FAST_POLL_INTERVAL / 2 + Duration::from_nanos(jitter)
             } else {
-                ((time - started) / 2).clamp(FAST_TICK, slowest)
+                (time.since(started) / 2).clamp(FAST_POLL_INTERVAL, max_interval)
             };
             let timeout = Timespec {
-                tv_sec: 0,
-                tv_nsec: tick as _,
+                tv_sec: interval.as_secs() as _,
+                tv_nsec: interval.subsec_nanos() as _,
             };
             ready.clear();
             let _ = epoll::wait(
@@ -234,79 +186,79 @@ impl Drain {
         }
         let time = now();
         self.pass(time, true);
-        // A loss at the very end has no record after it to bring the news.
-        for Source { lane, .. } in &mut self.sources {
-            self.wiring.ask_for_losses(&mut self.copier, lane);
-            self.copier.tell_of_drops(lane);
+        // A loss at the very end gets no LOST record, as no record follows it.
+        for Source { state, .. } in &mut self.sources {
+            read_lost_counts(&self.context, &mut self.copier, state);
+            self.copier.report_drops(state);
         }
-        self.report(time, &mut had_news);
-        self.copier.outbox.close((self.number, u64::MAX));
+        self.report(time, &mut had_activity);
+        self.copier.sender.close((self.number, u64::MAX));
     }
 
-    /// Whether a backlog is waiting, or some wait may have no stack unless it is caught in the act.
-    fn is_in_a_hurry(&self) -> bool {
+    /// Whether a backlog is waiting, or some wait may get no stack unless it is read while it lasts.
+    fn needs_fast_polling(&self) -> bool {
         let misses_switches =
             self.samplers().next().is_none() || self.samplers().any(|it| it.lock().is_storm());
-        self.copier.outbox.has_backlog() || self.wiring.news.is_some() && misses_switches
+        self.copier.sender.has_backlog() || self.context.activity.is_some() && misses_switches
     }
 
-    fn take_turns(&mut self) {
-        let begun = now();
-        if begun >= self.next_turn {
-            self.samplers().for_each(|it| it.lock().next_turn());
-            self.next_turn = begun + (now() - begun) * TURNS_SHARE;
+    fn rotate_events(&mut self) {
+        let started = now();
+        if started >= self.next_rotation {
+            self.samplers().for_each(|it| it.lock().rotate());
+            self.next_rotation = started.plus(now().since(started) * ROTATION_COST_FACTOR);
         }
     }
 
     fn pass(&mut self, time: u64, has_room: bool) {
-        let mut settled = time.saturating_sub(SETTLE);
+        let mut watermark = time.minus(WATERMARK_DELAY);
         let mut switches = 0;
         for Source {
             ring,
-            lane,
+            state,
             full_at,
             sampler,
         } in &mut self.sources
         {
             let size = ring.size();
-            if has_room || lane.kind != Kind::Sideband {
+            if has_room || state.kind != RingKind::Sideband {
                 ring.consume(|first, second| {
-                    let is_sideband = lane.kind == Kind::Sideband;
-                    let largest = if is_sideband {
-                        LARGEST_MAPPING
+                    let is_sideband = state.kind == RingKind::Sideband;
+                    let max_size = if is_sideband {
+                        MAX_MMAP_SIZE
                     } else {
-                        LARGEST_SAMPLE
+                        MAX_SAMPLE_SIZE
                     };
-                    lane.was_full = first.len() + second.len() + largest > size;
-                    *full_at = (is_sideband && lane.was_full).then_some(time);
+                    state.was_full = first.len() + second.len() + max_size > size;
+                    *full_at = (is_sideband && state.was_full).then_some(time);
                     let mut copy =
-                        |first: &[u8], second: &[u8]| self.copier.copy(lane, first, second);
+                        |first: &[u8], second: &[u8]| self.copier.copy(state, first, second);
                     match sampler {
                         Some(sampler) => sampler.lock().slow.relabel(first, second, copy),
                         None => copy(first, second),
                     }
                 });
-                // The next record may never come, and until then the gap would pass for waiting.
+                // The next record may never come, and until then the gap would look like waiting.
                 if *full_at == Some(time) {
-                    self.wiring.ask_for_losses(&mut self.copier, lane);
+                    read_lost_counts(&self.context, &mut self.copier, state);
                 }
             } else {
                 *full_at = Some(time);
             }
-            if full_at.is_some_and(|since| time < since + LOSS_PATIENCE) {
-                settled = settled.min(lane.last_time.saturating_sub(1));
+            if full_at.is_some_and(|since| time < since.plus(LOST_RECORD_TIMEOUT)) {
+                watermark = watermark.min(state.last_time.saturating_sub(1));
             }
             // A CPU's ring of switch records comes just before that of their stacks.
-            if lane.kind == Kind::Sideband {
-                switches = std::mem::take(&mut lane.switches);
+            if state.kind == RingKind::Sideband {
+                switches = std::mem::take(&mut state.switches);
             }
-            if let (Some(sampler), Some(news)) = (sampler, &mut self.copier.news) {
-                let counts = news.switch_counts.entry(lane.cpu).or_default();
+            if let (Some(sampler), Some(activity)) = (sampler, &mut self.copier.activity) {
+                let counts = activity.switch_counts.entry(state.cpu).or_default();
                 let mut sampler = sampler.lock();
                 let was_storm = sampler.is_storm();
                 sampler.observe(switches, counts, ring, time);
                 // A sample that woke the drain would lengthen the very wait that it stands for,
-                // and then pass for an example of long waits. In a storm the ticks are enough.
+                // and then be taken as an example of long waits. In a storm polling is enough.
                 if sampler.is_storm() != was_storm {
                     let mut flags = epoll::EventFlags::empty();
                     flags.set(epoll::EventFlags::IN, was_storm);
@@ -315,73 +267,26 @@ impl Drain {
                 }
             }
         }
-        self.copier.promised = self.copier.promised.max(settled);
+        self.copier.watermark = self.copier.watermark.max(watermark);
         self.copier
-            .outbox
-            .end_pass((self.number, self.copier.promised));
+            .sender
+            .end_pass((self.number, self.copier.watermark));
     }
 
-    fn report(&mut self, time: u64, had_news: &mut bool) {
-        if let (Some(news), Some(sender)) = (&mut self.copier.news, &self.wiring.news) {
-            // Silence after news is news too: it says that those threads are still waiting.
-            let has_news = !news.is_empty();
-            if (has_news || *had_news) && !sender.is_full() {
-                let _ = sender.try_send(news.take(time));
-                *had_news = has_news;
+    fn report(&mut self, time: u64, had_activity: &mut bool) {
+        if let (Some(activity), Some(sender)) = (&mut self.copier.activity, &self.context.activity)
+        {
+            // One empty report follows the others, to say that those threads are still waiting.
+            let has_activity = !activity.is_empty();
+            if (has_activity || *had_activity) && !sender.is_full() {
+                let _ = sender.try_send(activity.take(time));
+                *had_activity = has_activity;
             }
         }
         if self.copier.losses != Losses::default()
-            && let Ok(mut total) = self.wiring.losses.lock()
+            && let Ok(mut total) = self.context.losses.lock()
         {
             *total += std::mem::take(&mut self.copier.losses);
         }
-    }
-}
-
-impl Wiring {
-    /// Counts what a ring's events have lost by their own account, which they keep since Linux 6.0.
-    fn ask_for_losses(&self, copier: &mut Copier, lane: &mut Lane) {
-        let role = match lane.kind {
-            Kind::Sideband => Role::Sideband,
-            Kind::Samples => Role::Samples,
-            Kind::Switches => return,
-        };
-        let cpu = lane.cpu;
-        let own = || {
-            self.instances
-                .iter()
-                .filter(|it| it.role == role && it.cpu == cpu)
-        };
-        if let Some(first) = own().next() {
-            let total = own().map(|it| self.lost_by(it)).sum();
-            copier.count_losses(lane, first.event, total, now());
-        }
-    }
-
-    fn lost_by(&self, instance: &Instance) -> u64 {
-        let format = match instance.role {
-            Role::Sideband => self.codec.events()[0].attr.read_format - ReadFormat::GROUP,
-            _ => self.codec.events()[instance.event].attr.read_format,
-        };
-        let readers = if format.contains(ReadFormat::GROUP) {
-            &instance.fds[..1]
-        } else {
-            &instance.fds
-        };
-        let lost = readers.iter().map(|fd| {
-            let mut bytes = vec![0; 8 * (1 + 3 * instance.fds.len())];
-            let len = rustix::io::read(fd, &mut bytes[..]).unwrap_or(0);
-            let words: Vec<u64> = bytes[..len]
-                .as_chunks()
-                .0
-                .iter()
-                .map(|&it| u64::from_ne_bytes(it))
-                .collect();
-            Counters::new(format, words[..].into())
-                .iter()
-                .map(|counter| counter.lost)
-                .sum::<u64>()
-        });
-        lost.sum()
     }
 }

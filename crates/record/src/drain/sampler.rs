@@ -1,19 +1,24 @@
 //! Choosing which of a CPU's events take the stacks at its switches.
 //!
 //! A new period does not reach the copies that children have inherited, whereas disabling does.
-//! So there is an event for each period, and one at a time is enabled. In a storm two of them take
-//! turns. Each misses a number of switches that no program controls, so neither can stay in step
+//! So there is an event for each period, and one at a time is enabled. In a storm two of them are
+//! rotated. Each misses a number of switches that no program controls, so neither can alias
 //! with a program's cycle.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use prec_format::EventRole;
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
-use super::Wiring;
+use super::context::DrainContext;
 use super::slow::SlowThreads;
-use super::storm::StormGuard;
-use crate::open::{Instance, Role};
+use super::storm::StormDetector;
+use crate::instance::Instance;
 use crate::ring::Ring;
+
+const MIN_RESYNC_INTERVAL: Duration = Duration::from_millis(10);
 
 /// One of the events that sample switches.
 struct SwitchEvent {
@@ -47,49 +52,57 @@ impl SharedSampler {
 
 pub(super) struct SwitchSampler {
     instances: Arc<Vec<Instance>>,
-    /// By rising period, from 1. A storm of level `n` uses `n` and `n + 1`. If descriptors were
+    /// By ascending period, from 1. A storm of level `n` uses `n` and `n + 1`. If descriptors were
     /// short there are only two, and the second is enabled at every other turn.
     events: Vec<SwitchEvent>,
     enabled: usize,
     is_second_turn: bool,
     is_paused: bool,
-    guard: StormGuard,
+    storm: StormDetector,
     /// When the CPU first switched, and when all its events are next set.
-    checks: Option<(u64, u64)>,
+    resync: Option<(u64, u64)>,
     pub slow: SlowThreads,
 }
 
 impl SwitchSampler {
     /// `None` if no event samples this CPU's switches.
-    pub fn new(cpu: u32, wiring: &Wiring) -> Option<Self> {
-        let all = || wiring.instances.iter();
-        let first = all().find(|it| it.role == Role::EverySwitch)?.event;
-        let sparse = all().filter(|it| it.role == Role::SomeSwitches);
-        let last = sparse.map(|it| it.event).max()?;
-        let events = (first..=last).map(|event| SwitchEvent {
-            period: wiring.codec.events()[event].attr.sample_period,
-            instances: (all().enumerate())
-                .filter(|(_, it)| it.event == event && it.cpu == cpu)
-                .map(|(index, _)| index)
-                .collect(),
-        });
+    pub fn new(cpu: u32, context: &DrainContext) -> Option<Self> {
+        let per_thread = context.per_thread_event?;
+        let all = || context.instances.iter();
+        if !all().any(|it| context.roles[it.leader()] == EventRole::SomeSwitches) {
+            return None;
+        }
+        let is_rotated = |&(event, role): &(usize, &EventRole)| {
+            matches!(role, EventRole::EverySwitch | EventRole::SomeSwitches) && event != per_thread
+        };
+        let rotated = context.roles.iter().enumerate().filter(is_rotated);
+        let mut events: Vec<_> = rotated
+            .map(|(event, _)| SwitchEvent {
+                period: context.codec.events()[event].attr.sample_period,
+                instances: (all().enumerate())
+                    .filter(|(_, it)| it.leader() == event && it.cpu == cpu)
+                    .map(|(index, _)| index)
+                    .collect(),
+            })
+            .collect();
+        events.sort_by_key(|it| it.period);
         Some(Self {
-            instances: wiring.instances.clone(),
-            events: events.collect(),
+            instances: context.instances.clone(),
+            events,
             enabled: 0,
             is_second_turn: false,
             is_paused: false,
-            guard: StormGuard::default(),
-            checks: None,
-            slow: SlowThreads::new(cpu, wiring.codec.clone(), last + 1, wiring.bpf.clone()),
+            storm: StormDetector::default(),
+            resync: None,
+            slow: SlowThreads::new(cpu, context.codec.clone(), per_thread, context.bpf.clone()),
         })
     }
 
     pub fn is_storm(&self) -> bool {
-        self.guard.level > 0
+        self.storm.level > 0
     }
 
-    /// Takes note of the `switches` since the last call, which `counts` has added up by thread.
+    /// Accounts for the `switches` since the last call, which `counts` has added up by thread.
     pub fn observe(
         &mut self,
         switches: u64,
@@ -97,14 +110,14 @@ impl SwitchSampler {
         ring: &Ring,
         time: u64,
     ) {
-        self.guard.observe(switches, time);
+        self.storm.observe(switches, time);
         self.enable_wanted();
         if switches > 0 {
             // The start of a recording enables every event, which may take long. So all are set
-            // again at times, ever more rarely.
-            let (first, next) = self.checks.get_or_insert((time, time));
+            // again, at intervals that double.
+            let (first, next) = self.resync.get_or_insert((time, time));
             if time >= *next {
-                *next = time + (time - *first).max(10_000_000);
+                *next = time.plus(time.since(*first).max(MIN_RESYNC_INTERVAL));
                 (0..self.events.len()).for_each(|it| self.set(it, it == self.enabled));
             }
         }
@@ -115,17 +128,17 @@ impl SwitchSampler {
             Some([only]) => 2 * only.period,
             _ => 1,
         };
-        self.slow.review(counts, period, ring, time);
+        self.slow.reselect(counts, period, ring, time);
     }
 
-    pub fn next_turn(&mut self) {
+    pub fn rotate(&mut self) {
         self.is_second_turn ^= true;
         self.enable_wanted();
         self.slow.set_turn(self.is_second_turn);
     }
 
     fn first_of_pair(&self) -> usize {
-        self.guard.level.min(self.events.len() - 1)
+        self.storm.level.min(self.events.len() - 1)
     }
 
     fn enable_wanted(&mut self) {
@@ -142,7 +155,7 @@ impl SwitchSampler {
             return;
         }
         for &index in self.events.get(event).iter().flat_map(|it| &it.instances) {
-            // If this fails, stacks cost more or come by the other ways; the times hold.
+            // If this fails, stacks cost more or come from other sources. Wait times stay exact.
             let _ = self.instances[index].fds[0].set_enabled(enabled);
         }
     }

@@ -1,22 +1,23 @@
 //! Events of their own for the slow threads of a CPU in a storm.
 //!
-//! The period that the storm calls for would leave a thread that naps a thousand times a second
+//! The period that the storm calls for would leave a thread that sleeps a thousand times a second
 //! with a handful of stacks, although it waits as long as any.
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use prec_format::{Attr, Codec, RecordKind};
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 use crate::BpfProgram;
 use crate::bpf::Output;
-use crate::open::Role;
-use crate::ring::Ring;
+use crate::ring::{Ring, RingKind};
 use crate::sys::{EventFd, Subject};
 
 /// How often the threads are chosen anew.
-const WINDOW: u64 = 100_000_000;
+const WINDOW: Duration = Duration::from_millis(100);
 /// The samples that they may take in a window, together.
 const BUDGET: u64 = 300;
 const MAX_THREADS: usize = 32;
@@ -32,7 +33,7 @@ struct ThreadEvent {
 pub(super) struct SlowThreads {
     cpu: u32,
     codec: Arc<Codec>,
-    /// The event that lends these its attr, and their samples its id.
+    /// The event whose attr these use, and whose id their samples get.
     event: usize,
     /// It writes into the same ring.
     bpf: Option<Arc<BpfProgram>>,
@@ -60,23 +61,23 @@ impl SlowThreads {
 
     /// At the end of a window, chooses threads by their `counts` of switches, and clears these.
     /// Other events sample one switch in `period`.
-    pub fn review(
+    pub fn reselect(
         &mut self,
         counts: &mut FxHashMap<i32, u64>,
         period: u64,
         ring: &Ring,
         time: u64,
     ) {
-        // The storm is over, or some thread is slow no longer.
+        // The storm is over, or some thread is no longer slow.
         if period == 1 || self.samples > 2 * BUDGET {
             self.threads.clear();
         }
-        // In a window that began calm, the threads of the storm would pass for slow.
+        // In a window that began calm, the threads of the storm would look slow.
         if period == 1 {
             self.since = time;
             counts.clear();
         }
-        if time < self.since + WINDOW {
+        if time < self.since.plus(WINDOW) {
             return;
         }
         (self.since, self.samples) = (time, 0);
@@ -100,13 +101,13 @@ impl SlowThreads {
         };
         let fd = EventFd::open(&attr, Subject::Thread(tid as u32), Some(self.cpu), None)?;
         fd.write_into(ring.owner())?;
-        self.bpf_output().map(|it| it.serve(&fd)).transpose()?;
+        self.bpf_output().map(|it| it.attach_to(&fd)).transpose()?;
         fd.set_enabled(!self.is_paused)?;
         Ok(fd)
     }
 
     fn bpf_output(&self) -> Option<&Output> {
-        self.bpf.as_ref()?.output(Role::EverySwitch, self.cpu)
+        self.bpf.as_ref()?.output(RingKind::Switches, self.cpu)
     }
 
     pub fn set_turn(&self, is_second_turn: bool) {
@@ -165,8 +166,8 @@ impl SlowThreads {
 /// switches in a window and the `shared` period of the other events. Returns their periods.
 fn choose(mut counts: Vec<(i32, u64)>, shared: u64) -> Vec<(i32, u64)> {
     let effective_period = |period: u64| if period == 1 { 1 } else { 2 * period };
-    // A thread with an event of its own no longer shares its relatives' context, which makes each
-    // of its switches dearer for good. So it must be far slower than those that switch the most.
+    // A thread with an event of its own no longer shares the perf context that it inherited, which
+    // makes all its later switches cost more. So it must be far slower than those that switch the most.
     let squares: u64 = counts.iter().map(|it| it.1 * it.1).sum();
     let typical = squares / counts.iter().map(|it| it.1).sum::<u64>().max(1);
     counts.retain(|&(tid, count)| tid > 0 && (2..=typical / 4).contains(&count));

@@ -8,9 +8,12 @@ use prec_format::{
     SampleType, StackExtension, Switch, Trailer,
 };
 
-use super::copy::{Copier, Kind, Lane};
+use super::copy::Copier;
 use super::extensions::Extensions;
-use super::outbox::{Batch, Outbox};
+use super::ring_state::RingState;
+use super::sender::BatchSender;
+use crate::Batch;
+use crate::ring::RingKind;
 
 const ROOM: usize = 32 << 10;
 const STALE: u8 = 0xee;
@@ -37,7 +40,7 @@ fn codec() -> Arc<Codec> {
 fn copier(channel: usize) -> (Copier, Receiver<Batch>) {
     let (sender, receiver) = bounded(channel);
     (
-        Copier::new(codec(), Outbox::new(sender, never(), 1 << 20)),
+        Copier::new(codec(), BatchSender::new(sender, never(), 1 << 20)),
         receiver,
     )
 }
@@ -79,9 +82,9 @@ fn switch(time: u64) -> Vec<u8> {
     }))
 }
 
-fn everything(copier: Copier, receiver: Receiver<Batch>) -> Vec<u8> {
+fn sent_bytes(copier: Copier, receiver: Receiver<Batch>) -> Vec<u8> {
     let reader = std::thread::spawn(move || receiver.iter().flat_map(|it| it.bytes).collect());
-    copier.outbox.close((0, u64::MAX));
+    copier.sender.close((0, u64::MAX));
     reader.join().unwrap()
 }
 
@@ -107,12 +110,12 @@ fn only_real_bytes_are_copied_wherever_the_ring_wraps() {
     {
         let (mut copier, receiver) = copier(4);
         copier.copy(
-            &mut Lane::new(Kind::Samples, 0),
+            &mut RingState::new(RingKind::Samples, 0),
             &ring[..wrap],
             &ring[wrap..],
         );
         assert_eq!(copier.losses, Default::default());
-        let bytes = everything(copier, receiver);
+        let bytes = sent_bytes(copier, receiver);
         assert!(!bytes.contains(&STALE));
         let dump_len = |record: &Record<'_>| {
             if let Record::Sample(it) = record {
@@ -131,25 +134,28 @@ fn only_real_bytes_are_copied_wherever_the_ring_wraps() {
 #[test]
 fn a_stalled_pipeline_costs_dump_length_then_samples_and_never_switches() {
     let (mut copier, receiver) = copier(1);
-    let (mut samples, mut sideband) = (Lane::new(Kind::Samples, 0), Lane::new(Kind::Sideband, 0));
+    let (mut samples, mut sideband) = (
+        RingState::new(RingKind::Samples, 0),
+        RingState::new(RingKind::Sideband, 0),
+    );
     for time in 1..=1000 {
         copier.copy(&mut samples, &sample(1, time, ROOM), &[]);
         copier.copy(&mut sideband, &switch(time), &[]);
-        copier.outbox.end_pass((0, 0));
+        copier.sender.end_pass((0, 0));
     }
     let losses = copier.losses;
-    let bytes = everything(copier, receiver);
+    let bytes = sent_bytes(copier, receiver);
     assert!(bytes.len() < 3 << 20, "the backlog is bounded");
-    let (mut lengths, mut switches, mut told) = (Vec::new(), 0, 0);
+    let (mut lengths, mut switches, mut lost_samples) = (Vec::new(), 0, 0);
     for record in decoded(&bytes) {
         match record {
             Record::Sample(sample) => lengths.push(sample.stack_user.len()),
-            Record::LostSamples(lost) => told += lost.count,
+            Record::LostSamples(lost) => lost_samples += lost.count,
             _ => switches += 1,
         }
     }
     assert_eq!(
-        (switches, told, lengths.len() as u64 + told),
+        (switches, lost_samples, lengths.len() as u64 + lost_samples),
         (1000, losses.samples_dropped, 1000)
     );
     assert_eq!(
@@ -157,7 +163,7 @@ fn a_stalled_pipeline_costs_dump_length_then_samples_and_never_switches() {
         losses.dumps_shortened
     );
     lengths.dedup();
-    assert!(lengths == [ROOM, 8192] && told > 0);
+    assert!(lengths == [ROOM, 8192] && lost_samples > 0);
 }
 
 #[test]
@@ -173,14 +179,14 @@ fn a_loss_is_counted_by_its_ring_and_a_gap_is_marked_at_both_ends() {
     ]
     .concat();
     let (mut copier, receiver) = copier(4);
-    for kind in [Kind::Sideband, Kind::Samples, Kind::Switches] {
-        copier.copy(&mut Lane::new(kind, 0), &ring, &[]);
+    for kind in [RingKind::Sideband, RingKind::Samples, RingKind::Switches] {
+        copier.copy(&mut RingState::new(kind, 0), &ring, &[]);
     }
     assert_eq!(
         (copier.losses.records_lost, copier.losses.samples_lost),
         (5, 5)
     );
-    let bytes = everything(copier, receiver);
+    let bytes = sent_bytes(copier, receiver);
     let losses = decoded(&bytes)
         .into_iter()
         .filter_map(|record| match record {
@@ -195,10 +201,10 @@ fn a_loss_is_counted_by_its_ring_and_a_gap_is_marked_at_both_ends() {
 }
 
 #[test]
-fn a_loss_that_was_asked_for_is_not_counted_again_when_the_kernel_tells() {
+fn a_loss_read_from_the_event_is_not_counted_again_at_its_lost_record() {
     let (mut copier, _receiver) = copier(4);
-    let mut lane = Lane::new(Kind::Sideband, 0);
-    copier.count_losses(&mut lane, 0, 5, 40);
+    let mut state = RingState::new(RingKind::Sideband, 0);
+    copier.count_losses(&mut state, 0, 5, 40);
     for (count, total) in [(5, 5), (3, 8)] {
         let lost = Lost {
             id: 1,
@@ -206,18 +212,18 @@ fn a_loss_that_was_asked_for_is_not_counted_again_when_the_kernel_tells() {
             trailer: at(50),
             misc: 0,
         };
-        copier.copy(&mut lane, &encoded(Record::Lost(lost)), &[]);
+        copier.copy(&mut state, &encoded(Record::Lost(lost)), &[]);
         assert_eq!(copier.losses.records_lost, total);
     }
 }
 
 #[test]
-fn an_untold_loss_is_blamed_on_the_ring_only_if_that_was_full() {
+fn a_loss_without_a_record_is_blamed_on_the_ring_only_if_that_was_full() {
     let (mut copier, _receiver) = copier(4);
-    let mut lane = Lane::new(Kind::Samples, 0);
-    copier.count_losses(&mut lane, 0, 2, 40);
-    lane.was_full = true;
-    copier.count_losses(&mut lane, 0, 9, 50);
+    let mut state = RingState::new(RingKind::Samples, 0);
+    copier.count_losses(&mut state, 0, 2, 40);
+    state.was_full = true;
+    copier.count_losses(&mut state, 0, 9, 50);
     assert_eq!(
         (copier.losses.samples_withheld, copier.losses.samples_lost),
         (2, 7)
@@ -225,13 +231,13 @@ fn an_untold_loss_is_blamed_on_the_ring_only_if_that_was_full() {
 }
 
 #[test]
-fn word_of_dropped_samples_does_not_pile_up_without_end() {
+fn records_of_dropped_samples_do_not_pile_up() {
     const ROUNDS: u64 = 200_000;
     let (mut copier, receiver) = copier(1);
-    let (mut lane, ring) = (Lane::new(Kind::Samples, 0), sample(1, 1, ROOM));
-    (0..ROUNDS).for_each(|_| copier.copy(&mut lane, &ring, &[]));
-    copier.tell_of_drops(&lane);
-    let bytes = everything(copier, receiver);
+    let (mut state, ring) = (RingState::new(RingKind::Samples, 0), sample(1, 1, ROOM));
+    (0..ROUNDS).for_each(|_| copier.copy(&mut state, &ring, &[]));
+    copier.report_drops(&state);
+    let bytes = sent_bytes(copier, receiver);
     assert!(bytes.len() < 4 << 20, "{} bytes", bytes.len());
     let counts = decoded(&bytes).into_iter().map(|record| match record {
         Record::LostSamples(lost) => lost.count,
@@ -241,7 +247,7 @@ fn word_of_dropped_samples_does_not_pile_up_without_end() {
 }
 
 #[test]
-fn a_thread_watched_twice_is_heard_once() {
+fn a_thread_watched_twice_is_recorded_once() {
     let (mut copier, receiver) = copier(4);
     copier.duplicates = Some(Default::default());
     let ring = [
@@ -251,8 +257,8 @@ fn a_thread_watched_twice_is_heard_once() {
         sample(2, 21, 8),
     ]
     .concat();
-    copier.copy(&mut Lane::new(Kind::Samples, 0), &ring, &[]);
-    let bytes = everything(copier, receiver);
+    copier.copy(&mut RingState::new(RingKind::Samples, 0), &ring, &[]);
+    let bytes = sent_bytes(copier, receiver);
     let times = decoded(&bytes).into_iter().map(|it| {
         if let Record::Sample(it) = it {
             it.time
@@ -294,21 +300,21 @@ fn extensions_go_with_their_own_sample_or_with_none() {
         extension(20, 0x3000),
         lost(2),
         sample(1, 26, ROOM),
-        // This one's was dropped without a word.
+        // This one's was dropped silently.
         extension(30, 0x4000),
         extension(40, 0x5000),
         sample(1, 39, ROOM),
     ];
     let (mut copier, receiver) = copier(4);
-    let mut lane = Lane::new(Kind::Samples, 0);
-    lane.extensions = Some(Extensions::new(OUTPUT_ID, || 1));
+    let mut state = RingState::new(RingKind::Samples, 0);
+    state.extensions = Some(Extensions::new(OUTPUT_ID, || 1));
     // A pass over the ring may end between any two records.
-    ring.iter().for_each(|it| copier.copy(&mut lane, it, &[]));
+    ring.iter().for_each(|it| copier.copy(&mut state, it, &[]));
     assert_eq!(
         (copier.losses.samples_lost, copier.losses.unreadable),
         (1, 0)
     );
-    let bytes = everything(copier, receiver);
+    let bytes = sent_bytes(copier, receiver);
     let seen = decoded(&bytes).into_iter().filter_map(|record| {
         let extension = StackExtension::from_record(&record)?;
         Some((
@@ -340,7 +346,7 @@ fn a_build_id_bit_that_leaked_from_another_recorder_is_ignored() {
     ring[4..6].copy_from_slice(&0x4002_u16.to_ne_bytes());
     assert!(matches!(decoded(&ring)[..], [Record::Mmap(it)] if it.file != file));
     let (mut copier, receiver) = copier(4);
-    copier.copy(&mut Lane::new(Kind::Sideband, 0), &ring, &[]);
-    let bytes = everything(copier, receiver);
+    copier.copy(&mut RingState::new(RingKind::Sideband, 0), &ring, &[]);
+    let bytes = sent_bytes(copier, receiver);
     assert!(matches!(decoded(&bytes)[..], [Record::Mmap(it)] if it.file == file && it.misc == 2));
 }

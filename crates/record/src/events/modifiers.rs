@@ -33,7 +33,7 @@ pub(super) fn apply(letters: &str, event: &mut EventSpec) -> Result<(), String> 
         ('k', Flag::EXCLUDE_KERNEL),
         ('h', Flag::EXCLUDE_HV),
     ]);
-    event.side_given = only(&[('H', Flag::EXCLUDE_HOST), ('G', Flag::EXCLUDE_GUEST)]);
+    event.guest_or_host_given = only(&[('H', Flag::EXCLUDE_HOST), ('G', Flag::EXCLUDE_GUEST)]);
 
     let precision = letters.matches('p').count();
     if precision > 3 {
@@ -41,13 +41,13 @@ pub(super) fn apply(letters: &str, event: &mut EventSpec) -> Result<(), String> 
     }
     flags.set_precise_ip(if has('P') { 3 } else { precision as u8 });
     // PEBS cannot follow a guest, and some kernels want that spelled out.
-    if flags.precise_ip() > 0 && !event.side_given {
+    if flags.precise_ip() > 0 && !event.guest_or_host_given {
         flags.insert(Flag::EXCLUDE_GUEST);
     }
     flags.set(Flag::EXCLUDE_IDLE, has('I'));
     flags.set(Flag::PINNED, has('D'));
     flags.set(Flag::EXCLUSIVE, has('e'));
-    event.most_precise = has('P');
+    event.precise_max = has('P');
     event.sample_read = has('S');
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Matching names loosely: by glob, and by nearness for suggestions.
+//! Matching names loosely: by glob, and by edit distance for suggestions.
 
 /// Whether `name` matches a shell pattern of `*`, `?` and `[a-z]` or `[!a-z]`.
 pub fn glob_matches(pattern: &str, name: &str) -> bool {
@@ -41,7 +41,7 @@ fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     (found != negated).then_some(&rest[1..])
 }
 
-/// Up to three of `names` that `wanted` may be a slip for, the nearest first. A tracepoint also
+/// Up to three of `names` that `wanted` may be a typo for, the nearest first. A tracepoint also
 /// counts as near when only its system was left out.
 pub(super) fn near(wanted: &str, names: impl IntoIterator<Item = String>) -> Vec<String> {
     let wanted = wanted.to_lowercase();

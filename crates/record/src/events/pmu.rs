@@ -98,7 +98,7 @@ impl Field {
         Some(Self { word, mask })
     }
 
-    pub fn most(&self) -> u64 {
+    pub fn max_value(&self) -> u64 {
         u64::MAX.checked_shr(self.mask.count_zeros()).unwrap_or(0)
     }
 

@@ -1,11 +1,12 @@
-//! From one event's text to the attrs that it stands for.
+//! From the text of `-e` to the attrs that it stands for.
 
 use prec_format::Attr;
 
+use super::error::advice;
 use super::pattern::{glob_matches, near};
 use super::pmu::Pmu;
 use super::{
-    Catalog, EventError, EventSpec, TracefsError, advice, generic, modifiers, syntax, terms,
+    Catalog, EventError, EventSpec, Group, TracefsError, generic, modifiers, syntax, terms,
 };
 
 /// An event's text, taken apart.
@@ -93,11 +94,28 @@ impl<'a> Base<'a> {
 }
 
 impl Catalog {
-    pub(super) fn resolve(
-        &self,
-        text: &str,
-        group_modifiers: &str,
-    ) -> Result<Vec<EventSpec>, EventError> {
+    /// Resolves each `-e` argument. A glob, or a generic event on a hybrid machine, gives several events.
+    pub fn parse<S: AsRef<str>>(&self, arguments: &[S]) -> Result<Vec<Group>, EventError> {
+        let mut groups = Vec::new();
+        for list in arguments.iter().map(AsRef::as_ref) {
+            for item in syntax::items(list).map_err(|why| EventError::Invalid(list.into(), why))? {
+                let events = item
+                    .events
+                    .iter()
+                    .map(|event| self.resolve(event, item.modifiers));
+                let events = events.collect::<Result<Vec<_>, _>>()?.concat();
+                match item.group_name {
+                    Some(name) => groups.extend(Group::per_pmu(name, &events)),
+                    None => {
+                        groups.extend(events.chunks(1).flat_map(|event| Group::per_pmu("", event)))
+                    }
+                }
+            }
+        }
+        Ok(groups)
+    }
+
+    fn resolve(&self, text: &str, group_modifiers: &str) -> Result<Vec<EventSpec>, EventError> {
         // `branch` and `node` are caches, but could as well be systems of tracepoints.
         let mut parts = Parts::of(text, |name| {
             generic::find(name)
@@ -136,9 +154,9 @@ impl Catalog {
 
     fn counters<'a>(&'a self, parts: &Parts<'a>) -> Result<Vec<Base<'a>>, EventError> {
         let head = parts.head;
-        let bases: Vec<_> = if parts.terms.is_some() && self.pmus_called(head).next().is_some() {
+        let bases: Vec<_> = if parts.terms.is_some() && self.pmus_named(head).next().is_some() {
             let name = |pmu: &Pmu| parts.text.replacen(head, &pmu.name, 1);
-            self.pmus_called(head)
+            self.pmus_named(head)
                 .map(|pmu| Base::new(name(pmu), pmu.kind, 0, Some(pmu)))
                 .collect()
         } else if let Some((kind, config)) =
@@ -196,7 +214,7 @@ impl Catalog {
     }
 
     /// As in perf, `imc` and `uncore_imc` both stand for `uncore_imc_0`, `uncore_imc_1` and so on.
-    fn pmus_called(&self, name: &str) -> impl Iterator<Item = &Pmu> {
+    fn pmus_named(&self, name: &str) -> impl Iterator<Item = &Pmu> {
         let is_exact = self.pmus.iter().any(|pmu| pmu.name == name);
         self.pmus.iter().filter(move |pmu| {
             let family = pmu
@@ -215,8 +233,8 @@ impl Catalog {
         system: &str,
         name: &str,
     ) -> Result<Vec<Base<'_>>, EventError> {
-        let unreachable = |error| EventError::Tracefs(parts.head.to_owned(), error);
-        let tracefs = self.tracefs().map_err(unreachable)?;
+        let tracefs_error = |error| EventError::Tracefs(parts.head.to_owned(), error);
+        let tracefs = self.tracefs().map_err(tracefs_error)?;
         let found = tracefs.matching(system, name);
         if found.is_empty() {
             return Err(self.unknown(parts.head));
@@ -226,7 +244,7 @@ impl Catalog {
                 .id(&tracepoint)
                 .map_err(|error| match error.kind() {
                     std::io::ErrorKind::PermissionDenied => {
-                        unreachable(TracefsError::NotPermitted(tracefs.location()))
+                        tracefs_error(TracefsError::NotPermitted(tracefs.location()))
                     }
                     _ => parts.invalid(format!("cannot read the id of {tracepoint}: {error}")),
                 })?;

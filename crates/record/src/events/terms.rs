@@ -2,9 +2,10 @@
 
 use prec_format::Attr;
 
+use super::error::advice;
 use super::pmu::{Field, Pmu};
 use super::syntax::{self, Term};
-use super::{EventSpec, Rate, advice, generic, pattern};
+use super::{EventSpec, Rate, generic, pattern};
 
 const COMMON: [&str; 7] = [
     "name", "period", "freq", "config", "config1", "config2", "config3",
@@ -68,8 +69,8 @@ fn apply_one(
         event.rate = Some(Rate::Frequency(rate()?));
     } else if let Some(field) = whole_word().or_else(|| pmu?.field(key)) {
         let number = number()?;
-        if number > field.most() {
-            return Err(format!("`{key}` is at most {:#x}", field.most()));
+        if number > field.max_value() {
+            return Err(format!("`{key}` is at most {:#x}", field.max_value()));
         }
         let attr = &mut event.attr;
         let words = [

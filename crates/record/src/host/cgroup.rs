@@ -63,14 +63,14 @@ impl Cgroup {
             .clone();
 
         let wanted = Path::new("/").join(name);
-        let climbs = wanted.components().any(|part| part == Component::ParentDir);
+        let has_parent_dir = wanted.components().any(|part| part == Component::ParentDir);
         let found = usable
             .flat_map(|mount| {
                 let prefixes = [mount.point.as_path(), &mount.root, Path::new("/")];
                 prefixes.map(|prefix| Some(mount.point.join(wanted.strip_prefix(prefix).ok()?)))
             })
             .flatten()
-            .find(|path| !name.is_empty() && !climbs && path.is_dir());
+            .find(|path| !name.is_empty() && !has_parent_dir && path.is_dir());
         let path = found.ok_or_else(|| CgroupError::Missing {
             name: name.to_owned(),
             hierarchy,
@@ -108,7 +108,7 @@ impl Cgroup {
                     ids("cgroup.threads")
                         .into_iter()
                         .flatten()
-                        .filter_map(|tid| crate::synthesize::process_of(tid).ok()),
+                        .filter_map(|tid| crate::procfs::process_of(tid).ok()),
                 ),
             }
             let entries = fs::read_dir(&directory).into_iter().flatten().flatten();

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::{fmt, fs};
 
 /// Far above any kernel's `NR_CPUS`, yet small enough to enumerate.
-const MOST_CPUS: u64 = 1 << 16;
+const MAX_CPUS: u64 = 1 << 16;
 
 /// Why a CPU list was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +48,7 @@ impl CpuSet {
     pub(crate) fn from_kernel(text: &str) -> Option<Self> {
         let mut cpus = Vec::new();
         for item in items(text) {
-            let range = range(item).filter(|range| *range.end() < MOST_CPUS)?;
+            let range = range(item).filter(|range| *range.end() < MAX_CPUS)?;
             cpus.extend(range.map(|cpu| cpu as u32));
         }
         Some(cpus.into_iter().collect())
@@ -81,7 +81,7 @@ impl CpuSet {
         Ok(cpus.into_iter().collect())
     }
 
-    /// The numbers, rising.
+    /// The numbers, in ascending order.
     pub fn as_slice(&self) -> &[u32] {
         &self.0
     }

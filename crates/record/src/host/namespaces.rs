@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use super::Refusal;
-use crate::synthesize::status_field;
+use crate::procfs::status_field;
 
-/// Refuses if nothing true can be recorded from this process's namespaces.
+/// Fails if this process's namespaces rule out a correct recording.
 pub fn check_namespaces() -> Result<(), Refusal> {
     check("/proc".as_ref())
 }

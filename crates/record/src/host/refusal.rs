@@ -64,7 +64,7 @@ impl HostState {
             }
             // The kernel's own checks answer EACCES, but for a few on tracepoints and breakpoints.
             (libc::ENOSYS | libc::EPERM, _) if self.seccomp && !self.is_privileged() => {
-                self.filtered()
+                self.denied_by_seccomp()
             }
             (libc::EPERM | libc::EACCES, _) => self.denied(attr, scope),
             (libc::ESRCH, Scope::Thread(tid)) => Refusal::new(
@@ -196,7 +196,7 @@ impl HostState {
         }
     }
 
-    fn filtered(&self) -> Refusal {
+    fn denied_by_seccomp(&self) -> Refusal {
         Refusal::new(
             "a seccomp filter forbids perf_event_open, as containers do by default",
             "start the container with `--cap-add PERFMON` (before Docker 23, SYS_ADMIN), or record it from the host with -p or -G",
@@ -220,7 +220,7 @@ impl HostState {
             );
             return Refusal::new(cause, format!("{}, or run as root", lower(needed)));
         }
-        let by_paranoia = |needed, what| {
+        let by_paranoid_level = |needed, what| {
             let fix = match self.in_user_namespace {
                 true => format!(
                     "root in a user namespace has no privilege here; on the host, {}",
@@ -238,7 +238,7 @@ impl HostState {
             )
         };
         match scope {
-            _ if level > needed && !self.is_privileged() => by_paranoia(needed, what),
+            _ if level > needed && !self.is_privileged() => by_paranoid_level(needed, what),
             Scope::Thread(tid) if !self.has(Capability::SysPtrace) => Refusal::new(
                 format!("process {tid} is another user's, or has changed its privileges"),
                 format!(
@@ -247,9 +247,9 @@ impl HostState {
                 ),
             ),
             _ if attr.kind == Attr::TRACEPOINT && level >= 0 && !self.is_privileged() => {
-                by_paranoia(-1, "reading this tracepoint's fields")
+                by_paranoid_level(-1, "reading this tracepoint's fields")
             }
-            _ if self.seccomp && !self.has(Capability::SysAdmin) => self.filtered(),
+            _ if self.seccomp && !self.has(Capability::SysAdmin) => self.denied_by_seccomp(),
             _ => Refusal::new(
                 "not permitted, although kernel.perf_event_paranoid allows it",
                 "look in `dmesg` and the audit log for SELinux, AppArmor or lockdown; some events are for root alone",

@@ -62,7 +62,7 @@ impl HostState {
     /// Reads the present state. What cannot be read is taken to be the kernel's default.
     pub fn read() -> Self {
         let status = fs::read("/proc/self/status").unwrap_or_default();
-        let field = |name| crate::synthesize::status_field(&status, name);
+        let field = |name| crate::procfs::status_field(&status, name);
         let uid_map = fs::read_to_string("/proc/self/uid_map");
         let system = rustix::system::uname();
         let release = system.release().to_string_lossy();
@@ -127,7 +127,7 @@ static ORIGINAL_DESCRIPTOR_LIMIT: OnceLock<Rlimit> = OnceLock::new();
 /// A command launched later gets the original back, as `select` breaks above 1,024.
 pub fn raise_descriptor_limit() -> u64 {
     let original = *ORIGINAL_DESCRIPTOR_LIMIT.get_or_init(|| getrlimit(Resource::Nofile));
-    // If this is refused, the limit that is read back tells.
+    // If this is refused, the limit that is read back shows it.
     let _ = setrlimit(
         Resource::Nofile,
         Rlimit {

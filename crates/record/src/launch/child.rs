@@ -1,4 +1,4 @@
-//! A launched process: its end as something to poll, and its exit status.
+//! A launched process: a descriptor to poll for its exit, and its exit status.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -87,7 +87,7 @@ impl Child {
         self.reap(WaitOptions::NOHANG)
     }
 
-    /// Waits for its end.
+    /// Waits for it to exit.
     pub(crate) fn wait(&mut self) -> io::Result<Exit> {
         loop {
             if let Some(exit) = self.reap(WaitOptions::empty())? {
@@ -96,7 +96,7 @@ impl Child {
         }
     }
 
-    /// Waits for its end, but no longer than `limit`.
+    /// Waits for it to exit, but no longer than `limit`.
     pub fn wait_timeout(&mut self, limit: Duration) -> io::Result<Option<Exit>> {
         let started = Instant::now();
         while self.try_wait()?.is_none() {

@@ -11,10 +11,18 @@ use std::{io, ptr};
 
 use rustix::process::{Pid, Resource, Rlimit};
 
-use super::Stdout;
+/// Where the command's stdout goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stdout {
+    /// To ours.
+    Inherit,
+    /// To our stderr, because our stdout carries the recording.
+    ToStderr,
+}
 
 /// All that the child needs, made beforehand: another thread may hold the allocator's lock at the fork.
-struct Plan {
+struct ExecArgs {
     path: *const c_char,
     argv: Vec<*const c_char>,
     shell_argv: Vec<*const c_char>,
@@ -24,7 +32,8 @@ struct Plan {
     parents_end: RawFd,
 }
 
-/// Returns the child and our end of its gate. A byte opens the gate; a failed exec answers with its errno.
+/// Returns the child and our end of its gate, a socket that it reads before the exec. One byte lets
+/// it go on, and if the exec fails it writes back the errno.
 pub(super) fn fork_gated(
     path: &Path,
     command: &[OsString],
@@ -39,7 +48,7 @@ pub(super) fn fork_gated(
         .chain([ptr::null()])
         .collect();
     let (ours, theirs) = UnixStream::pair()?;
-    let plan = Plan {
+    let args = ExecArgs {
         path: path.as_ptr(),
         shell_argv: [&[c"/bin/sh".as_ptr(), path.as_ptr()], &argv[1..]].concat(),
         argv,
@@ -50,7 +59,7 @@ pub(super) fn fork_gated(
     };
 
     // SAFETY: the signal sets are filled before they are read, and the child never returns from
-    // `run_child`, whose plan points into strings that are still alive.
+    // `run_child`, whose arguments point into strings that are still alive.
     unsafe {
         // Were SIGCHLD ignored, as our parent may leave it, the kernel would discard the exit status.
         if is_ignored(libc::SIGCHLD) {
@@ -62,7 +71,7 @@ pub(super) fn fork_gated(
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let pid = libc::fork();
         if pid == 0 {
-            run_child(&plan);
+            run_child(&args);
         }
         let error = io::Error::last_os_error();
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
@@ -96,12 +105,12 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 /// # Safety
-/// Only for the child of a fork, with the plan's strings alive.
-unsafe fn run_child(plan: &Plan) -> ! {
+/// Only for the child of a fork, with the strings of `args` alive.
+unsafe fn run_child(args: &ExecArgs) -> ! {
     const LAST_SIGNAL: i32 = 64;
     // SAFETY: every call is async-signal-safe, and both argument lists end with a null pointer.
     unsafe {
-        libc::close(plan.parents_end);
+        libc::close(args.parents_end);
         for signal in 1..=LAST_SIGNAL {
             // `nohup prec record -- CMD` is meant to protect the command too.
             if signal != libc::SIGHUP || !is_ignored(signal) {
@@ -111,31 +120,31 @@ unsafe fn run_child(plan: &Plan) -> ! {
         let mut none = MaybeUninit::uninit();
         libc::sigemptyset(none.as_mut_ptr());
         libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
-        if let Some(limit) = plan.open_files {
+        if let Some(limit) = args.open_files {
             // Lowering a limit cannot fail.
             let _ = rustix::process::setrlimit(Resource::Nofile, limit);
         }
-        if plan.stdout == Stdout::ToStderr {
+        if args.stdout == Stdout::ToStderr {
             libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
         }
 
         let errno = || *libc::__errno_location();
         let mut byte = 0u8;
         loop {
-            match libc::read(plan.gate, (&raw mut byte).cast(), 1) {
+            match libc::read(args.gate, (&raw mut byte).cast(), 1) {
                 1 => break,
                 -1 if errno() == libc::EINTR => {}
                 _ => libc::_exit(126),
             }
         }
-        libc::execv(plan.path, plan.argv.as_ptr());
+        libc::execv(args.path, args.argv.as_ptr());
         let failure = errno();
-        if failure == libc::ENOEXEC && !is_elf(plan.path) {
+        if failure == libc::ENOEXEC && !is_elf(args.path) {
             // A script without a #! line, which shells and execvp hand to sh.
-            libc::execv(plan.shell_argv[0], plan.shell_argv.as_ptr());
+            libc::execv(args.shell_argv[0], args.shell_argv.as_ptr());
         }
         libc::write(
-            plan.gate,
+            args.gate,
             (&raw const failure).cast(),
             size_of_val(&failure),
         );

@@ -1,6 +1,7 @@
 //! Starts a command only once its events are open, so that none of it runs unprofiled.
 
 mod child;
+mod error;
 mod fork;
 mod program;
 
@@ -12,52 +13,15 @@ use std::path::PathBuf;
 use rustix::io::{Errno, retry_on_intr};
 
 pub use child::{Child, Exit};
+pub use error::LaunchError;
+pub use fork::Stdout;
 
-/// Where the command's stdout goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stdout {
-    /// To ours.
-    Inherit,
-    /// To our stderr, because our stdout carries the recording.
-    ToStderr,
-}
-
-/// Why a command could not start.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot run `{command}`: {cause}")]
-pub struct LaunchError {
-    command: String,
-    cause: String,
-    exit_code: u8,
-}
-
-impl LaunchError {
-    /// As a shell has it: 127 when something was not found, otherwise 126.
-    pub fn exit_code(&self) -> u8 {
-        self.exit_code
-    }
-
-    fn new(command: &std::ffi::OsStr, cause: impl ToString) -> Self {
-        Self {
-            command: command.to_string_lossy().into_owned(),
-            cause: cause.to_string(),
-            exit_code: 126,
-        }
-    }
-
-    fn not_found(command: &std::ffi::OsStr, cause: impl ToString) -> Self {
-        Self {
-            exit_code: 127,
-            ..Self::new(command, cause)
-        }
-    }
-}
-
-/// A forked process that waits to exec the command. If this is dropped, or we die, it exits instead.
+/// A forked process that does not exec the command until [`start`](Self::start), so that events can
+/// be opened on it first. If this is dropped, or the parent dies, it exits instead.
 #[derive(Debug)]
 pub struct Gated {
     child: Child,
+    /// The socket that the process is blocked on.
     gate: OwnedFd,
     name: OsString,
     path: PathBuf,
@@ -84,12 +48,12 @@ impl Gated {
         self.child.pid()
     }
 
-    /// What about the program will make the kernel detach per-task events at exec, such as "is setuid".
+    /// The property of the program, if any, that will make the kernel detach per-task events at exec, such as "is setuid".
     pub fn escapes_events(&self) -> Option<&'static str> {
         program::escapes_events(&self.path)
     }
 
-    /// Opens the gate, and returns once the exec has succeeded or failed.
+    /// Lets the process exec, and returns once that has succeeded or failed.
     pub fn start(self) -> Result<Child, LaunchError> {
         let mut errno = [0; 4];
         let reply = fork::open_gate(&self.gate)

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 
 use super::*;
 
-const LONG: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn shell(script: &str) -> Gated {
     Gated::fork(&["sh".into(), "-c".into(), script.into()], Stdout::Inherit).unwrap()
@@ -53,7 +53,7 @@ fn a_gate_that_never_opens_runs_nothing() {
         mut child, gate, ..
     } = shell(&script);
     drop(gate);
-    assert_eq!(child.wait_timeout(LONG).unwrap(), Some(Exit::Code(126)));
+    assert_eq!(child.wait_timeout(TIMEOUT).unwrap(), Some(Exit::Code(126)));
     assert!(!dir.join("ran").exists());
 }
 
@@ -88,16 +88,16 @@ fn says_why_a_command_cannot_start() {
 }
 
 #[test]
-fn a_stopped_or_stubborn_command_is_still_terminated() {
+fn a_stopped_or_sigterm_ignoring_command_is_still_terminated() {
     let mut stopped = shell("exec sleep 100").start().unwrap();
     stopped.signal(Signal::STOP).unwrap();
-    assert_eq!(stopped.terminate(LONG).unwrap(), Exit::Signal(15));
+    assert_eq!(stopped.terminate(TIMEOUT).unwrap(), Exit::Signal(15));
 
-    let mut stubborn = shell("trap '' TERM; exec sleep 100").start().unwrap();
-    let comm = format!("/proc/{}/comm", stubborn.pid());
+    let mut ignoring = shell("trap '' TERM; exec sleep 100").start().unwrap();
+    let comm = format!("/proc/{}/comm", ignoring.pid());
     wait_until("the trap is set", || fs::read(&comm).unwrap() == b"sleep\n");
     assert_eq!(
-        stubborn.terminate(Duration::from_millis(20)).unwrap(),
+        ignoring.terminate(Duration::from_millis(20)).unwrap(),
         Exit::Signal(9)
     );
 }

@@ -1,8 +1,8 @@
 //! The attrs of the events that a recording opens.
 
-use prec_format::software::DUMMY;
 use prec_format::{Attr, AttrFlags as Flag, ReadFormat, SampleType as Has};
 
+use crate::dummy::{COMMON_SAMPLE_TYPE, dummy_attr};
 use crate::events::{EventSpec, Group, Rate};
 use crate::sys::{EventFd, Subject};
 use crate::{CallGraph, Settings, Target};
@@ -15,28 +15,11 @@ const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
 } else {
     0xff_0fff
 };
-/// With these in every event, all records end alike and any id tells its event.
-pub(super) const COMMON: Has = Has::IDENTIFIER
-    .union(Has::TID)
-    .union(Has::TIME)
-    .union(Has::CPU);
 pub(super) const SIDEBAND: Flag = Flag::MMAP
     .union(Flag::MMAP2)
     .union(Flag::COMM)
     .union(Flag::COMM_EXEC)
     .union(Flag::TASK);
-
-/// An event that counts nothing and that anyone may open.
-pub(crate) fn inert() -> Attr {
-    Attr {
-        kind: Attr::SOFTWARE,
-        config: DUMMY,
-        sample_type: COMMON,
-        flags: Flag::DISABLED | Flag::SAMPLE_ID_ALL | Flag::USE_CLOCKID | Flag::USER_ONLY,
-        clockid: libc::CLOCK_MONOTONIC,
-        ..Attr::default()
-    }
-}
 
 pub(super) struct Attrs<'a> {
     settings: &'a Settings,
@@ -47,11 +30,11 @@ pub(super) struct Attrs<'a> {
 impl<'a> Attrs<'a> {
     pub fn new(settings: &'a Settings, max_frequency: u64) -> Self {
         let opens = |attr: Attr| EventFd::open(&attr, Subject::Thread(0), None, None).is_ok();
-        let mut base = inert();
-        // Linux 6.0 brought this.
+        let mut base = dummy_attr();
+        // New in Linux 6.0.
         let counts_losses = opens(Attr {
             read_format: ReadFormat::LOST,
-            ..inert()
+            ..dummy_attr()
         });
         base.read_format = ReadFormat::ID;
         base.read_format.set(ReadFormat::LOST, counts_losses);
@@ -85,14 +68,14 @@ impl<'a> Attrs<'a> {
     }
 
     pub fn group(&self, group: &Group) -> Vec<Attr> {
-        let is_led = group.events[0].sample_read && group.events.len() > 1;
+        let is_leader_sampling = group.events[0].sample_read && group.events.len() > 1;
         let has_raw = group
             .events
             .iter()
             .any(|spec| spec.attr.kind == Attr::TRACEPOINT);
         let members = group.events.iter().enumerate().map(|(index, spec)| {
             let mut attr = self.sampled(spec);
-            if is_led {
+            if is_leader_sampling {
                 // Only the leader samples, and readers parse its samples once for each member.
                 attr.sample_type = self.sampled(&group.events[0]).sample_type;
                 attr.sample_type.set(Has::RAW, has_raw);
@@ -101,7 +84,7 @@ impl<'a> Attrs<'a> {
             if index > 0 {
                 attr.flags -= Flag::DISABLED | Flag::ENABLE_ON_EXEC;
             }
-            if index > 0 && is_led {
+            if index > 0 && is_leader_sampling {
                 attr.flags -= Flag::FREQ;
                 attr.sample_period = 0;
             }
@@ -112,7 +95,7 @@ impl<'a> Attrs<'a> {
 
     fn sampled(&self, spec: &EventSpec) -> Attr {
         let mut attr = Attr {
-            sample_type: COMMON | Has::IP,
+            sample_type: COMMON_SAMPLE_TYPE | Has::IP,
             read_format: self.base.read_format,
             flags: spec.attr.flags | self.base.flags,
             clockid: self.base.clockid,

@@ -2,14 +2,14 @@
 
 use rustix::process::{Resource, getrlimit};
 
-use super::Role;
 use super::opener::Template;
 use crate::host::Refusal;
+use crate::ring::RingKind;
 
 /// The drains and the unwinding threads hold one for about so many CPUs.
-const CPUS_PER_SPARE: u64 = 4;
+const CPUS_PER_RESERVED: u64 = 4;
 /// For the output, and for the binaries, caches and /proc files that are open for a moment.
-const SPARE: u64 = 24;
+const RESERVED: u64 = 24;
 
 /// The descriptors that a recording takes.
 #[derive(Clone, Copy, Debug)]
@@ -24,17 +24,17 @@ impl Descriptors {
     pub fn count(templates: &[Template], online_cpus: usize) -> Self {
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         let events = templates.iter().map(|it| it.attrs.len() * it.cpus.len());
-        let has_third_ring = |it: &Template| !matches!(it.role, Role::Sideband | Role::Samples);
-        let rings = 2 + u64::from(templates.iter().any(has_third_ring));
+        let samples_switches = |it: &Template| it.ring == RingKind::Switches;
+        let rings = 2 + u64::from(templates.iter().any(samples_switches));
         // Each CPU has its rings, and room for one more event that is bound to no target.
         let cpus = online_cpus as u64;
         Self {
             per_subject: events.sum::<usize>() as u64,
-            others: open as u64 + cpus * (rings + 1) + cpus.div_ceil(CPUS_PER_SPARE) + SPARE,
+            others: open as u64 + cpus * (rings + 1) + cpus.div_ceil(CPUS_PER_RESERVED) + RESERVED,
         }
     }
 
-    /// Refuses early what would run out later, when a binary that cannot be opened only cuts stacks.
+    /// Fails now if descriptors would run out later, when failing to open a binary would only cut stacks.
     /// `threads` is how many of the `subjects` are threads that already run.
     pub fn check(self, subjects: usize, threads: usize) -> Result<(), Refusal> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -50,10 +50,12 @@ impl Descriptors {
             ),
         };
         // Threads come and go.
-        let ample = (needed + needed / 8).next_multiple_of(64);
+        let suggested = (needed + needed / 8).next_multiple_of(64);
         Err(Refusal::new(
             format!("it takes {needed} open descriptors{each}, and the limit is {limit}"),
-            format!("raise the hard limit with `ulimit -Hn {ample}`, which takes root, or {fewer}"),
+            format!(
+                "raise the hard limit with `ulimit -Hn {suggested}`, which takes root, or {fewer}"
+            ),
         ))
     }
 }

@@ -3,54 +3,36 @@
 mod attrs;
 mod default_event;
 mod descriptors;
-mod instance;
+mod error;
 mod negotiate;
 mod opener;
 mod rings;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod threads;
 mod waits;
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event, EventRole};
 
+use crate::dummy::dummy_attr;
 use crate::events::Catalog;
 use crate::host::{Cgroup, HostState, Refusal};
+use crate::instance::Instance;
+use crate::ring::CpuRings;
 use crate::sys::{EventFd, Subject};
 use crate::{BpfProgram, Settings, Target};
-pub(crate) use attrs::inert;
 use attrs::{Attrs, SIDEBAND};
 use descriptors::Descriptors;
-pub(crate) use instance::{Instance, Role};
-use opener::Opener;
-pub(crate) use rings::CpuRings;
-pub(crate) use threads::{is_alive, running_threads, state_of};
+pub use error::OpenError;
+use opener::{Opener, TRACKING_EVENT};
+pub(crate) use threads::{is_alive, running_threads};
 pub use waits::WaitSources;
 
-/// Threads started during an attach are looked for this often; later ones have a covered parent.
-const ATTACH_PASSES: usize = 8;
-
-/// Why a recording cannot start.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum OpenError {
-    /// The kernel refused this event.
-    #[error("cannot record {0}: {1}")]
-    Refused(String, Refusal),
-    /// There is no such process or thread.
-    #[error("there is no {0} {1}; `ps -eLf` lists the running ones")]
-    NoTarget(&'static str, u32),
-    /// The event exists on none of the chosen CPUs.
-    #[error("cannot record {0}: it is not available on any of the chosen CPUs; widen -C")]
-    NoCpu(String),
-    /// A call on an open event failed.
-    #[error("cannot set up the events: {0}")]
-    Io(#[from] io::Error),
-}
+/// How many times an attach looks for threads that started meanwhile. Later ones inherit events.
+const MAX_ATTACH_PASSES: usize = 8;
 
 /// A recording's events, open and not yet counting.
 pub struct Opened {
@@ -60,6 +42,8 @@ pub struct Opened {
     /// Some thread may have both inherited events and its own.
     pub(crate) may_duplicate: bool,
     pub(crate) bpf: Option<Arc<BpfProgram>>,
+    /// The event that the drains open on single threads, in an off-CPU recording.
+    pub(crate) per_thread_event: Option<usize>,
     codec: Codec,
     roles: Vec<EventRole>,
     groups: Vec<prec_format::Group>,
@@ -112,7 +96,7 @@ impl Opened {
         }
         let mut covered: rustc_hash::FxHashSet<u32> = tids.iter().copied().collect();
         let is_attach = matches!(settings.target, Target::Running { .. });
-        for _ in 0..if is_attach { ATTACH_PASSES } else { 0 } {
+        for _ in 0..if is_attach { MAX_ATTACH_PASSES } else { 0 } {
             let mut late = running_threads(&settings.target);
             late.retain(|&(_, tid)| covered.insert(tid));
             if late.is_empty() {
@@ -134,12 +118,13 @@ impl Opened {
 
         let Opener {
             mut events,
+            per_thread_event,
             roles,
             notices,
             is_user_only,
             ..
         } = opener;
-        complete(&mut events, &settings);
+        finish_event_list(&mut events, &settings);
         let is_nested = matches!(&settings.target, Target::Cgroups(cgroups) if overlap(cgroups));
         let may_duplicate = is_nested || covered.len() > tids.len();
         let codec = Codec::new(ByteOrder::NATIVE, &events);
@@ -149,6 +134,7 @@ impl Opened {
             instances,
             may_duplicate,
             bpf: None,
+            per_thread_event,
             codec,
             roles,
             groups,
@@ -166,6 +152,13 @@ impl Opened {
         let mut opener = Opener::new(settings, host, Vec::new());
         let mut groups = settings.groups.iter();
         groups.try_for_each(|group| opener.add_group(group, &attrs, &subjects))
+    }
+
+    /// Attaches the BPF program to the events that take stack dumps, so that the batches also hold
+    /// [`StackExtension`](prec_format::StackExtension)s. Tracepoints cannot have it.
+    pub fn attach_bpf(&mut self, host: &HostState) -> Result<Arc<BpfProgram>, Refusal> {
+        let program = BpfProgram::attach(self.codec.events(), &self.instances, &self.rings, host)?;
+        Ok(self.bpf.insert(Arc::new(program)).clone())
     }
 
     /// The events, and the layout of their records.
@@ -217,37 +210,37 @@ fn subjects<'a>(target: &'a Target, tids: &[u32]) -> Vec<Subject<'a>> {
 
 /// An event on a cgroup also counts in those below it.
 fn overlap(cgroups: &[Cgroup]) -> bool {
-    let holders = |inner: &Cgroup| {
+    let ancestors = |inner: &Cgroup| {
         cgroups
             .iter()
             .filter(|it| inner.path().starts_with(it.path()))
             .count()
     };
-    cgroups.iter().any(|it| holders(it) > 1)
+    cgroups.iter().any(|it| ancestors(it) > 1)
 }
 
 fn may_sample_kernel() -> bool {
     let attr = Attr {
-        flags: attrs::inert().flags - AttrFlags::USER_ONLY,
-        ..attrs::inert()
+        flags: dummy_attr().flags - AttrFlags::USER_ONLY,
+        ..dummy_attr()
     };
     EventFd::open(&attr, Subject::Thread(0), None, None).is_ok()
 }
 
-/// Makes the list read like perf's own, where the first event brings the other records.
-fn complete(events: &mut [Event], settings: &Settings) {
+/// Gives every event an id, and the tracking event the flags that it has in perf's own files.
+fn finish_event_list(events: &mut [Event], settings: &Settings) {
     // Far from the kernel's ids, which count up from 1.
     let unopened = events.iter_mut().filter(|event| event.ids.is_empty());
     unopened
         .zip(1 << 48..)
         .for_each(|(event, id)| event.ids.push(id));
-    if let Some(first) = events.first_mut() {
-        first.attr.flags |= SIDEBAND;
-        first
+    if let Some(tracking) = events.get_mut(TRACKING_EVENT) {
+        tracking.attr.flags |= SIDEBAND;
+        tracking
             .attr
             .flags
             .set(AttrFlags::MMAP_DATA, !settings.unwinds);
-        first
+        tracking
             .attr
             .flags
             .set(AttrFlags::CONTEXT_SWITCH, settings.switch_records);

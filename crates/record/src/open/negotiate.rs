@@ -1,6 +1,6 @@
-//! Finding the nearest thing to what was asked for that the kernel will open.
+//! Falling back to the closest attrs that the kernel will open.
 //!
-//! EINVAL does not say which field was at fault. So what depends on the kernel alone is settled first, each by
+//! EINVAL does not say which field was at fault. So what depends on the kernel alone is decided first, each by
 //! a probe of its own, and nothing is given up for an error that had another cause.
 
 use std::io;
@@ -8,7 +8,7 @@ use std::io;
 use prec_format::software::{CGROUP_SWITCHES, CONTEXT_SWITCHES, CPU_MIGRATIONS};
 use prec_format::{Attr, AttrFlags as Flag, SampleType};
 
-use super::attrs::{COMMON, inert};
+use crate::dummy::{COMMON_SAMPLE_TYPE, dummy_attr};
 use crate::events::EventSpec;
 use crate::sys::{EventFd, Subject};
 
@@ -17,7 +17,7 @@ const EXTENDED_TYPE: u64 = !0 << 32;
 
 /// What had to be given up.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Concessions {
+pub(super) struct Fallbacks {
     pub user_only: bool,
     pub no_inherit: bool,
 }
@@ -28,7 +28,7 @@ pub(super) fn negotiate(
     attrs: &mut [Attr],
     subject: Subject<'_>,
     cpu: u32,
-) -> Result<Concessions, (usize, io::Error)> {
+) -> Result<Fallbacks, (usize, io::Error)> {
     let no_inherit = attrs.iter().any(cannot_inherit);
     for (spec, attr) in specs.iter().zip(&mut *attrs) {
         if no_inherit {
@@ -40,22 +40,22 @@ pub(super) fn negotiate(
         }
     }
     // A member may be refused for its leader's precision, which on AMD puts that on another PMU.
-    let mut ceiling = if specs.iter().any(|it| it.most_precise) {
+    let mut max_precision = if specs.iter().any(|it| it.precise_max) {
         3
     } else {
         0
     };
     loop {
-        match open_members(specs, attrs, ceiling, subject, cpu) {
+        match open_members(specs, attrs, max_precision, subject, cpu) {
             Ok(()) => break,
-            Err((_, error)) if ceiling > 0 && is_unsupported(&error) => ceiling -= 1,
+            Err((_, error)) if max_precision > 0 && is_unsupported(&error) => max_precision -= 1,
             Err(refused) => return Err(refused),
         }
     }
     let lost_kernel = |(spec, attr): (&EventSpec, &Attr)| {
         (attr.flags - spec.attr.flags).contains(Flag::EXCLUDE_KERNEL)
     };
-    Ok(Concessions {
+    Ok(Fallbacks {
         user_only: specs.iter().zip(&*attrs).any(lost_kernel),
         no_inherit,
     })
@@ -64,10 +64,10 @@ pub(super) fn negotiate(
 /// Linux 6.12 was the first to read the counters of inherited events into samples.
 fn cannot_inherit(attr: &Attr) -> bool {
     let probe = Attr {
-        flags: inert().flags | Flag::INHERIT,
-        sample_type: COMMON | SampleType::READ,
+        flags: dummy_attr().flags | Flag::INHERIT,
+        sample_type: COMMON_SAMPLE_TYPE | SampleType::READ,
         read_format: attr.read_format,
-        ..inert()
+        ..dummy_attr()
     };
     attr.flags.contains(Flag::INHERIT)
         && attr.sample_type.contains(SampleType::READ)
@@ -82,28 +82,28 @@ fn lacks_extended_type(attr: &Attr, cpu: u32) -> bool {
     let mut cycles = Attr {
         kind: Attr::HARDWARE,
         config: pmu,
-        ..inert()
+        ..dummy_attr()
     };
     matches!(attr.kind, Attr::HARDWARE | Attr::HW_CACHE)
         && pmu != 0
-        && open_either_way(&mut cycles, |it| {
+        && open_toggling_exclude_guest(&mut cycles, |it| {
             EventFd::open(it, Subject::Thread(0), Some(cpu), None)
         })
         .is_err_and(|error| is_unsupported(&error))
 }
 
-/// Opens the members in turn, those with `:P` as precisely as they can be up to `ceiling`.
+/// Opens the members in turn, those with `:P` as precisely as possible up to `max_precision`.
 fn open_members(
     specs: &[EventSpec],
     attrs: &mut [Attr],
-    ceiling: u8,
+    max_precision: u8,
     subject: Subject<'_>,
     cpu: u32,
 ) -> Result<(), (usize, io::Error)> {
     let mut fds = Vec::with_capacity(attrs.len());
     for (member, (spec, attr)) in specs.iter().zip(attrs).enumerate() {
-        if spec.most_precise {
-            attr.flags.set_precise_ip(ceiling);
+        if spec.precise_max {
+            attr.flags.set_precise_ip(max_precision);
         }
         let open = |attr: &Attr| EventFd::open(attr, subject, Some(cpu), fds.first());
         fds.push(open_member(spec, attr, open).map_err(|error| (member, error))?);
@@ -117,12 +117,12 @@ fn open_member(
     open: impl Fn(&Attr) -> io::Result<EventFd>,
 ) -> io::Result<EventFd> {
     let open = |attr: &mut Attr| {
-        if spec.side_given {
+        if spec.guest_or_host_given {
             return open(attr);
         }
         let is_precise = attr.flags.precise_ip() > 0;
         attr.flags.set(Flag::EXCLUDE_GUEST, is_precise);
-        open_either_way(attr, &open)
+        open_toggling_exclude_guest(attr, &open)
     };
     loop {
         let error = match open(attr) {
@@ -138,7 +138,7 @@ fn open_member(
             attr.flags |= Flag::USER_ONLY;
         } else if !is_unsupported(&error) || precision == 0 {
             return Err(error);
-        } else if spec.most_precise {
+        } else if spec.precise_max {
             attr.flags.set_precise_ip(precision - 1);
         } else {
             // The precision is to blame only if the event opens without it.
@@ -151,7 +151,7 @@ fn open_member(
 }
 
 /// Apple's PMUs demand `exclude_guest`, and AMD's IBS refuses it.
-fn open_either_way(
+fn open_toggling_exclude_guest(
     attr: &mut Attr,
     open: impl Fn(&Attr) -> io::Result<EventFd>,
 ) -> io::Result<EventFd> {
@@ -172,7 +172,7 @@ fn is_unsupported(error: &io::Error) -> bool {
     )
 }
 
-/// Without the kernel such an event opens and stays silent, which would pass for an answer.
+/// With the kernel excluded such an event opens but never fires, which would look like a result.
 fn fires_only_in_kernel(attr: &Attr) -> bool {
     attr.kind == Attr::TRACEPOINT
         || attr.kind == Attr::SOFTWARE

@@ -4,22 +4,28 @@ use std::io;
 
 use prec_format::{Attr, AttrFlags, Event, EventRole};
 
+use super::OpenError;
 use super::attrs::{self, Attrs};
 use super::negotiate::{negotiate, open_group};
-use super::rings::{self, CpuRings, MapError, Sizes};
-use super::{Instance, OpenError, Role};
+use super::rings::{self, MapError, Sizes};
+use crate::dummy::dummy_attr;
 use crate::events::{Group, Rate};
 use crate::host::{CpuSet, HostState, Scope};
+use crate::instance::Instance;
+use crate::ring::{CpuRings, RingKind};
 use crate::synthesize::Machine;
 use crate::sys::Subject;
 use crate::{CallGraph, Settings, Target};
 
+/// In perf.data, mapping, task and switch records belong to the first event, whatever its role.
+pub(super) const TRACKING_EVENT: usize = 0;
+
 /// A group as it is opened once for each CPU and target.
 pub(super) struct Template {
-    pub role: Role,
+    pub ring: RingKind,
     pub attrs: Vec<Attr>,
-    /// The index of the leader's event.
-    pub event: usize,
+    /// The index of the event of each of `attrs`.
+    pub events: Vec<usize>,
     pub cpus: Vec<u32>,
 }
 
@@ -31,6 +37,7 @@ pub(super) struct Opener<'a> {
     pub events: Vec<Event>,
     /// One for each of `events`.
     pub roles: Vec<EventRole>,
+    pub per_thread_event: Option<usize>,
     pub is_user_only: bool,
 }
 
@@ -43,6 +50,7 @@ impl<'a> Opener<'a> {
             notices,
             events: Vec::new(),
             roles: Vec::new(),
+            per_thread_event: None,
             is_user_only: false,
         }
     }
@@ -58,9 +66,7 @@ impl<'a> Opener<'a> {
         let mut sizes = wanted;
         let rings = rings::map_all(online, &settings.cpus, &mut sizes).map_err(|error| {
             let refusal = match error {
-                MapError::Open(error) => {
-                    self.host.explain_open(&error, &attrs::inert(), Scope::Own)
-                }
+                MapError::Open(error) => self.host.explain_open(&error, &dummy_attr(), Scope::Own),
                 MapError::Map(error) => self
                     .host
                     .explain_mmap(&error, (sizes.total() * online.as_slice().len()) as u64),
@@ -109,9 +115,9 @@ impl<'a> Opener<'a> {
             .partition(|&&cpu| self.settings.cpus.contains(cpu));
         for (cpus, with_switches) in [(sampled, self.settings.switch_records), (others, false)] {
             self.templates.push(Template {
-                role: Role::Sideband,
+                ring: RingKind::Sideband,
                 attrs: vec![attrs.sideband(with_switches)],
-                event: 0,
+                events: vec![TRACKING_EVENT],
                 cpus,
             });
         }
@@ -129,11 +135,11 @@ impl<'a> Opener<'a> {
             // On a hybrid machine the other kind of core has a group of the same events.
             let chosen = self.settings.cpus.as_slice();
             let mut bound = self.settings.groups.iter().filter(|it| it.cpus.is_some());
-            let has_twin = bound.any(|it| chosen.iter().any(|&cpu| it.runs_on(cpu)));
+            let has_counterpart = bound.any(|it| chosen.iter().any(|&cpu| it.runs_on(cpu)));
             for (spec, attr) in group.events.iter().zip(all.group(group)) {
                 self.add_user_event(attr, spec.name.clone());
             }
-            return if has_twin {
+            return if has_counterpart {
                 Ok(())
             } else {
                 Err(OpenError::NoCpu(group.events[0].name.clone()))
@@ -153,33 +159,33 @@ impl<'a> Opener<'a> {
                         cpu,
                     ));
                 }
-                Ok(concessions) => {
-                    self.is_user_only |= concessions.user_only;
-                    if concessions.no_inherit {
+                Ok(fallbacks) => {
+                    self.is_user_only |= fallbacks.user_only;
+                    if fallbacks.no_inherit {
                         self.notices.push("this kernel cannot follow new threads with :S (Linux 6.12 can), so only the present ones are sampled".into());
                     }
                     break;
                 }
             }
         }
-        let event = self.events.len();
+        let mut events = Vec::new();
         for ((spec, attr), asked) in group.events.iter().zip(&attrs).zip(&asked) {
-            let most = self.host.max_sample_rate;
-            if matches!(attrs::rate_of(spec, self.settings), Rate::Frequency(frequency) if frequency > most)
+            let max_rate = self.host.max_sample_rate;
+            if matches!(attrs::rate_of(spec, self.settings), Rate::Frequency(frequency) if frequency > max_rate)
             {
-                self.notices.push(format!("{} is sampled at {most} Hz, the most that kernel.perf_event_max_sample_rate allows", spec.name));
+                self.notices.push(format!("{} is sampled at {max_rate} Hz, the most that kernel.perf_event_max_sample_rate allows", spec.name));
             }
             let suffix = match (attr.flags - asked.flags).contains(AttrFlags::EXCLUDE_KERNEL) {
                 false => "",
                 true if spec.name.contains([':', '/']) => "u",
                 true => ":u",
             };
-            self.add_user_event(attr.clone(), format!("{}{suffix}", spec.name));
+            events.push(self.add_user_event(attr.clone(), format!("{}{suffix}", spec.name)));
         }
         self.templates.push(Template {
-            role: Role::Samples,
+            ring: RingKind::Samples,
             attrs,
-            event,
+            events,
             cpus,
         });
         Ok(())
@@ -212,9 +218,9 @@ impl<'a> Opener<'a> {
         instances: &mut Vec<Instance>,
     ) -> Result<(), OpenError> {
         for Template {
-            role,
+            ring,
             attrs,
-            event,
+            events,
             cpus,
         } in &self.templates
         {
@@ -222,7 +228,7 @@ impl<'a> Opener<'a> {
                 .iter()
                 .filter(|rings| cpus.binary_search(&rings.cpu).is_ok())
             {
-                let (role, event, cpu) = (*role, *event, rings.cpu);
+                let cpu = rings.cpu;
                 let fds = match open_group(attrs, subject, cpu) {
                     Ok(fds) => fds,
                     Err((_, error)) if has_vanished(&error) => return Ok(()),
@@ -234,7 +240,7 @@ impl<'a> Opener<'a> {
                     }
                     Err((member, error)) => {
                         return Err(self.refused(
-                            &self.events[event + member].name,
+                            &self.events[events[member]].name,
                             &error,
                             &attrs[member],
                             subject,
@@ -242,14 +248,15 @@ impl<'a> Opener<'a> {
                         ));
                     }
                 };
-                for (fd, event) in fds.iter().zip(&mut self.events[event..]) {
-                    fd.write_into(rings.of(role).owner())?;
-                    event.ids.push(fd.id()?);
+                let output = rings.get(*ring).unwrap_or(&rings.sideband);
+                for (fd, &event) in fds.iter().zip(events) {
+                    fd.write_into(output.owner())?;
+                    self.events[event].ids.push(fd.id()?);
                 }
                 instances.push(Instance {
-                    role,
+                    ring: *ring,
                     cpu,
-                    event,
+                    events: events.clone(),
                     fds,
                 });
             }

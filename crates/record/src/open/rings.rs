@@ -7,20 +7,21 @@ use std::io;
 
 use prec_format::{Attr, AttrFlags};
 
-use super::attrs::{inert, rate_of};
+use super::attrs::rate_of;
+use crate::dummy::dummy_attr;
 use crate::events::Rate;
 use crate::host::CpuSet;
-use crate::ring::Ring;
+use crate::ring::{CpuRings, Ring};
 use crate::sys::{EventFd, Subject};
 use crate::{CallGraph, Settings};
 
 const MIB: usize = 1 << 20;
-/// A ring of samples lasts this fraction of a second, since each takes the full size of a dump.
-const RING_LAPS_PER_SECOND: u64 = 8;
-const LARGEST_RING: usize = 64 * MIB;
+/// How often a second the samples fill their ring. Each takes the full size of a dump.
+const RING_FILLS_PER_SECOND: u64 = 8;
+const MAX_RING_SIZE: usize = 64 * MIB;
 /// 50 000 switch records: a tenth of a second of the worst storm.
-const SIDEBAND_RING: usize = 2 * MIB;
-const SWITCH_RING: usize = 8 * MIB;
+const SIDEBAND_RING_SIZE: usize = 2 * MIB;
+const SWITCH_RING_SIZE: usize = 8 * MIB;
 
 /// The bytes in each of a CPU's rings; 0 for one that is not needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +30,7 @@ pub(super) struct Sizes {
     pub sideband: usize,
     pub switches: usize,
     /// The ring of samples lasts as long as it should, so its reader can sleep through half of it.
-    is_ample: bool,
+    is_full_size: bool,
 }
 
 impl Sizes {
@@ -39,14 +40,14 @@ impl Sizes {
             _ => 1024,
         };
         let mut specs = settings.groups.iter().flat_map(|group| &group.events);
-        // Nobody knows how often a fixed period will come round.
+        // The rate of an event with a fixed period is unknown, so this is a guess.
         let rates = specs.clone().map(|spec| match rate_of(spec, settings) {
             Rate::Frequency(frequency) => frequency,
             Rate::Period(_) => 4000,
         });
         let per_second = rates.fold(0, u64::saturating_add).saturating_mul(sample);
         let samples =
-            (per_second / RING_LAPS_PER_SECOND).clamp(MIB as u64, LARGEST_RING as u64) as usize;
+            (per_second / RING_FILLS_PER_SECOND).clamp(MIB as u64, MAX_RING_SIZE as u64) as usize;
         let samples = settings
             .ring_size
             .unwrap_or(samples)
@@ -55,9 +56,16 @@ impl Sizes {
         let is_steady = specs.all(|spec| matches!(rate_of(spec, settings), Rate::Frequency(_)));
         Self {
             samples,
-            is_ample: is_steady && samples as u64 >= per_second / RING_LAPS_PER_SECOND,
-            sideband: settings.ring_size.map_or(0, |_| samples).max(SIDEBAND_RING),
-            switches: if samples_switches { SWITCH_RING } else { 0 },
+            is_full_size: is_steady && samples as u64 >= per_second / RING_FILLS_PER_SECOND,
+            sideband: settings
+                .ring_size
+                .map_or(0, |_| samples)
+                .max(SIDEBAND_RING_SIZE),
+            switches: if samples_switches {
+                SWITCH_RING_SIZE
+            } else {
+                0
+            },
         }
     }
 
@@ -65,9 +73,9 @@ impl Sizes {
         self.samples + self.sideband + self.switches
     }
 
-    /// Halves the largest, but first a sideband ring that was enlarged. `None` once there is nothing left to give.
+    /// Halves the largest, but first a sideband ring that was enlarged. `None` at the minimum.
     pub fn smaller(self) -> Option<Self> {
-        if self.sideband > SIDEBAND_RING {
+        if self.sideband > SIDEBAND_RING_SIZE {
             return Some(Self {
                 sideband: self.sideband / 2,
                 ..self
@@ -78,7 +86,7 @@ impl Sizes {
             samples: self.samples.min(limit),
             sideband: self.sideband.min(limit / 4),
             switches: self.switches.min(limit),
-            is_ample: false,
+            is_full_size: false,
         })
     }
 
@@ -92,13 +100,6 @@ impl Sizes {
         }
         self
     }
-}
-
-pub(crate) struct CpuRings {
-    pub cpu: u32,
-    pub sideband: Ring,
-    pub samples: Option<Ring>,
-    pub switches: Option<Ring>,
 }
 
 pub(super) enum MapError {
@@ -119,11 +120,15 @@ pub(super) fn map_all(
                     .then(|| map(cpu, size, size / part))
                     .transpose()
             };
-            let samples = optional(sizes.samples, if sizes.is_ample { 2 } else { 4 })?;
+            let samples = optional(sizes.samples, if sizes.is_full_size { 2 } else { 4 })?;
             let switches = optional(sizes.switches, 4)?;
             Ok(CpuRings {
                 cpu,
-                sideband: map(cpu, sizes.sideband, sizes.sideband.min(SIDEBAND_RING) / 4)?,
+                sideband: map(
+                    cpu,
+                    sizes.sideband,
+                    sizes.sideband.min(SIDEBAND_RING_SIZE) / 4,
+                )?,
                 samples,
                 switches,
             })
@@ -140,7 +145,7 @@ pub(super) fn map_all(
 fn map(cpu: u32, size: usize, wake_at: usize) -> Result<Ring, MapError> {
     let mut attr = Attr {
         wakeup: wake_at.min(u32::MAX as usize) as u32,
-        ..inert()
+        ..dummy_attr()
     };
     attr.flags |= AttrFlags::WATERMARK;
     let owner =
@@ -156,7 +161,7 @@ mod tests {
         samples: 8 * MIB,
         sideband: 2 * MIB,
         switches: 8 * MIB,
-        is_ample: true,
+        is_full_size: true,
     };
 
     #[test]
@@ -169,17 +174,17 @@ mod tests {
                 samples: MIB / 2,
                 sideband: MIB / 8,
                 switches: MIB / 2,
-                is_ample: false
+                is_full_size: false
             }
         );
     }
 
     #[test]
     fn shrinking_ends_with_whole_pages() {
-        let least = std::iter::successors(Some(WANTED), |sizes| sizes.smaller())
+        let smallest = std::iter::successors(Some(WANTED), |sizes| sizes.smaller())
             .last()
             .unwrap();
-        assert_eq!(least.sideband, rustix::param::page_size());
-        assert_eq!(least.samples, 4 * least.sideband);
+        assert_eq!(smallest.sideband, rustix::param::page_size());
+        assert_eq!(smallest.samples, 4 * smallest.sideband);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::OpenError;
 use crate::Target;
-use crate::synthesize::{process_of, processes, threads};
+use crate::procfs::{process_of, processes, state_of, threads};
 
 /// The threads to open events on, after checking that those named exist.
 pub(super) fn initial(target: &Target) -> Result<Vec<u32>, OpenError> {
@@ -49,13 +49,6 @@ pub(crate) fn running_threads(target: &Target) -> Vec<(u32, u32)> {
     all.sort_unstable();
     all.dedup();
     all
-}
-
-/// The letter that `ps` shows for a thread.
-pub(crate) fn state_of(tid: u32) -> Option<u8> {
-    let stat = std::fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?;
-    stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2)
-        .copied()
 }
 
 /// Whether any of the processes and threads that were attached to still runs.

@@ -5,13 +5,15 @@ use std::hash::{BuildHasher, RandomState};
 use prec_format::software::CONTEXT_SWITCHES;
 use prec_format::{Attr, AttrFlags, Event, EventRole, SampleType as Has};
 
-use super::attrs::{Attrs, COMMON};
+use super::attrs::Attrs;
 use super::descriptors::Descriptors;
 use super::opener::{Opener, Template};
-use super::{Role, threads};
+use super::threads;
+use crate::dummy::COMMON_SAMPLE_TYPE;
+use crate::ring::RingKind;
 
-/// The periods of the events that take turns in a storm, the densest first. Each recording draws
-/// one prime from each row, so that no program's cycle is in step with them as a rule.
+/// The periods of the events that are rotated in a storm, the densest first. Each recording draws
+/// one prime from each row, so that a program's cycle is unlikely to alias with them.
 const SPARSE_PERIODS: [&[u64]; 4] = [
     &[7],
     &[13, 17, 19],
@@ -38,18 +40,14 @@ impl Opener<'_> {
         let mut every = Attr {
             config: CONTEXT_SWITCHES,
             sample_period: 1,
-            sample_type: COMMON | Has::IP,
+            sample_type: COMMON_SAMPLE_TYPE | Has::IP,
             ..attrs.base.clone()
         };
         attrs.add_dump(&mut every);
         every.flags |= AttrFlags::EXCLUDE_CALLCHAIN_USER;
         every.flags.set(AttrFlags::USER_ONLY, !samples_switches);
-        let opened = |role| samples_switches.then_some(role);
-        let every_switch = self.add_wait_event(
-            every.clone(),
-            EventRole::EverySwitch,
-            opened(Role::EverySwitch),
-        );
+        let every_switch =
+            self.add_wait_event(every.clone(), EventRole::EverySwitch, samples_switches);
 
         // The drains enable these.
         let mut some = every.clone();
@@ -58,24 +56,25 @@ impl Opener<'_> {
             true => &SPARSE_PERIODS[..],
             false => &SPARSE_PERIODS[2..3],
         };
+        let mut sparse = Vec::new();
         for primes in rows {
             let draw = RandomState::new().hash_one(()) as usize;
             some.sample_period = primes[draw % primes.len()];
-            self.add_wait_event(
+            sparse.push(self.add_wait_event(
                 some.clone(),
                 EventRole::SomeSwitches,
-                opened(Role::SomeSwitches),
-            );
+                samples_switches,
+            ));
         }
         // The drains open this one, on single threads.
         some.flags -= AttrFlags::INHERIT;
-        self.add_wait_event(some, EventRole::SomeSwitches, None);
+        self.per_thread_event = Some(self.add_wait_event(some, EventRole::SomeSwitches, false));
 
         every.sample_type |= Has::PERIOD;
         WaitSources {
             every_switch,
-            some_switches: every_switch + 1,
-            blocked: self.add_wait_event(every, EventRole::BlockedThreads, None),
+            some_switches: sparse[0],
+            blocked: self.add_wait_event(every, EventRole::BlockedThreads, false),
             samples_switches,
         }
     }
@@ -85,9 +84,9 @@ impl Opener<'_> {
         let threads = threads::initial(&self.settings.target).map_or(0, |it| it.len());
         let cpus = self.settings.cpus.as_slice();
         self.templates.push(Template {
-            role: Role::SomeSwitches,
+            ring: RingKind::Switches,
             attrs: vec![Attr::default(); more],
-            event: 0,
+            events: Vec::new(),
             cpus: cpus.to_vec(),
         });
         let descriptors = Descriptors::count(&self.templates, cpus.len());
@@ -95,16 +94,22 @@ impl Opener<'_> {
         descriptors.check(threads.max(1), threads).is_ok()
     }
 
-    /// Returns the event's index. One that is not `opened` only lends its layout and its id.
-    fn add_wait_event(&mut self, attr: Attr, role: EventRole, opened: Option<Role>) -> usize {
-        let event = self.events.len();
-        self.templates.extend(opened.map(|role| Template {
-            role,
-            attrs: vec![attr.clone()],
-            event,
-            cpus: self.settings.cpus.as_slice().to_vec(),
-        }));
-        let (ids, name) = (Vec::new(), "context-switches".into());
-        self.add_event(Event { attr, ids, name }, role)
+    /// Returns the event's index. One that is not opened only provides a layout and an id.
+    fn add_wait_event(&mut self, attr: Attr, role: EventRole, is_opened: bool) -> usize {
+        let event = Event {
+            attr: attr.clone(),
+            ids: Vec::new(),
+            name: "context-switches".into(),
+        };
+        let index = self.add_event(event, role);
+        if is_opened {
+            self.templates.push(Template {
+                ring: RingKind::Switches,
+                attrs: vec![attr],
+                events: vec![index],
+                cpus: self.settings.cpus.as_slice().to_vec(),
+            });
+        }
+        index
     }
 }

@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
+use prec_format::EventRole;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::blocked::{KernelFrames, Prober};
-use crate::drain::{Drain, SharedSampler, Wiring};
-use crate::open::{Instance, Role, is_alive, running_threads};
+use crate::blocked::{BlockedSampler, KernelFrames};
+use crate::drain::{Drain, DrainContext, SharedSampler};
+use crate::instance::Instance;
+use crate::open::{is_alive, running_threads};
+use crate::ring::RingKind;
 use crate::synthesize::Synthesizer;
 use crate::{Batch, DumpHint, Losses, Opened, Target, now};
 
@@ -21,7 +24,7 @@ const BATCHES_PER_DRAIN: usize = 64;
 /// The records of a recording, as the drains bring them.
 pub struct Batches {
     receiver: Receiver<Batch>,
-    spare: Sender<Vec<u8>>,
+    free_buffers: Sender<Vec<u8>>,
     /// For each drain, the time up to which it has sent everything.
     progress: Vec<u64>,
 }
@@ -43,7 +46,7 @@ impl Batches {
 
     /// Gives an emptied buffer back, so that the drains need not allocate.
     pub fn recycle(&self, buffer: Vec<u8>) {
-        let _ = self.spare.try_send(buffer);
+        let _ = self.free_buffers.try_send(buffer);
     }
 }
 
@@ -63,20 +66,23 @@ pub struct Recorder {
 impl Recorder {
     /// Starts the threads and enables the events; those of a command wait for its exec.
     pub fn start(opened: Opened, hint: Option<DumpHint>) -> io::Result<(Self, Batches)> {
-        let (codec, waits) = (Arc::new(opened.codec().clone()), opened.waits());
+        let codec = Arc::new(opened.codec().clone());
+        let roles: Arc<[EventRole]> = opened.roles().into();
         let Opened {
             target,
             mut rings,
             instances,
             may_duplicate,
             bpf,
+            per_thread_event,
             ..
         } = opened;
-        let waits = waits.map(|waits| (waits.blocked, KernelFrames::load()));
+        let blocked = roles.iter().position(|&it| it == EventRole::BlockedThreads);
+        let waits = blocked.map(|event| (event, KernelFrames::load()));
         let drains = rings.len().div_ceil(CPUS_PER_DRAIN);
         let (batches, receiver) = bounded(drains * BATCHES_PER_DRAIN);
-        let (recycle, spare) = bounded(drains * BATCHES_PER_DRAIN / 2);
-        let (news, news_receiver) = bounded(drains * BATCHES_PER_DRAIN);
+        let (recycle, free_buffers) = bounded(drains * BATCHES_PER_DRAIN / 2);
+        let (activity, activity_receiver) = bounded(drains * BATCHES_PER_DRAIN);
         let mut recorder = Self {
             target,
             instances: Arc::new(instances),
@@ -87,12 +93,14 @@ impl Recorder {
             threads: Vec::new(),
             started_at: 0,
         };
-        let wiring = Wiring {
+        let context = DrainContext {
             codec,
+            roles,
+            per_thread_event,
             instances: recorder.instances.clone(),
             batches,
-            spare,
-            news: waits.as_ref().map(|_| news),
+            free_buffers,
+            activity: waits.as_ref().map(|_| activity),
             hint,
             losses: recorder.losses.clone(),
             stop: recorder.stop.clone(),
@@ -101,7 +109,7 @@ impl Recorder {
         };
         for number in 0..drains {
             let share = rings.drain(..rings.len() / (drains - number)).collect();
-            let drain = Drain::new(number, share, wiring.clone())?;
+            let drain = Drain::new(number, share, context.clone())?;
             recorder.samplers.extend(drain.samplers().cloned());
             recorder.threads.push(
                 Builder::new()
@@ -114,7 +122,7 @@ impl Recorder {
             let (sideband, others): (Vec<_>, Vec<_>) = recorder
                 .instances
                 .iter()
-                .partition(|it| it.role == Role::Sideband);
+                .partition(|it| it.ring == RingKind::Sideband);
             sideband
                 .into_iter()
                 .chain(others)
@@ -122,9 +130,15 @@ impl Recorder {
         }
         recorder.started_at = now();
         if let Some((event, kernel)) = waits {
-            let prober = Prober::new(wiring.codec, event, kernel, wiring.batches, wiring.losses);
+            let sampler = BlockedSampler::new(
+                context.codec,
+                event,
+                kernel,
+                context.batches,
+                context.losses,
+            );
             let present = running_threads(&recorder.target);
-            let run = move || prober.run(present, &news_receiver);
+            let run = move || sampler.run(present, &activity_receiver);
             recorder
                 .threads
                 .push(Builder::new().name("prec-blocked".into()).spawn(run)?);
@@ -133,7 +147,7 @@ impl Recorder {
             recorder,
             Batches {
                 receiver,
-                spare: recycle,
+                free_buffers: recycle,
                 progress: vec![0; drains],
             },
         ))
@@ -144,7 +158,7 @@ impl Recorder {
         self.started_at
     }
 
-    /// Describes the target's processes. Done after the start, it leaves no change unseen.
+    /// Synthesizes the records of the target's processes. Called after the start, it misses no change.
     pub fn describe(&self, synthesizer: &mut Synthesizer<'_>) -> io::Result<()> {
         if matches!(self.target, Target::System) {
             return synthesizer.all().map(drop);
@@ -155,7 +169,7 @@ impl Recorder {
             .collect();
         pids.dedup();
         for pid in pids {
-            // One that has just exited needs no description.
+            // One that has just exited needs no records.
             let _ = synthesizer.process(pid);
         }
         Ok(())
@@ -174,11 +188,11 @@ impl Recorder {
     /// The threads that the events follow now, sorted. `None` if they follow every thread that is
     /// on record until it exits.
     pub fn recorded_threads(&self) -> Option<Vec<u32>> {
-        let is_closed = match &self.target {
+        let is_limited = match &self.target {
             Target::Running { pids, .. } => pids.is_empty(),
             target => matches!(target, Target::Cgroups(_)),
         };
-        let threads = is_closed.then(|| running_threads(&self.target))?;
+        let threads = is_limited.then(|| running_threads(&self.target))?;
         let mut tids: Vec<u32> = threads.into_iter().map(|(_, tid)| tid).collect();
         tids.sort_unstable();
         Some(tids)
@@ -204,7 +218,11 @@ impl Recorder {
     fn disable_sampling(&self) {
         // First, so that no drain enables an event again.
         self.samplers.iter().for_each(|it| it.set_paused(true));
-        for instance in self.instances.iter().filter(|it| it.role != Role::Sideband) {
+        for instance in self
+            .instances
+            .iter()
+            .filter(|it| it.ring != RingKind::Sideband)
+        {
             // An event whose CPU went offline is as good as disabled.
             let _ = instance.fds[0].set_enabled(false);
         }
@@ -212,7 +230,11 @@ impl Recorder {
 
     fn enable_sampling(&self) {
         self.samplers.iter().for_each(|it| it.set_paused(false));
-        for instance in self.instances.iter().filter(|it| it.role == Role::Samples) {
+        for instance in self
+            .instances
+            .iter()
+            .filter(|it| it.ring == RingKind::Samples)
+        {
             let _ = instance.fds[0].set_enabled(true);
         }
     }

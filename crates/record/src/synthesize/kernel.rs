@@ -8,7 +8,7 @@ use std::ops::Range;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     /// The symbol that `text` starts at, by which readers undo address randomisation.
-    anchor: &'static str,
+    ref_symbol: &'static str,
     text: Range<u64>,
     modules: Vec<KernelModule>,
 }
@@ -35,7 +35,7 @@ impl Kernel {
     }
 
     fn parse(kallsyms: impl Iterator<Item = String>, iomem: &str, modules: &str) -> Self {
-        let (anchor, text) = text_range(kallsyms, iomem).unwrap_or(("_text", 0..0));
+        let (ref_symbol, text) = text_range(kallsyms, iomem).unwrap_or(("_text", 0..0));
         let mut modules: Vec<_> = modules.lines().filter_map(KernelModule::parse).collect();
         // A module's size includes its data, which since Linux 6.4 lies elsewhere.
         modules.sort_by_key(|module| module.range.start);
@@ -45,7 +45,7 @@ impl Kernel {
             next_start = module.range.start;
         }
         Self {
-            anchor,
+            ref_symbol,
             text,
             modules,
         }
@@ -66,7 +66,7 @@ impl Kernel {
         let kernel = (
             self.text.clone(),
             self.text.start,
-            format!("{}{}", prec_format::KERNEL_NAME, self.anchor),
+            format!("{}{}", prec_format::KERNEL_NAME, self.ref_symbol),
         );
         let modules = self
             .modules
@@ -116,10 +116,10 @@ fn text_range(
             _ => {}
         }
     }
-    let (anchor, start) = text
+    let (ref_symbol, start) = text
         .map(|start| ("_text", start))
         .or(stext.map(|start| ("_stext", start)))?;
-    Some((anchor, start..end.filter(|&end| end > start)?))
+    Some((ref_symbol, start..end.filter(|&end| end > start)?))
 }
 
 /// Without CAP_SYS_ADMIN every range reads as zeros.
@@ -154,17 +154,17 @@ mod tests {
     fn stops_reading_symbols_early_when_iomem_gives_the_length() {
         let mut lines = KALLSYMS.lines().map(String::from);
         let kernel = Kernel::parse(&mut lines, "  100-40ff : Kernel code\n", "");
-        assert_eq!((kernel.anchor, kernel.text), ("_text", 0x1000..0x5000));
+        assert_eq!((kernel.ref_symbol, kernel.text), ("_text", 0x1000..0x5000));
         assert_eq!(lines.next().unwrap(), "5000 T _etext");
     }
 
     #[test]
     fn copes_with_what_is_hidden_or_missing() {
-        let kernel = |range: Range<u64>, anchor| {
+        let kernel = |range: Range<u64>, ref_symbol| {
             vec![(
                 range.clone(),
                 range.start,
-                format!("[kernel.kallsyms]{anchor}"),
+                format!("[kernel.kallsyms]{ref_symbol}"),
             )]
         };
         assert_eq!(

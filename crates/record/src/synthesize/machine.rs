@@ -5,8 +5,8 @@ use std::io::Read;
 
 use rustix::time::{ClockId, clock_getres, clock_gettime};
 
-use super::status_field;
 use crate::host::CpuSet;
+use crate::procfs::status_field;
 
 /// This machine.
 #[derive(Clone, Debug)]

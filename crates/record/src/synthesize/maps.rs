@@ -1,11 +1,13 @@
-//! `/proc/PID/maps`.
+//! MMAP2 records from `/proc/PID/maps`.
 
+use std::ops::Range;
 use std::path::Path;
 use std::{fs, io};
 
 use prec_format::{FileId, Mmap, misc};
+use prec_util::maps::MapsEntry;
 
-use super::proc::numbers_in;
+use crate::procfs::numbers_in;
 
 /// The mappings of the process at `directory`, as text.
 pub(super) fn read(directory: &Path) -> io::Result<Vec<u8>> {
@@ -24,48 +26,40 @@ pub(super) fn read(directory: &Path) -> io::Result<Vec<u8>> {
         .map_or(of_main_thread, Ok)
 }
 
-/// A mapping with its name, as the kernel's own record would give them.
-pub(super) fn parse(line: &[u8]) -> Option<(Mmap<'static>, Vec<u8>)> {
-    let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut field = || str::from_utf8(fields.next()?).ok();
-    let hex = |text| u64::from_str_radix(text, 16).ok();
-
-    let (start, end) = field()?.split_once('-')?;
-    let &[read, write, execute, sharing] = field()?.as_bytes() else {
-        return None;
-    };
-    let (start, end, offset) = (hex(start)?, hex(end)?, hex(field()?)?);
-    let (major, minor) = field()?.split_once(':')?;
-    let inode = field()?.parse().ok()?;
-    let name = fields.next().unwrap_or_default().trim_ascii_start();
-
+/// The mapping and its name, as the kernel's own record would give them.
+pub(super) fn to_mmap(entry: MapsEntry<'_>) -> (Mmap<'static>, Vec<u8>) {
+    let Range { start, end } = entry.range;
     let bit = |is_set: bool, bit: i32| if is_set { bit as u32 } else { 0 };
     let mmap = Mmap {
-        misc: if execute == b'x' {
+        misc: if entry.is_executable {
             misc::USER
         } else {
             misc::USER | misc::MMAP_DATA
         },
         start,
-        len: end.checked_sub(start)?,
-        offset: if name.is_empty() { start } else { offset },
+        len: end - start,
+        offset: if entry.name.is_empty() {
+            start
+        } else {
+            entry.offset
+        },
         file: FileId::Inode {
-            major: hex(major)? as u32,
-            minor: hex(minor)? as u32,
-            inode,
+            major: entry.major,
+            minor: entry.minor,
+            inode: entry.inode,
             generation: 0,
         },
-        prot: bit(read == b'r', libc::PROT_READ)
-            | bit(write == b'w', libc::PROT_WRITE)
-            | bit(execute == b'x', libc::PROT_EXEC),
-        flags: if sharing == b's' {
+        prot: bit(entry.is_readable, libc::PROT_READ)
+            | bit(entry.is_writable, libc::PROT_WRITE)
+            | bit(entry.is_executable, libc::PROT_EXEC),
+        flags: if entry.is_shared {
             libc::MAP_SHARED
         } else {
             libc::MAP_PRIVATE
         } as u32,
         ..Mmap::default()
     };
-    Some((mmap, recorded_name(name)))
+    (mmap, recorded_name(entry.name))
 }
 
 fn recorded_name(mut shown: &[u8]) -> Vec<u8> {

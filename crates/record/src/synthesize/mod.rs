@@ -1,24 +1,22 @@
-//! Describes what already runs, in the records that the kernel would have written had we been watching.
+//! Synthesizes records for what already runs: those that the kernel would have written, had the
+//! recording begun earlier.
 
 mod kernel;
 mod machine;
 mod maps;
-mod proc;
 
 use std::path::PathBuf;
 use std::{fs, io};
 
 use prec_format::{AttrFlags, Codec, Comm, Mmap, Record, Task, Trailer, misc};
 
+use crate::procfs::{Stat, numbers_in};
+pub use crate::procfs::{SyscallState, threads};
 pub use kernel::{Kernel, KernelModule};
 pub use machine::{ClockReading, Machine};
-pub(crate) use proc::status_field;
-use proc::{Stat, numbers_in};
-pub use proc::{SyscallState, threads};
-pub(crate) use proc::{process_of, processes};
 
 /// The kernel's records hold no more of a thread's name, although /proc gives more for its workers.
-const LONGEST_NAME: usize = 15;
+const MAX_COMM_LEN: usize = 15;
 
 /// Appends synthetic records to a buffer, in the layout of the codec's first event.
 #[derive(Debug)]
@@ -52,7 +50,7 @@ impl<'a> Synthesizer<'a> {
         self.not_permitted
     }
 
-    /// Describes every process, and returns how many. Those that vanish meanwhile are left out.
+    /// Synthesizes the records of every process, and returns how many there are. Those that vanish meanwhile are left out.
     pub(crate) fn all(&mut self) -> io::Result<usize> {
         let pids = numbers_in(&self.proc)?;
         Ok(pids
@@ -61,7 +59,7 @@ impl<'a> Synthesizer<'a> {
             .count())
     }
 
-    /// FORK and COMM for each thread, then the mappings. Fails only if the process is not to be seen.
+    /// FORK and COMM for each thread, then the mappings. Fails only if the process cannot be found in /proc.
     pub fn process(&mut self, pid: u32) -> io::Result<()> {
         let directory = self.proc.join(pid.to_string());
         let stat = fs::read(directory.join("stat"))?;
@@ -90,10 +88,8 @@ impl<'a> Synthesizer<'a> {
     /// an event asks for data mappings, through which older perf reads unwind tables.
     pub fn mappings(&mut self, pid: u32) -> io::Result<()> {
         let text = maps::read(&self.proc.join(pid.to_string()))?;
-        let (all, with_data) = (
-            text.split(|&byte| byte == b'\n').filter_map(maps::parse),
-            self.with_data,
-        );
+        let all = prec_util::maps::parse(&text).map(maps::to_mmap);
+        let with_data = self.with_data;
         let is_file = |path: &[u8]| path.starts_with(b"/") && !path.starts_with(b"//");
         for (mmap, path) in
             all.filter(|(mmap, path)| mmap.is_executable() || with_data && is_file(path))
@@ -140,7 +136,7 @@ impl<'a> Synthesizer<'a> {
             time,
             trailer,
         }));
-        let name = &name[..name.len().min(LONGEST_NAME)];
+        let name = &name[..name.len().min(MAX_COMM_LEN)];
         self.push(Record::Comm(Comm {
             misc: 0,
             pid,

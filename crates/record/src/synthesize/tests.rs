@@ -2,9 +2,10 @@ use prec_format::{Attr, AttrFlags, ByteOrder, Event, RawRecords, SampleType};
 use prec_testkit::Scratch;
 
 use super::*;
+use crate::procfs::process_of;
 
-/// One line for each record that `describe` appends.
-fn described(proc: PathBuf, describe: impl FnOnce(&mut Synthesizer<'_>)) -> Vec<String> {
+/// One line for each record that `synthesize` appends.
+fn synthesized(proc: PathBuf, synthesize: impl FnOnce(&mut Synthesizer<'_>)) -> Vec<String> {
     let attr = Attr {
         sample_type: SampleType::TID | SampleType::TIME,
         flags: AttrFlags::SAMPLE_ID_ALL,
@@ -18,7 +19,7 @@ fn described(proc: PathBuf, describe: impl FnOnce(&mut Synthesizer<'_>)) -> Vec<
         }],
     );
     let mut out = Vec::new();
-    describe(&mut Synthesizer {
+    synthesize(&mut Synthesizer {
         proc,
         ..Synthesizer::new(&codec, 77, &mut out)
     });
@@ -41,7 +42,7 @@ fn described(proc: PathBuf, describe: impl FnOnce(&mut Synthesizer<'_>)) -> Vec<
 }
 
 #[test]
-fn describes_a_process_whose_main_thread_has_exited() {
+fn synthesizes_a_process_whose_main_thread_has_exited() {
     let proc = Scratch::new();
     proc.write("900/stat", "900 (a) (b) Z 1 900 900 0 -1 4194560");
     proc.write("900/maps", "");
@@ -65,7 +66,7 @@ fn describes_a_process_whose_main_thread_has_exited() {
     );
     proc.write("901/vanished", "");
 
-    let lines = described(proc.path().into(), |it| assert_eq!(it.all().unwrap(), 2));
+    let lines = synthesized(proc.path().into(), |it| assert_eq!(it.all().unwrap(), 2));
     let expected = [
         "fork 2/2 of 0",
         "comm 2 kworker/0:0H-ev",
@@ -79,7 +80,7 @@ fn describes_a_process_whose_main_thread_has_exited() {
     ];
     assert_eq!(lines, expected);
 
-    let with_data = described(proc.path().into(), |it| {
+    let with_data = synthesized(proc.path().into(), |it| {
         it.with_data = true;
         it.mappings(900).unwrap();
     });
@@ -88,7 +89,7 @@ fn describes_a_process_whose_main_thread_has_exited() {
 }
 
 #[test]
-fn describes_this_process() {
+fn synthesizes_this_process() {
     let (pid, tid) = (
         std::process::id(),
         rustix::thread::gettid().as_raw_nonzero().get() as u32,
@@ -96,7 +97,7 @@ fn describes_this_process() {
     assert_eq!(process_of(tid).unwrap(), pid);
     assert!(threads(pid).unwrap().contains(&tid));
 
-    let lines = described("/proc".into(), |it| it.process(pid).unwrap());
+    let lines = synthesized("/proc".into(), |it| it.process(pid).unwrap());
     let program = std::env::current_exe().unwrap();
     assert!(
         lines

@@ -1,12 +1,13 @@
 //! The default event and the fallbacks, on machines that we do not have.
 
-pub(crate) mod stand_in;
+mod mock_kernel;
 
 use prec_format::AttrFlags as Flag;
 use prec_testkit::{Need, Scratch, require};
 
 use super::*;
-use stand_in::{CPUS, Cpu, Machine, accepted};
+use crate::ring::RingKind;
+use mock_kernel::{CPUS, Cpu, Machine, accepted};
 
 const OLD: (u32, u32) = (5, 10);
 const LTS: (u32, u32) = (6, 1);
@@ -67,10 +68,10 @@ fn outline(opened: Result<Opened, OpenError>) -> String {
         let samplers = opened
             .instances
             .iter()
-            .filter(|it| it.role == Role::Samples);
+            .filter(|it| it.ring == RingKind::Samples);
         let mut places = String::new();
         for instance in samplers {
-            let member = index.checked_sub(instance.event);
+            let member = instance.events.iter().position(|&it| it == index);
             if let Some(told) = member.and_then(|it| instance.fds.get(it)).map(accepted) {
                 let in_file = event.attr.flags - SIDEBAND - Flag::CONTEXT_SWITCH;
                 assert_eq!(

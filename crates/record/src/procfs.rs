@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::{fs, io};
 
-/// The processes that run now, rising.
+/// The processes that run now, in ascending order.
 pub(crate) fn processes() -> io::Result<Vec<u32>> {
     numbers_in("/proc".as_ref())
 }
 
-/// The threads of a process, rising.
+/// The threads of a process, in ascending order.
 pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
     numbers_in(format!("/proc/{pid}/task").as_ref())
 }
@@ -22,13 +22,20 @@ pub(crate) fn process_of(tid: u32) -> io::Result<u32> {
         .ok_or(io::ErrorKind::NotFound.into())
 }
 
-pub(super) fn numbers_in(directory: &Path) -> io::Result<Vec<u32>> {
+pub(crate) fn numbers_in(directory: &Path) -> io::Result<Vec<u32>> {
     let entries = fs::read_dir(directory)?.map_while(Result::ok);
     let mut numbers: Vec<_> = entries
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
         .collect();
     numbers.sort_unstable();
     Ok(numbers)
+}
+
+/// The letter that `ps` shows for a thread.
+pub(crate) fn state_of(tid: u32) -> Option<u8> {
+    let stat = std::fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?;
+    stat.get(stat.iter().rposition(|&byte| byte == b')')? + 2)
+        .copied()
 }
 
 /// The value on the line `NAME: value` of a file such as `status`.
@@ -44,7 +51,7 @@ pub(crate) fn status_field<'a>(text: &'a [u8], name: &str) -> Option<&'a str> {
 
 /// The start of `/proc/PID/stat`.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Stat<'a> {
+pub(crate) struct Stat<'a> {
     pub comm: &'a [u8],
     pub parent: u32,
     pub is_kernel_thread: bool,
@@ -68,7 +75,7 @@ impl<'a> Stat<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SyscallState {
-    /// It runs or could run, so its registers are not to be had.
+    /// It runs or could run, so its registers cannot be read.
     Running,
     /// It is blocked. A kernel thread or a zombie has zeros for `sp` and `pc`.
     Blocked {
@@ -82,7 +89,7 @@ pub enum SyscallState {
 }
 
 impl SyscallState {
-    /// Reads it. This takes the right to ptrace the thread, but does not stop it.
+    /// Reads it. This needs ptrace permission on the thread, but does not stop it.
     pub fn of(pid: u32, tid: u32) -> io::Result<Self> {
         let text = fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall"))?;
         Self::parse(&text).ok_or(io::ErrorKind::InvalidData.into())

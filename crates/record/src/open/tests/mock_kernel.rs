@@ -10,9 +10,9 @@ use libc::{EACCES, EINVAL, ENOENT, EOPNOTSUPP};
 use prec_format::{Attr, AttrFlags as Flag, SampleType};
 use rustc_hash::FxHashMap;
 
+use crate::dummy::dummy_attr;
 use crate::host::CpuSet;
-use crate::open::attrs::inert;
-use crate::sys::{EventFd, Subject};
+use crate::sys::{EventFd, OPEN_HOOK, Subject};
 
 pub const CPUS: std::ops::Range<u32> = 0..4;
 /// The type of AMD's `ibs_op`.
@@ -142,6 +142,7 @@ impl Machine {
 
     /// Runs `work` with this machine answering the thread's calls.
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        OPEN_HOOK.set(Some(open));
         MACHINE.set(Some(self));
         let result = work();
         MACHINE.set(None);
@@ -167,7 +168,7 @@ pub fn accepted(fd: &EventFd) -> Accepted {
 }
 
 /// `None` leaves the call to the kernel.
-pub fn open(
+fn open(
     attr: &Attr,
     subject: Subject<'_>,
     cpu: Option<u32>,
@@ -185,7 +186,7 @@ pub fn open(
         .map_err(io::Error::from_raw_os_error)
         .and_then(|pmu| {
             let real_cpu = CpuSet::online().as_slice()[0];
-            let fd = EventFd::open(&inert(), Subject::Thread(0), Some(real_cpu), None)?;
+            let fd = EventFd::open(&dummy_attr(), Subject::Thread(0), Some(real_cpu), None)?;
             let attr = attr.clone();
             ACCEPTED
                 .with_borrow_mut(|all| all.insert(fd.as_fd().as_raw_fd(), Accepted { attr, pmu }));

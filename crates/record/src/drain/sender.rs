@@ -4,16 +4,9 @@ use std::collections::VecDeque;
 
 use crossbeam_channel::{Receiver, Sender, TrySendError};
 
-const BATCH_SIZE: usize = 256 << 10;
+use crate::Batch;
 
-/// Records from some rings, back to back, in time order only within each ring.
-#[derive(Debug, Default)]
-pub struct Batch {
-    /// The records.
-    pub bytes: Vec<u8>,
-    /// The drain that sent it, and the time up to which it has now sent everything.
-    pub(crate) progress: Option<(usize, u64)>,
-}
+const BATCH_SIZE: usize = 256 << 10;
 
 /// What to give up while the pipeline is behind, the cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,10 +18,10 @@ pub(super) enum Pressure {
     Stop,
 }
 
-pub(super) struct Outbox {
+pub(super) struct BatchSender {
     pub bytes: Vec<u8>,
-    sender: Sender<Batch>,
-    spare: Receiver<Vec<u8>>,
+    channel: Sender<Batch>,
+    free_buffers: Receiver<Vec<u8>>,
     backlog: VecDeque<Batch>,
     /// Goes out with the next batch.
     progress: Option<(usize, u64)>,
@@ -36,13 +29,17 @@ pub(super) struct Outbox {
     batches_per_level: usize,
 }
 
-impl Outbox {
-    pub fn new(sender: Sender<Batch>, spare: Receiver<Vec<u8>>, bytes_per_level: usize) -> Self {
+impl BatchSender {
+    pub fn new(
+        channel: Sender<Batch>,
+        free_buffers: Receiver<Vec<u8>>,
+        bytes_per_level: usize,
+    ) -> Self {
         let batches_per_level = (bytes_per_level / BATCH_SIZE).max(1);
         Self {
             bytes: Vec::new(),
-            sender,
-            spare,
+            channel,
+            free_buffers,
             backlog: VecDeque::new(),
             progress: None,
             batches_per_level,
@@ -68,7 +65,7 @@ impl Outbox {
         if self.bytes.len() + size > self.bytes.capacity() {
             self.seal();
             self.send();
-            self.bytes = self.spare.try_recv().unwrap_or_default();
+            self.bytes = self.free_buffers.try_recv().unwrap_or_default();
             self.bytes.reserve(BATCH_SIZE);
         }
     }
@@ -77,7 +74,7 @@ impl Outbox {
     pub fn end_pass(&mut self, progress: (usize, u64)) {
         self.progress = Some(progress);
         self.send();
-        if self.backlog.is_empty() && !self.sender.is_full() {
+        if self.backlog.is_empty() && !self.channel.is_full() {
             self.seal();
             self.send();
         }
@@ -88,7 +85,7 @@ impl Outbox {
         self.progress = Some(progress);
         self.seal();
         for batch in self.backlog {
-            let _ = self.sender.send(batch);
+            let _ = self.channel.send(batch);
         }
     }
 
@@ -109,7 +106,7 @@ impl Outbox {
 
     fn send(&mut self) {
         while let Some(batch) = self.backlog.pop_front() {
-            if let Err(TrySendError::Full(batch)) = self.sender.try_send(batch) {
+            if let Err(TrySendError::Full(batch)) = self.channel.try_send(batch) {
                 return self.backlog.push_front(batch);
             }
         }

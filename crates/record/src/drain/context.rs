@@ -1,0 +1,33 @@
+//! What all drains of a recording share.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use crossbeam_channel::{Receiver, Sender};
+use prec_format::{Codec, EventRole};
+
+use crate::activity::Activity;
+use crate::instance::Instance;
+use crate::{Batch, BpfProgram, Losses};
+
+/// Called for each dump that was full, with its thread, its time and the address where it ended.
+pub type DumpHint = Arc<dyn Fn(i32, u64, u64) + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct DrainContext {
+    pub codec: Arc<Codec>,
+    /// One for each of the codec's events.
+    pub roles: Arc<[EventRole]>,
+    /// The event that the drains open on single threads.
+    pub per_thread_event: Option<usize>,
+    pub instances: Arc<Vec<Instance>>,
+    pub batches: Sender<Batch>,
+    pub free_buffers: Receiver<Vec<u8>>,
+    pub activity: Option<Sender<Activity>>,
+    pub hint: Option<DumpHint>,
+    pub losses: Arc<Mutex<Losses>>,
+    /// Becomes readable when the sampling has ended.
+    pub stop: Arc<OwnedFd>,
+    pub may_duplicate: bool,
+    pub bpf: Option<Arc<BpfProgram>>,
+}

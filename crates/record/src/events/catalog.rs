@@ -1,0 +1,65 @@
+//! The PMUs and tracepoints of a machine.
+
+use std::cell::OnceCell;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::pmu::Pmu;
+use super::spec::Group;
+use super::tracefs::{Tracefs, TracefsError};
+
+/// The events that a machine offers. Tracefs is looked for only once a tracepoint is wanted.
+#[derive(Debug)]
+pub struct Catalog {
+    pub(super) pmus: Vec<Pmu>,
+    tracefs_at: Option<PathBuf>,
+    tracefs: OnceCell<Result<Tracefs, TracefsError>>,
+}
+
+impl Catalog {
+    /// This machine's. If tracefs is not mounted, root gets a mount that nothing else sees.
+    pub fn system() -> Self {
+        Self {
+            tracefs_at: None,
+            ..Self::at("/sys".as_ref(), "".as_ref())
+        }
+    }
+
+    /// That of a machine whose sysfs and tracefs are at these paths.
+    pub fn at(sysfs: &Path, tracefs: &Path) -> Self {
+        Self {
+            pmus: Pmu::all(&sysfs.join("bus/event_source/devices")),
+            tracefs_at: Some(tracefs.into()),
+            tracefs: OnceCell::new(),
+        }
+    }
+
+    /// The body of the TRACING_DATA feature, without which perf refuses a file that has tracepoints.
+    /// `None` if these groups have none.
+    pub fn tracing_data(&self, groups: &[Group]) -> io::Result<Option<Vec<u8>>> {
+        let events = groups.iter().flat_map(|group| &group.events);
+        let mut tracepoints = events
+            .filter_map(|event| event.tracepoint.as_ref())
+            .peekable();
+        if tracepoints.peek().is_none() {
+            return Ok(None);
+        }
+        self.tracefs()
+            .map_err(io::Error::other)?
+            .tracing_data(tracepoints)
+            .map(Some)
+    }
+
+    /// Whether sysfs shows hardware counters.
+    pub(crate) fn has_core_pmu(&self) -> bool {
+        self.pmus.iter().any(|pmu| pmu.is_core)
+    }
+
+    pub(super) fn tracefs(&self) -> Result<&Tracefs, TracefsError> {
+        let found = self.tracefs.get_or_init(|| match &self.tracefs_at {
+            Some(root) => Tracefs::among([root.clone()]),
+            None => Tracefs::find(),
+        });
+        found.as_ref().map_err(Clone::clone)
+    }
+}
