@@ -10,12 +10,14 @@ mod abridge;
 mod collect;
 mod fit;
 mod intern;
+mod label;
 mod options;
 mod output;
 mod profile;
 mod summary;
 mod tree;
 mod wait_kind;
+mod wait_stack;
 
 pub use collect::Error;
 pub use options::{Filter, Format, GroupBy, Options, Style, TimeRange, View};

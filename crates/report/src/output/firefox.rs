@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 
 use crate::Style;
 use crate::abridge::MaxDepth;
+use crate::label::{Label, Role};
 use crate::profile::{Entry, Kind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
-use crate::tree::{Label, Role};
 
 /// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
 const MAX_NODES: usize = 2_000_000;

@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use crate::Style;
 use crate::intern::Interner;
+use crate::label::Label;
 use crate::profile::{Profile, Unit};
-use crate::tree::Label;
 
 /// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
 const MAX_BYTES: usize = 64 << 20;

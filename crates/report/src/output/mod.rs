@@ -4,6 +4,7 @@ mod firefox;
 mod folded;
 mod pprof;
 mod svg;
+mod table;
 mod text;
 mod text_inferred;
 mod text_tree;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::intern::Interner;
 use crate::profile::{Entry, Profile, State};
-use crate::{Style, View, tree};
+use crate::{Style, View, label};
 
 #[derive(Message)]
 struct Pprof {
@@ -201,10 +201,10 @@ impl Builder {
     fn add_sample(&mut self, profile: &Profile, entry: &Entry, style: &Style) {
         let sites = profile.stacks.backwards(entry.stack);
         let mut locations: Vec<u32> = sites.map(|at| self.location(profile, at)).collect();
-        let roots: Vec<_> = tree::Label::roots(entry, style).collect();
+        let roots: Vec<_> = label::Label::roots(entry, style).collect();
         locations.extend(roots.into_iter().rev().map(|label| self.remark(label.text)));
         if locations.is_empty() {
-            locations.extend(tree::Label::leaf(entry).map(|label| self.remark(label.text)));
+            locations.extend(label::Label::leaf(entry).map(|label| self.remark(label.text)));
         }
 
         let thread = &profile.threads[entry.thread as usize];

@@ -13,8 +13,9 @@ use prec_util::human::{number, percent};
 
 use crate::Style;
 use crate::fit::{cut, fit, shorter_forms};
+use crate::label::{Label, Role};
 use crate::profile::{Kind, Profile, Unit};
-use crate::tree::{Label, Node, Role, Tree};
+use crate::tree::{Node, Tree};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;

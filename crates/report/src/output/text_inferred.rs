@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use prec_util::human::percent;
 
-use super::text::{Table, write_rest};
+use super::table::{Table, write_rest};
 use crate::Style;
 use crate::profile::Profile;
 use crate::tree::Tree;

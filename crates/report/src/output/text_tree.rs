@@ -6,12 +6,13 @@ use std::io::{self, Write};
 use prec_util::human::percent;
 use unicode_width::UnicodeWidthStr;
 
-use super::text::MIN_NAME;
+use super::table::MIN_NAME;
 use crate::Style;
 use crate::fit::fit;
 use crate::intern::PathId;
+use crate::label::Role;
 use crate::profile::{Kind, Profile};
-use crate::tree::{Role, Tree};
+use crate::tree::Tree;
 
 /// The smallest of these limits that keeps the tree within `COMFORTABLE_LINES` is used.
 const PERCENT_LIMITS: [f64; 5] = [1.0, 2.0, 3.0, 5.0, 10.0];

@@ -6,10 +6,12 @@ use std::io::{self, Write};
 
 use prec_util::human::{duration, number};
 
-use super::text::{Table, write_rest, write_summary};
+use super::table::{Table, write_rest};
+use super::text::write_summary;
 use crate::Style;
 use crate::profile::{Entry, Frame, Profile, State, Totals};
-use crate::wait_kind::{WaitKind, bare, split};
+use crate::wait_kind::WaitKind;
+use crate::wait_stack::{bare, split};
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     write_summary(profile, style, out)?;

@@ -1,0 +1,93 @@
+//! The names that call trees, folded stacks and exports give to frames, threads and pseudo-frames.
+
+use prec_format::StackEnd;
+
+use crate::intern::PathId;
+use crate::profile::{Entry, Frame, Kind, Profile, State, Thread};
+use crate::{GroupBy, Style};
+
+/// What a box in the tree stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Label {
+    pub(crate) text: String,
+    pub(crate) role: Role,
+    /// The name of its binary, for code.
+    pub(crate) binary: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Code {
+        kind: Kind,
+        inlined: bool,
+    },
+    /// A thread or process.
+    Group,
+    /// Says that something is missing or doubtful.
+    Remark,
+    /// Ends a stack that waited.
+    Wait,
+}
+
+impl Label {
+    pub(crate) fn new(text: String, role: Role) -> Self {
+        Self {
+            text,
+            role,
+            binary: String::new(),
+        }
+    }
+
+    /// `None` stands for the frames that were left out of a deep stack.
+    pub(crate) fn of_frame(profile: &Profile, frame: Option<Frame>) -> Self {
+        let Some(frame) = frame else {
+            return Self::new("[frames left out]".into(), Role::Remark);
+        };
+        let binary = profile.code.binary_of(frame.function);
+        Self {
+            text: profile.code.label(frame),
+            role: Role::Code {
+                kind: binary.kind,
+                inlined: frame.inlined,
+            },
+            binary: binary.name().to_owned(),
+        }
+    }
+
+    /// The remarks that stand between an entry's thread and its outermost frame.
+    pub(crate) fn roots(entry: &Entry, style: &Style) -> impl Iterator<Item = Self> + use<> {
+        let cut = entry.cut().map(|end| match end {
+            StackEnd::NotTaken => "[stack unknown]".to_owned(),
+            _ => format!("[cut: {}]", end.describe()),
+        });
+        let inferred =
+            (style.mark_inferred && entry.is_inferred()).then(|| "[inferred]".to_owned());
+        cut.into_iter()
+            .chain(inferred)
+            .map(|text| Self::new(text, Role::Remark))
+    }
+
+    /// What follows an entry's innermost frame.
+    pub(crate) fn leaf(entry: &Entry) -> Option<Self> {
+        match entry.state {
+            State::Running if entry.stack == PathId::EMPTY && entry.cut().is_none() => {
+                Some(Self::new("[no frames]".into(), Role::Remark))
+            }
+            State::Running => None,
+            State::NotSampled => Some(Self::new("[running, not sampled]".into(), Role::Remark)),
+            State::Waiting(kind) => {
+                Some(Self::new(format!("[off-cpu: {}]", kind.name()), Role::Wait))
+            }
+        }
+    }
+
+    pub(crate) fn group(thread: &Thread, by: GroupBy) -> Option<Self> {
+        let text = match by {
+            GroupBy::Comm => thread.name.clone(),
+            GroupBy::Process => format!("{}-{}", thread.process, thread.pid as i32),
+            GroupBy::Thread => format!("{}-{}", thread.name, thread.tid as i32),
+            GroupBy::Nothing => return None,
+        };
+        Some(Self::new(text, Role::Group))
+    }
+}

@@ -1,0 +1,71 @@
+//! Tables in text, fitted to the terminal's width.
+
+use std::io::{self, Write};
+
+use unicode_width::UnicodeWidthStr;
+
+use crate::Style;
+use crate::fit::fit;
+
+/// However narrow the terminal, a name keeps this many columns.
+pub(super) const MIN_NAME: usize = 12;
+
+pub(super) fn write_rest(rows: usize, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    match rows.saturating_sub(style.rows) {
+        0 => Ok(()),
+        more => writeln!(out, "  and {more} more (see --top)"),
+    }
+}
+
+/// Columns of numbers, then columns of names, which are shortened to fit.
+pub(super) struct Table<const N: usize> {
+    pub(super) rows: Vec<[String; N]>,
+    numbers: usize,
+}
+
+impl<const N: usize> Table<N> {
+    pub(super) fn new(headings: [&str; N], numbers: usize) -> Self {
+        Self {
+            rows: vec![headings.map(String::from)],
+            numbers,
+        }
+    }
+
+    pub(super) fn write(&self, width: Option<usize>, out: &mut dyn Write) -> io::Result<()> {
+        /// In a file, one long name should not push every other row's last column out of sight.
+        const MAX_PADDING: usize = 70;
+        let mut widths: [usize; N] = std::array::from_fn(|column| {
+            self.rows
+                .iter()
+                .map(|row| row[column].width())
+                .max()
+                .unwrap_or(0)
+        });
+        while widths.iter().map(|w| w + 2).sum::<usize>() > width.unwrap_or(usize::MAX)
+            && let Some(widest) = widths[self.numbers..]
+                .iter_mut()
+                .max()
+                .filter(|w| **w > MIN_NAME)
+        {
+            *widest -= 1;
+        }
+        for row in &self.rows {
+            let mut line = String::new();
+            for (column, (cell, &room)) in row.iter().zip(&widths).enumerate() {
+                let cell = fit(cell, room);
+                let room = if width.is_some() {
+                    room
+                } else {
+                    room.min(MAX_PADDING)
+                };
+                let padding = " ".repeat(room.saturating_sub(cell.width()));
+                line.extend(match column < self.numbers {
+                    true => ["  ", &padding, &cell],
+                    false => ["  ", &cell, &padding],
+                });
+            }
+            writeln!(out, "{}", line.trim_end())?;
+        }
+        Ok(())
+    }
+}
