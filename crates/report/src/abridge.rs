@@ -4,7 +4,8 @@ use prec_util::human::{number, percent};
 use rustc_hash::FxHashSet;
 
 use crate::intern::{Interner, PathId, Paths};
-use crate::profile::{Entry, Frame, Profile};
+use crate::profile::{Frame, Profile};
+use crate::query::Stack;
 
 /// The depths that are tried. Stacks without runaway recursion stay below the last as a rule.
 const DEPTHS: [usize; 3] = [1024, 512, 256];
@@ -16,17 +17,15 @@ pub(crate) struct MaxDepth(usize);
 impl MaxDepth {
     pub(crate) const NONE: Self = Self(usize::MAX);
 
-    /// The greatest depth at which the call tree has at most `max_nodes`, or else the least of
-    /// [`DEPTHS`]. `root` tells apart the entries that share no nodes.
+    /// The greatest depth at which the call tree has at most `max_nodes`, or else the smallest of
+    /// [`DEPTHS`]. `root` numbers the subtree that a stack goes into.
     pub(crate) fn to_fit(
         profile: &Profile,
         max_nodes: usize,
-        root: impl Fn(&Entry) -> u32,
+        root: impl Fn(Stack<'_>) -> u32,
     ) -> Self {
-        let depths = profile
-            .entries
-            .iter()
-            .map(|it| profile.frames(it.stack).count());
+        let all = profile.query();
+        let depths = all.stacks().map(|stack| stack.raw_frames().count());
         let (sum, deepest) = depths.fold((0, 0), |(sum, max), depth| (sum + depth, depth.max(max)));
         if sum <= max_nodes {
             return Self::NONE;
@@ -34,10 +33,10 @@ impl MaxDepth {
         let fits = |depth: Self| {
             let (mut labels, mut paths) = (Interner::default(), Paths::default());
             let mut known = FxHashSet::default();
-            profile.entries.iter().all(|entry| {
-                if known.insert((root(entry), entry.stack)) {
-                    let root = paths.push(PathId::EMPTY, root(entry));
-                    (depth.frames(profile, entry).into_iter())
+            all.stacks().all(|stack| {
+                if known.insert((root(stack), stack.entry.stack)) {
+                    let root = paths.push(PathId::EMPTY, root(stack));
+                    (depth.frames(stack).into_iter())
                         .fold(root, |path, frame| paths.push(path, labels.intern(frame)));
                 }
                 paths.all().len() <= max_nodes
@@ -53,9 +52,9 @@ impl MaxDepth {
         depth
     }
 
-    /// An entry's frames, the root first, with one `None` for all that are left out.
-    pub(crate) fn frames(self, profile: &Profile, entry: &Entry) -> Vec<Option<Frame>> {
-        let mut frames: Vec<_> = profile.frames(entry.stack).map(Some).collect();
+    /// A stack's frames, the root first, with one `None` for all that are left out.
+    pub(crate) fn frames(self, stack: Stack<'_>) -> Vec<Option<Frame>> {
+        let mut frames: Vec<_> = stack.raw_frames().map(Some).collect();
         frames.reverse();
         if frames.len() > self.0 {
             frames.splice(self.0 / 2..frames.len() - self.0 / 2, [None]);
@@ -66,11 +65,12 @@ impl MaxDepth {
     /// Says what is left out, if anything is.
     pub(crate) fn note(self, profile: &Profile) -> Option<String> {
         (self != Self::NONE).then(|| {
-            let is_deep = |entry: &Entry| profile.frames(entry.stack).nth(self.0).is_some();
+            let all = profile.query();
+let deep = all.filter(|stack| stack.raw_frames().nth(self.0).is_some());
             format!(
                 "Stacks deeper than {} frames ({} of the profile) show only their first and last {}. --format pprof keeps every frame.",
                 number(self.0 as u64),
-                percent(profile.weight_of(is_deep), profile.weight_of(|_| true)),
+                percent(deep.weight().total, all.weight().total),
                 self.0 / 2
             )
         })

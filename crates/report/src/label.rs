@@ -3,7 +3,8 @@
 use prec_format::StackEnd;
 
 use crate::intern::PathId;
-use crate::profile::{Entry, Frame, Kind, Profile, State, Thread};
+use crate::profile::{Frame, Kind, Profile, State, Thread};
+use crate::query::Stack;
 use crate::{GroupBy, Style};
 
 /// What a box in the tree stands for.
@@ -54,23 +55,29 @@ impl Label {
         }
     }
 
-    /// The remarks that stand between an entry's thread and its outermost frame.
-    pub(crate) fn roots(entry: &Entry, style: &Style) -> impl Iterator<Item = Self> + use<> {
-        let cut = entry.cut().map(|end| match end {
+    /// The remarks that stand between a stack's thread and its outermost frame.
+    pub(crate) fn roots(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
+        let cut = stack.cut().map(|end| match end {
             StackEnd::NotTaken => "[stack unknown]".to_owned(),
             _ => format!("[cut: {}]", end.describe()),
         });
         let inferred =
-            (style.mark_inferred && entry.is_inferred()).then(|| "[inferred]".to_owned());
+            (style.mark_inferred && stack.is_inferred()).then(|| "[inferred]".to_owned());
         cut.into_iter()
             .chain(inferred)
             .map(|text| Self::new(text, Role::Remark))
     }
 
-    /// What follows an entry's innermost frame.
-    pub(crate) fn leaf(entry: &Entry) -> Option<Self> {
-        match entry.state {
-            State::Running if entry.stack == PathId::EMPTY && entry.cut().is_none() => {
+    /// All that comes before a stack's outermost frame: its group, then its [`roots`](Self::roots).
+    pub(crate) fn prefix(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
+        let group = Self::group(stack.thread(), style.group_by);
+        group.into_iter().chain(Self::roots(stack, style))
+    }
+
+    /// What follows a stack's innermost frame.
+    pub(crate) fn leaf(stack: Stack<'_>) -> Option<Self> {
+        match stack.state() {
+            State::Running if stack.entry.stack == PathId::EMPTY && stack.cut().is_none() => {
                 Some(Self::new("[no frames]".into(), Role::Remark))
             }
             State::Running => None,

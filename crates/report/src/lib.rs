@@ -3,6 +3,9 @@
 //! Reading has two steps. The first streams the records and sums samples by stack, with each frame
 //! as an offset in a binary, so that memory follows the number of distinct stacks. The second names
 //! each distinct frame once.
+//!
+//! [`Profile::read`] does both. Then [`Profile::write`] writes a format, and [`query`] answers
+//! questions about stacks and functions.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +17,7 @@ mod label;
 mod options;
 mod output;
 mod profile;
+pub mod query;
 mod summary;
 mod tree;
 mod wait_kind;

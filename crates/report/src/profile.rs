@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use prec_format::{StackEnd, StackNote};
+use prec_format::StackNote;
 use prec_symbols::BuildId;
 use prec_util::human::{counted, duration, number};
 
@@ -22,7 +22,7 @@ pub struct Profile {
     pub(crate) threads: Vec<Thread>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) timeline: Option<Vec<TimelineEvent>>,
-    /// What is missing or doubtful, and how to mend it.
+    /// What is missing or doubtful, and how to fix it.
     pub(crate) notes: Vec<String>,
 }
 
@@ -47,9 +47,13 @@ pub(crate) struct About {
 
 /// What weights count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unit {
+#[non_exhaustive]
+pub enum Unit {
+    /// Each sample counts once.
     Samples,
+    /// Each sample counts for its period, such as a number of cycles.
     Events,
+    /// Time, running or waiting.
     Nanoseconds,
 }
 
@@ -139,15 +143,20 @@ pub(crate) struct Thread {
     pub(crate) process: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum State {
+/// What a thread was doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum State {
+    /// On a CPU, where it was sampled.
     Running,
-    /// Running, by the switch records, for longer than the samples account for.
+    /// On a CPU, by the switch records, for longer than the samples account for. Such time has no
+    /// frames.
     NotSampled,
+    /// Off the CPU.
     Waiting(WaitKind),
 }
 
-/// The samples of one thread with one stack.
+/// The samples of one thread with one stack. Views read it through [`Stack`](crate::query::Stack).
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub(crate) thread: u32,
@@ -157,31 +166,6 @@ pub(crate) struct Entry {
     pub(crate) totals: Totals,
     /// In the profile's unit.
     pub(crate) weight: u64,
-}
-
-impl Entry {
-    /// Why the stack lacks its root.
-    pub(crate) fn cut(&self) -> Option<StackEnd> {
-        let end = self.note?.end;
-        (!matches!(end, StackEnd::Root | StackEnd::NoUserStack)).then_some(end)
-    }
-
-    pub(crate) fn is_inferred(&self) -> bool {
-        self.note.is_some_and(|note| note.inferred)
-    }
-
-    /// The part of the weight that is estimated.
-    pub(crate) fn estimated(&self) -> u64 {
-        let Totals {
-            period, estimated, ..
-        } = self.totals;
-        (u128::from(self.weight) * u128::from(estimated.min(period)) / u128::from(period.max(1)))
-            as u64
-    }
-
-    pub(crate) fn is_waiting(&self) -> bool {
-        matches!(self.state, State::Waiting(_))
-    }
 }
 
 /// Sums that saturate, since a file can claim any period.
@@ -229,18 +213,6 @@ impl Profile {
                 .rev()
                 .copied()
         })
-    }
-
-    /// The sum of the weights of the entries that `keep` accepts.
-    pub(crate) fn weight_of(&self, keep: impl Fn(&Entry) -> bool) -> u64 {
-        let kept = self.entries.iter().filter(|entry| keep(entry));
-        kept.fold(0, |sum, entry| sum.saturating_add(entry.weight))
-    }
-
-    /// The part of the whole weight that is estimated.
-    pub(crate) fn estimated(&self) -> u64 {
-        let amounts = self.entries.iter().map(Entry::estimated);
-        amounts.fold(0, u64::saturating_add)
     }
 
     /// Whether no sample was kept.

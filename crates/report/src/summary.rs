@@ -5,42 +5,39 @@ use prec_util::human::{counted, duration, percent};
 use rustc_hash::FxHashSet;
 
 use crate::View;
-use crate::profile::{Entry, Profile, State, Unit};
+use crate::profile::{Profile, State, Unit};
+use crate::query::Query;
 
 impl Profile {
     /// One line on what the weights are, their total, and what share of that is estimated.
     pub fn headline(&self) -> String {
-        let total = self.unit.phrase(self.weight_of(|_| true));
+        let all = self.query();
+        let weight = all.weight();
+        let total = self.unit.phrase(weight.total);
         let what = match self.view {
             View::Cpu if self.unit == Unit::Samples => format!("{total} of {}", self.about.event),
-            View::Cpu => {
-                let samples = self.entries.iter().map(|entry| entry.totals.count).sum();
-                format!(
-                    "{total} of {} in {}",
-                    self.about.event,
-                    counted(samples, "sample")
-                )
-            }
+            View::Cpu => format!(
+                "{total} of {} in {}",
+                self.about.event,
+                counted(all.totals().count, "sample")
+            ),
             View::OffCpu => format!("{total} off the CPU"),
             View::Wall => format!(
                 "{total} of thread time ({} running, {} waiting)",
-                duration(self.weight_of(|entry| !entry.is_waiting())),
-                duration(self.weight_of(Entry::is_waiting)),
+                duration(all.filter(|stack| !stack.is_waiting()).weight().total),
+                duration(weight.waiting),
             ),
         };
-        let threads = self
-            .entries
-            .iter()
-            .map(|entry| &self.threads[entry.thread as usize]);
-        let (pids, tids): (FxHashSet<_>, FxHashSet<_>) = threads.map(|t| (t.pid, t.tid)).unzip();
+        let (pids, tids): (FxHashSet<_>, FxHashSet<_>) =
+            all.stacks().map(|stack| (stack.pid(), stack.tid())).unzip();
         let span = match self.about.duration {
             0 => String::new(),
             length => format!(" over {}", duration(length)),
         };
         let threads = counted(tids.len() as u64, "thread");
-        let estimated = match (self.view, self.estimated()) {
+        let estimated = match (self.view, weight.estimated) {
             (View::Cpu, 0) => String::new(),
-            (_, part) => format!(", {} estimated", percent(part, self.weight_of(|_| true))),
+            (_, part) => format!(", {} estimated", percent(part, weight.total)),
         };
         format!(
             "{what}{span}, {threads} in {}{estimated}",
@@ -53,29 +50,30 @@ impl Profile {
         if !self.about.has_stacks {
             return "none were recorded, only the sampled addresses".into();
         }
-        let total = self.weight_of(|entry| entry.state != State::NotSampled);
+        let sampled = self.sampled();
+        let weight = sampled.weight();
         let mut parts = Vec::new();
-        let mut say = |what: &str, keep: &dyn Fn(&Entry) -> bool| {
-            let weight = self.weight_of(|entry| entry.state != State::NotSampled && keep(entry));
-            parts.extend((weight > 0).then(|| format!("{} {what}", percent(weight, total))));
+        let mut add = |part: u64, what: &str| {
+            parts.extend((part > 0).then(|| format!("{} {what}", percent(part, weight.total))));
         };
-        say("whole", &|entry| {
-            entry.note.is_some() && entry.cut().is_none()
-        });
-        for &end in StackEnd::ALL {
+        let whole = sampled.filter(|stack| stack.is_whole());
+        add(whole.weight().total, "whole");
+        for (end, stacks) in sampled.group_by(|stack| stack.cut()) {
             let what = match end {
-                StackEnd::NotTaken => "unknown".to_owned(),
-                _ => format!("cut ({})", end.describe()),
+                None => continue,
+                Some(StackEnd::NotTaken) => "unknown".to_owned(),
+                Some(end) => format!("cut ({})", end.describe()),
             };
-            say(&what, &|entry| entry.cut() == Some(end));
+            add(stacks.weight().total, &what);
         }
-        say(
+        let by_kernel = sampled.filter(|stack| !stack.is_whole() && stack.cut().is_none());
+        add(
+            by_kernel.weight().total,
             "as the kernel walked them, which may be short without frame pointers",
-            &|entry| entry.note.is_none(),
         );
-        say(
+        add(
+            weight.inferred,
             "with inferred frames (see --mark-inferred)",
-            &Entry::is_inferred,
         );
         if parts.is_empty() {
             "none".into()
@@ -86,18 +84,23 @@ impl Profile {
 
     /// The share of the stacks that have inferred frames, if any have.
     pub(crate) fn inferred_share(&self) -> Option<String> {
-        let total = self.weight_of(|entry| entry.state != State::NotSampled);
-        let inferred = self.weight_of(Entry::is_inferred);
-        (inferred > 0).then(|| percent(inferred, total))
+        let weight = self.sampled().weight();
+        (weight.inferred > 0).then(|| percent(weight.inferred, weight.total))
     }
 
     /// The share of the weight that is estimated, if any is.
     pub(crate) fn estimated_share(&self) -> Option<String> {
-        let estimated = self.estimated();
-        (estimated > 0).then(|| percent(estimated, self.weight_of(|_| true)))
+        let weight = self.query().weight();
+        (weight.estimated > 0).then(|| percent(weight.estimated, weight.total))
     }
 
-    /// What is missing or doubtful, each with the way to mend it.
+    /// What shares of stacks are taken of. Time without samples says nothing about unwinding.
+    fn sampled(&self) -> Query<'_> {
+        self.query()
+            .filter(|stack| stack.state() != State::NotSampled)
+    }
+
+    /// What is missing or doubtful, each with how to fix it.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }

@@ -9,16 +9,14 @@ use crate::abridge::MaxDepth;
 use crate::intern::{Interner, PathId, Paths};
 use crate::label::{Label, Role};
 use crate::profile::Profile;
+use crate::query::Weight;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Node {
     /// The weight of the stacks that end here.
-    pub(crate) own: u64,
-    pub(crate) total: u64,
-    /// The parts of `total` that waited, that have inferred frames, and that are estimated.
-    pub(crate) waiting: u64,
-    pub(crate) inferred: u64,
-    pub(crate) estimated: u64,
+    pub(crate) self_weight: u64,
+    /// The weight of the stacks that end here or below.
+    pub(crate) weight: Weight,
     /// In the order of their labels.
     pub(crate) children: Vec<PathId>,
 }
@@ -44,7 +42,9 @@ impl Tree {
         let groups: Vec<_> = threads
             .map(|it| groups.intern(Label::group(it, style.group_by)))
             .collect();
-        let depth = MaxDepth::to_fit(profile, max_nodes, |entry| groups[entry.thread as usize]);
+        let depth = MaxDepth::to_fit(profile, max_nodes, |stack| {
+            groups[stack.entry.thread as usize]
+        });
         (Self::new(profile, style, depth), depth.note(profile))
     }
 
@@ -53,44 +53,35 @@ impl Tree {
         let mut paths = Paths::default();
         let mut of_frame = FxHashMap::default();
         let mut ends = Vec::new();
-        for entry in profile.entries.iter().filter(|entry| entry.weight > 0) {
-            let roots = Label::group(&profile.threads[entry.thread as usize], style.group_by)
-                .into_iter()
-                .chain(Label::roots(entry, style));
-            let mut path = roots.fold(Self::ROOT, |path, label| {
+        for stack in profile.query().visible().stacks() {
+            let mut path = Label::prefix(stack, style).fold(Self::ROOT, |path, label| {
                 paths.push(path, labels.intern(label))
             });
-            for frame in depth.frames(profile, entry) {
+            for frame in depth.frames(stack) {
                 let label = of_frame
                     .entry(frame)
                     .or_insert_with(|| labels.intern(Label::of_frame(profile, frame)));
                 path = paths.push(path, *label);
             }
-            if let Some(label) = Label::leaf(entry) {
+            if let Some(label) = Label::leaf(stack) {
                 path = paths.push(path, labels.intern(label));
             }
-            ends.push((path, entry));
+            ends.push((path, stack));
         }
 
         let mut nodes = vec![Node::default(); paths.all().len()];
-        for (path, entry) in ends {
-            let node = &mut nodes[path.index()];
-            let share = |applies: bool| if applies { entry.weight } else { 0 };
-            node.own = node.own.saturating_add(entry.weight);
-            node.add([
-                entry.weight,
-                share(entry.is_waiting()),
-                share(entry.is_inferred()),
-                entry.estimated(),
-            ]);
+        for (path, stack) in ends {
+            let (node, weight) = (&mut nodes[path.index()], stack.weight());
+            node.self_weight = node.self_weight.saturating_add(weight.total);
+            node.weight += weight;
         }
         for path in paths.all().rev() {
             let node = &mut nodes[path.index()];
             node.children
                 .sort_by_key(|&child| paths.split(child).map(|(_, label)| &labels[label].text));
-            let sums = node.sums();
+            let weight = node.weight;
             if let Some((parent, _)) = paths.split(path) {
-                nodes[parent.index()].add(sums);
+                nodes[parent.index()].weight += weight;
                 nodes[parent.index()].children.push(path);
             }
         }
@@ -117,7 +108,7 @@ impl Tree {
     /// A test, of a node and its depth, that passes at most `count` nodes: the widest, and among
     /// equals the outermost, so that the parent of each passes too.
     pub(crate) fn widest(&self, count: usize) -> impl Fn(&Node, usize) -> bool + use<> {
-        let rank = |node: &Node, depth| (Reverse(node.total), depth);
+        let rank = |node: &Node, depth| (Reverse(node.weight.total), depth);
         let ranks = self
             .walk()
             .map(|(path, depth)| rank(self.node(path), depth));
@@ -141,12 +132,12 @@ impl Tree {
             let mut children = std::mem::take(&mut self.nodes[path.index()].children);
             let mut merged = Node::default();
             for child in children.extract_if(.., |child| !stays(self.node(*child), depth + 1)) {
-                merged.add(self.node(child).sums());
+                merged.weight += self.node(child).weight;
             }
             pending.extend(children.iter().map(|&child| (child, depth + 1)));
-            if merged.total > 0 {
-                merged.own = merged.total;
-                merged_weight = merged_weight.saturating_add(merged.total);
+            if merged.weight.total > 0 {
+                merged.self_weight = merged.weight.total;
+                merged_weight = merged_weight.saturating_add(merged.weight.total);
                 children.push(self.paths.push(path, remark));
                 self.nodes.push(merged);
             }
@@ -169,18 +160,5 @@ impl Tree {
             );
             Some((path, depth))
         })
-    }
-}
-
-impl Node {
-    fn sums(&self) -> [u64; 4] {
-        [self.total, self.waiting, self.inferred, self.estimated]
-    }
-
-    fn add(&mut self, [total, waiting, inferred, estimated]: [u64; 4]) {
-        self.estimated = self.estimated.saturating_add(estimated);
-        self.total = self.total.saturating_add(total);
-        self.waiting = self.waiting.saturating_add(waiting);
-        self.inferred = self.inferred.saturating_add(inferred);
     }
 }

@@ -1,22 +1,32 @@
 //! The kinds of wait.
 
+/// What a thread waited for, as far as the names in its stack tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum WaitKind {
+#[non_exhaustive]
+pub enum WaitKind {
+    /// A mutex, a semaphore or a file lock.
     Lock,
     /// A futex used to wait for work or for another thread, which is no sign of contention.
     Condition,
+    /// A timer or a signal.
     Sleep,
+    /// `poll`, `select`, `epoll_wait` and the like.
     Poll,
+    /// A disk, a pipe or a socket.
     Io,
+    /// A child process.
     Child,
+    /// A CPU: the thread was runnable.
     Preempted,
+    /// The stack shows none of the above.
     Other,
     /// There is no stack to tell.
     Unknown,
 }
 
 impl WaitKind {
-    pub(crate) fn name(self) -> &'static str {
+    /// The name that reports give it.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Lock => "lock",
             Self::Condition => "lock (condition)",

@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use crate::Style;
 use crate::abridge::MaxDepth;
 use crate::label::{Label, Role};
-use crate::profile::{Entry, Kind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
+use crate::profile::{Kind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
+use crate::query::Stack;
 
 /// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
 const MAX_NODES: usize = 2_000_000;
@@ -106,7 +107,7 @@ pub(super) fn write(
     let interval = profile.about.interval.unwrap_or(1_000_000).max(1);
     let began = Duration::from_nanos(profile.about.wall_clock.unwrap_or(0));
     let began = fx::ReferenceTimestamp::from_duration_since_unix_epoch(began);
-    let depth = MaxDepth::to_fit(profile, MAX_NODES, |entry| entry.thread);
+    let depth = MaxDepth::to_fit(profile, MAX_NODES, |stack| stack.entry.thread);
     omissions.extend(depth.note(profile));
     let mut fx = fx::Profile::new(
         &title(profile, omissions),
@@ -119,7 +120,7 @@ pub(super) fn write(
     let [plain, inferred] =
         [0, 1].map(|i| CATEGORIES.map(|pair| fx.add_category(pair[i].0, pair[i].1)));
     let categories = std::array::from_fn(|i| [plain[i], inferred[i]]);
-    let heaviest = profile.entries.iter().map(mean_weight).max();
+    let heaviest = profile.query().stacks().map(mean_weight).max();
     let mut builder = Builder {
         profile,
         style,
@@ -155,10 +156,10 @@ fn title(profile: &Profile, omissions: &[String]) -> String {
     }
 }
 
-/// The timeline has no periods, so the samples of an entry share its weight evenly.
-fn mean_weight(entry: &Entry) -> u64 {
-    let count = entry.totals.count.max(1);
-    entry.weight.saturating_add(count / 2) / count
+/// The timeline has no periods, so the samples of a stack share its weight evenly.
+fn mean_weight(stack: Stack<'_>) -> u64 {
+    let count = stack.count().max(1);
+    stack.weight().total.saturating_add(count / 2) / count
 }
 
 impl Builder<'_> {
@@ -179,19 +180,21 @@ impl Builder<'_> {
                     .add_marker(thread, fx::MarkerTiming::Interval(from, to), marker);
             }
             TimelineEventKind::Sample { entry: index } => {
-                let (entry, interval) = (&self.profile.entries[index as usize], self.interval);
+                let (profile, interval) = (self.profile, self.interval);
+                let entry = &profile.entries[index as usize];
+                let stack = Stack { profile, entry };
                 let track = self.track(entry.thread, start, to);
                 let thread = track.handle;
-                if !entry.is_waiting() {
-                    let stack = self.stack(index, entry, thread);
+                if !stack.is_waiting() {
+                    let handle = self.stack_handle(index, stack, thread);
                     let weight = match self.profile.unit {
-                        Unit::Events => (mean_weight(entry) / self.events_per_weight) as i32,
+                        Unit::Events => (mean_weight(stack) / self.events_per_weight) as i32,
                         _ => 1,
                     };
                     return self.out.add_sample(
                         thread,
                         to,
-                        stack,
+                        handle,
                         fx::CpuDelta::from_nanos(moment.length),
                         weight,
                     );
@@ -203,9 +206,9 @@ impl Builder<'_> {
                 let ticks = i32::try_from(waited / interval).unwrap_or(i32::MAX);
                 for (time, weight) in [(from, ticks / 2), (to, ticks - ticks / 2)] {
                     if weight > 0 {
-                        let stack = self.stack(index, entry, thread);
+                        let handle = self.stack_handle(index, stack, thread);
                         self.out
-                            .add_sample(thread, time, stack, fx::CpuDelta::ZERO, weight);
+                            .add_sample(thread, time, handle, fx::CpuDelta::ZERO, weight);
                     }
                 }
             }
@@ -246,20 +249,21 @@ impl Builder<'_> {
         track
     }
 
-    fn stack(
+    fn stack_handle(
         &mut self,
         index: u32,
-        entry: &Entry,
+        stack: Stack<'_>,
         thread: ThreadHandle,
     ) -> Option<fx::StackHandle> {
         *self.stacks.entry(index).or_insert_with(|| {
-            let frames = self.depth.frames(self.profile, entry).into_iter();
-            let labels: Vec<_> = Label::roots(entry, self.style)
+            let frames = self.depth.frames(stack).into_iter();
+            let labels: Vec<_> = Label::roots(stack, self.style)
                 .chain(frames.map(|frame| Label::of_frame(self.profile, frame)))
-                .chain(Label::leaf(entry))
+                .chain(Label::leaf(stack))
                 .collect();
+            let weight = stack.weight();
             labels.iter().zip(1..).fold(None, |parent, (label, depth)| {
-                let is_inferred = depth == labels.len() && entry.is_inferred();
+                let is_inferred = depth == labels.len() && stack.is_inferred();
                 let [user, kernel, jit, off_cpu, estimated] =
                     self.categories.map(|pair| pair[usize::from(is_inferred)]);
                 let category = match label.role {
@@ -272,7 +276,7 @@ impl Builder<'_> {
                     Role::Code {
                         kind: Kind::Jit, ..
                     } => jit,
-                    Role::Wait if entry.estimated() > entry.weight / 2 => estimated,
+                    Role::Wait if weight.estimated > weight.total / 2 => estimated,
                     Role::Wait => off_cpu,
                     Role::Group | Role::Remark => CategoryHandle::OTHER,
                 };

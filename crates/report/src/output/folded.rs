@@ -28,18 +28,17 @@ struct Lines {
 impl Lines {
     fn of(profile: &Profile, style: &Style) -> Self {
         let (mut lines, mut of_frame) = (Self::default(), FxHashMap::default());
-        for entry in profile.entries.iter().filter(|entry| entry.weight > 0) {
-            let group = Label::group(&profile.threads[entry.thread as usize], style.group_by);
-            let roots = group.into_iter().chain(Label::roots(entry, style));
-            let mut line: Vec<_> = roots.map(|label| lines.text(label)).collect();
+        for stack in profile.query().visible().stacks() {
+            let prefix = Label::prefix(stack, style);
+            let mut line: Vec<_> = prefix.map(|label| lines.text(label)).collect();
             let first_frame = line.len();
-            for frame in profile.frames(entry.stack) {
+            for frame in stack.raw_frames() {
                 let text = || lines.text(Label::of_frame(profile, Some(frame)));
                 line.push(*of_frame.entry(frame).or_insert_with(text));
             }
             line[first_frame..].reverse();
-            line.extend(Label::leaf(entry).map(|label| lines.text(label)));
-            lines.add(line, entry.weight);
+            line.extend(Label::leaf(stack).map(|label| lines.text(label)));
+            lines.add(line, stack.weight().total);
         }
         lines
     }
@@ -113,7 +112,7 @@ pub(super) fn write(
         omissions.push(format!(
             "Stacks longer than {} bytes ({} of the profile) show only their first and last frames. --format pprof keeps every frame.",
             number(max_size as u64),
-            percent(weight, profile.weight_of(|_| true))
+            percent(weight, profile.query().weight().total)
         ));
     }
     let text = |&text: &u32| lines.texts[text].as_str();

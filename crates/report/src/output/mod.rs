@@ -6,6 +6,7 @@ mod pprof;
 mod svg;
 mod table;
 mod text;
+mod text_functions;
 mod text_inferred;
 mod text_tree;
 mod waits;

@@ -6,7 +6,8 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::intern::Interner;
-use crate::profile::{Entry, Profile, State};
+use crate::profile::{Profile, State};
+use crate::query::Stack;
 use crate::{Style, View, label};
 
 #[derive(Message)]
@@ -142,8 +143,8 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     if let Some(program) = profile.code.program {
         builder.mapping(profile, program);
     }
-    for entry in &profile.entries {
-        builder.add_sample(profile, entry, style);
+    for stack in profile.query().stacks() {
+        builder.add_sample(stack, style);
     }
     let comments = [
         profile.title().to_owned(),
@@ -198,16 +199,17 @@ impl Builder {
         self.strings.intern(text.to_owned())
     }
 
-    fn add_sample(&mut self, profile: &Profile, entry: &Entry, style: &Style) {
+    fn add_sample(&mut self, stack: Stack<'_>, style: &Style) {
+        let Stack { profile, entry } = stack;
         let sites = profile.stacks.backwards(entry.stack);
         let mut locations: Vec<u32> = sites.map(|at| self.location(profile, at)).collect();
-        let roots: Vec<_> = label::Label::roots(entry, style).collect();
+        let roots: Vec<_> = label::Label::roots(stack, style).collect();
         locations.extend(roots.into_iter().rev().map(|label| self.remark(label.text)));
         if locations.is_empty() {
-            locations.extend(label::Label::leaf(entry).map(|label| self.remark(label.text)));
+            locations.extend(label::Label::leaf(stack).map(|label| self.remark(label.text)));
         }
 
-        let thread = &profile.threads[entry.thread as usize];
+        let thread = stack.thread();
         let [pid, tid] = [thread.pid, thread.tid].map(|id| (id as i32).to_string());
         let mut labels = vec![
             ("pid", &*pid),
@@ -215,19 +217,19 @@ impl Builder {
             ("process", &thread.process),
             ("thread", &thread.name),
         ];
-        match entry.state {
+        match stack.state() {
             State::Waiting(kind) => labels.extend([("state", "waiting"), ("wait", kind.name())]),
             _ if profile.view == View::Wall => labels.push(("state", "running")),
             _ => {}
         }
-        labels.extend(entry.is_inferred().then_some(("inferred", "true")));
+        labels.extend(stack.is_inferred().then_some(("inferred", "true")));
         let amount = if profile.view == View::Cpu {
             entry.totals.period
         } else {
             entry.weight
         };
         // A label is of a whole sample, so what is partly estimated makes two.
-        let (count, estimated) = (entry.totals.count, entry.estimated().min(amount));
+        let (count, estimated) = (stack.count(), stack.weight().estimated.min(amount));
         let estimated_count = u128::from(count) * u128::from(estimated) / u128::from(amount.max(1));
         let estimated_count = estimated_count as u64;
         if estimated == 0 || estimated < amount {

@@ -60,7 +60,7 @@ pub(super) fn write(
 ) -> io::Result<()> {
     let (mut tree, note) = Tree::abridged(profile, style, MAX_NODES);
     omissions.extend(note);
-    let total = tree.node(Tree::ROOT).total;
+    let total = tree.node(Tree::ROOT).weight.total;
     if let merged @ 1.. = tree.prune(MAX_NODES) {
         omissions.push(format!(
             "The flame graph holds at most {} frames, so the thinnest are merged ({} of the profile ends there). Narrow it with --comm, --from or --to.",
@@ -69,7 +69,7 @@ pub(super) fn write(
         ));
     }
     let scale = (WIDTH - 2.0 * MARGIN) / total.max(1) as f64;
-    let is_wide = |node: &Node| node.total as f64 * scale >= MIN_WIDTH;
+    let is_wide = |node: &Node| node.weight.total as f64 * scale >= MIN_WIDTH;
     let wide = tree
         .walk()
         .filter(|&(path, _)| is_wide(tree.node(path)))
@@ -122,28 +122,35 @@ pub(super) fn write(
         let node = tree.node(path);
         let start = starts[depth];
         starts.truncate(depth);
-        starts.extend([node.total.saturating_add(start), start]);
+        starts.extend([node.weight.total.saturating_add(start), start]);
         if !is_visible(path, depth) {
             continue;
         }
         let label = tree.label(path).unwrap_or(&root);
-        let (x, width) = (MARGIN + start as f64 * scale, node.total as f64 * scale);
+        let (x, width) = (
+            MARGIN + start as f64 * scale,
+            node.weight.total as f64 * scale,
+        );
         let y = HEADER + depth * ROW;
-        let (amount, share) = (profile.unit.phrase(node.total), percent(node.total, total));
+        let (amount, share) = (
+            profile.unit.phrase(node.weight.total),
+            percent(node.weight.total, total),
+        );
         // The larger part colours the frame, and a bar shows the smaller one.
-        let (running, [on_cpu, off_cpu]) = (node.total - node.waiting, colours(label));
-        let (fill, bar, lesser) = match node.waiting > running {
+        let (running, [on_cpu, off_cpu]) =
+            (node.weight.total - node.weight.waiting, colours(label));
+        let (fill, bar, lesser) = match node.weight.waiting > running {
             true => (off_cpu, USER, running),
-            false => (on_cpu, OFF_CPU, node.waiting),
+            false => (on_cpu, OFF_CPU, node.weight.waiting),
         };
         let name = cut(&label.text, WIDEST_LABEL);
         write!(out, "<g><title>{} ({amount}, {}", Xml(&name), Xml(&share))?;
         for (part, what) in [
-            (node.inferred, "from inferred stacks"),
-            (node.estimated, "estimated"),
+            (node.weight.inferred, "from inferred stacks"),
+            (node.weight.estimated, "estimated"),
         ] {
             if part > 0 {
-                write!(out, ", {} {what}", Xml(&percent(part, node.total)))?;
+                write!(out, ", {} {what}", Xml(&percent(part, node.weight.total)))?;
             }
         }
         write!(out, ")</title>")?;
@@ -158,8 +165,8 @@ pub(super) fn write(
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="3" fill="{bar}"/>"#
             )?;
         }
-        if node.inferred > 0 {
-            let width = node.inferred as f64 * scale;
+        if node.weight.inferred > 0 {
+            let width = node.weight.inferred as f64 * scale;
             write!(
                 out,
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="2" fill="url(#inferred)"/>"#
@@ -286,8 +293,12 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
     for (path, depth) in tree.walk() {
         let (node, comma) = (tree.node(path), if depth == 0 { "" } else { "," });
         let label = tree.label_number(path).unwrap_or(labels.len() as u32 - 1);
-        write!(out, "{comma}[{depth},{label},{}", node.total)?;
-        let parts = [node.waiting, node.inferred, node.estimated];
+        write!(out, "{comma}[{depth},{label},{}", node.weight.total)?;
+        let parts = [
+            node.weight.waiting,
+            node.weight.inferred,
+            node.weight.estimated,
+        ];
         let last = parts.iter().rposition(|&part| part > 0);
         for part in &parts[..last.map_or(0, |last| last + 1)] {
             write!(out, ",{part}")?;

@@ -26,25 +26,25 @@ pub(super) fn write(
     while let Some((path, caller)) = pending.pop() {
         let node = tree.node(path);
         if path != Tree::ROOT
-            && u128::from(node.inferred) * 100 >= u128::from(node.total) * NEARLY_ALL
+            && u128::from(node.weight.inferred) * 100 >= u128::from(node.weight.total) * NEARLY_ALL
         {
-            rows.push((node.inferred, node.total, path, caller));
+            rows.push((node.weight.inferred, node.weight.total, path, caller));
             continue;
         }
-        let mut own = node.inferred;
+        let mut own = node.weight.inferred;
         for &child in node.children.iter().rev() {
-            if let inferred @ 1.. = tree.node(child).inferred {
+            if let inferred @ 1.. = tree.node(child).weight.inferred {
                 own = own.saturating_sub(inferred);
                 pending.push((child, path));
             }
         }
-        rows.extend((own > 0).then_some((own, node.total, path, caller)));
+        rows.extend((own > 0).then_some((own, node.weight.total, path, caller)));
     }
     if rows.is_empty() {
         return Ok(());
     }
     rows.sort_by_key(|&(inferred, ..)| Reverse(inferred));
-    let whole = tree.node(Tree::ROOT).total;
+    let whole = tree.node(Tree::ROOT).weight.total;
     let mut table = Table::new(["Inferred", "", "Of branch", "Branch", "Caller"], 3);
     for &(inferred, total, path, caller) in rows.iter().take(style.rows) {
         table.rows.push([

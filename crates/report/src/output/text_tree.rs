@@ -33,7 +33,7 @@ pub(super) fn write(
     style: &Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let total = tree.node(Tree::ROOT).total;
+    let total = tree.node(Tree::ROOT).weight.total;
     let mut pruned = (0.0, Vec::new());
     for limit in style
         .percent_limit
@@ -68,12 +68,15 @@ pub(super) fn write(
         let (node, Some(label)) = (tree.node(path), tree.label(path)) else {
             continue;
         };
-        let own = if node.own == 0 {
+        let own = if node.self_weight == 0 {
             String::new()
         } else {
-            percent(node.own, total)
+            percent(node.self_weight, total)
         };
-        let start = format!("{:>8}{own:>8}  {branches}", percent(node.total, total));
+        let start = format!(
+            "{:>8}{own:>8}  {branches}",
+            percent(node.weight.total, total)
+        );
         let mut end = match label.role {
             Role::Code { inlined: true, .. } => " (inlined)".to_owned(),
             Role::Code {
@@ -85,7 +88,7 @@ pub(super) fn write(
             _ => String::new(),
         };
         if label.role == Role::Group {
-            end = format!(" ({})", profile.unit.phrase(node.total));
+            end = format!(" ({})", profile.unit.phrase(node.weight.total));
         }
         let room = style
             .width
@@ -100,8 +103,8 @@ pub(super) fn write(
 fn lines(tree: &Tree, least: u64, abridge: bool) -> Vec<Line> {
     let shown_children = |path: PathId| {
         let mut children = tree.node(path).children.clone();
-        children.retain(|&child| tree.node(child).total >= least);
-        children.sort_by_key(|&child| Reverse(tree.node(child).total));
+        children.retain(|&child| tree.node(child).weight.total >= least);
+        children.sort_by_key(|&child| Reverse(tree.node(child).weight.total));
         children
     };
     let mut lines = Vec::new();
@@ -169,7 +172,7 @@ fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize
         index < RUN_HEAD
             || !waits && near(run.len() - 1, index)
             || user_end.is_some_and(|end| near(end, index))
-            || tree.node(path).own >= least.max(1)
+            || tree.node(path).self_weight >= least.max(1)
             || !matches!(role(path), Some(Role::Code { .. }))
     };
     let indices: Vec<usize> = (0..run.len()).collect();

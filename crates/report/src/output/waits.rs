@@ -1,7 +1,7 @@
 //! The table of waits, by kind and caller.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use prec_util::human::{duration, number};
@@ -9,31 +9,30 @@ use prec_util::human::{duration, number};
 use super::table::{Table, write_rest};
 use super::text::write_summary;
 use crate::Style;
-use crate::profile::{Entry, Frame, Profile, State, Totals};
+use crate::profile::{Frame, Profile, State};
+use crate::query::Stack;
 use crate::wait_kind::WaitKind;
 use crate::wait_stack::{bare, split};
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     write_summary(profile, style, out)?;
-    let mut groups = BTreeMap::<_, (Totals, BTreeSet<u32>)>::new();
-    for entry in &profile.entries {
-        if let State::Waiting(kind) = entry.state {
-            let (totals, threads) = groups
-                .entry((kind, blame(profile, entry, kind)))
-                .or_default();
-            *totals += entry.totals;
-            threads.insert(profile.threads[entry.thread as usize].tid);
-        }
-    }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|(_, (totals, _))| Reverse(totals.period));
+    let groups = profile.query().group_by(|stack| match stack.state() {
+        State::Waiting(kind) => Some((kind, blame(stack, kind))),
+        _ => None,
+    });
+    let mut groups: Vec<_> = groups
+        .iter()
+        .filter_map(|(key, waits)| Some((key.as_ref()?, waits, waits.totals())))
+        .collect();
+    groups.sort_by_key(|(.., totals)| Reverse(totals.period));
 
     let headings = [
         "Count", "Total", "Maximum", "Average", "Threads", "Kind", "Caller", "Waits in",
     ];
     let mut table = Table::new(headings, 5);
     let mut any_estimated = false;
-    for ((kind, (caller, call)), (totals, threads)) in groups.iter().take(style.rows) {
+    for ((kind, (caller, call)), waits, totals) in groups.iter().take(style.rows) {
+        let threads: BTreeSet<_> = waits.stacks().map(Stack::tid).collect();
         any_estimated |= totals.estimated > 0;
         let about = if totals.estimated > 0 { "~" } else { "" };
         // An estimated count can be too low for its total, which is the better known of the two.
@@ -63,16 +62,16 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
 }
 
 /// The first function outside the runtime libraries, and the runtime function that it called.
-fn blame(profile: &Profile, entry: &Entry, kind: WaitKind) -> (String, String) {
-    let code = &profile.code;
-    let frames: Vec<Frame> = profile.frames(entry.stack).collect();
+fn blame(stack: Stack<'_>, kind: WaitKind) -> (String, String) {
+    let code = &stack.profile.code;
+    let frames: Vec<Frame> = stack.raw_frames().collect();
     let (_, runtime, program) = split(code, &frames);
     let caller = program
         .first()
         .map(|&frame| code.label(frame))
         .unwrap_or_else(|| {
-            let thread = &profile.threads[entry.thread as usize].name;
-            match (entry.cut(), frames.is_empty()) {
+            let thread = stack.thread_name();
+            match (stack.cut(), frames.is_empty()) {
                 (_, true) => format!("[stack unknown] in {thread}"),
                 (Some(_), false) => format!("[stack cut] in {thread}"),
                 (None, false) => format!("[thread {thread}]"),

@@ -1,0 +1,82 @@
+//! The tables of the top functions, by self and by total weight.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+
+use prec_util::human::percent;
+
+use super::table::{Table, write_rest};
+use crate::Style;
+use crate::label::Label;
+use crate::profile::Profile;
+use crate::query::Query;
+
+struct Row<'a> {
+    name: String,
+    binary: &'a str,
+    self_weight: u64,
+    total: u64,
+    is_pass_through: bool,
+}
+
+pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+    let all = profile.query();
+    let total = all.weight().total;
+    let mut write_table = |order: &str, rows: &[Row<'_>]| {
+        let mut table = Table::new(["Self", "", "Total", "", "Function", "Binary"], 4);
+        table.rows.extend(rows.iter().take(style.rows).map(|row| {
+            [
+                percent(row.self_weight, total),
+                profile.unit.amount(row.self_weight),
+                percent(row.total, total),
+                profile.unit.amount(row.total),
+                row.name.clone(),
+                row.binary.to_owned(),
+            ]
+        }));
+        writeln!(out, "\nTop functions by {order}")?;
+        table.write(style.width, out)?;
+        write_rest(rows.len(), style, out)
+    };
+
+    let mut rows = rows(&all, style);
+    let with_self_weight = rows.partition_point(|row| row.self_weight > 0);
+    write_table("self", &rows[..with_self_weight])?;
+    if profile.about.has_stacks {
+        // A function that only passes all of its time on to one callee tells nothing new.
+        rows.retain(|row| !row.is_pass_through);
+        rows.sort_by_key(|row| (Reverse(row.total), row.self_weight));
+        write_table("total", &rows)?;
+    }
+    Ok(())
+}
+
+/// A row for each function, and for each reason that a stack has no frames, by falling self weight.
+fn rows<'a>(all: &Query<'a>, style: &Style) -> Vec<Row<'a>> {
+    let functions = all.functions().into_iter().map(|row| Row {
+        name: row.function.name().to_owned(),
+        binary: row.function.binary(),
+        self_weight: row.self_weight.total,
+        total: row.total_weight.total,
+        is_pass_through: row.is_pass_through,
+    });
+    let frameless = all.filter(|stack| stack.frames().next().is_none());
+    let reasons = frameless.visible().group_by(|stack| {
+        let label = Label::roots(stack, style).chain(Label::leaf(stack)).next();
+        label.map(|label| label.text).unwrap_or_default()
+    });
+    let reasons = reasons.into_iter().map(|(name, stacks)| {
+        let total = stacks.weight().total;
+        Row {
+            name,
+            binary: "",
+            self_weight: total,
+            total,
+            is_pass_through: false,
+        }
+    });
+    let mut rows: Vec<_> = functions.chain(reasons).collect();
+    let weights = |row: &Row<'_>| Reverse((row.self_weight, row.total));
+    rows.sort_by(|a, b| (weights(a), &a.name).cmp(&(weights(b), &b.name)));
+    rows
+}
