@@ -43,11 +43,11 @@ impl MaxDepth {
             })
         };
         let mut depth = Self::NONE;
-        for less in DEPTHS.into_iter().filter(|&less| less < deepest) {
+        for smaller in DEPTHS.into_iter().filter(|&smaller| smaller < deepest) {
             if fits(depth) {
                 break;
             }
-            depth = Self(less);
+            depth = Self(smaller);
         }
         depth
     }

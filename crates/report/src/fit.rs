@@ -5,26 +5,26 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 /// Ever shorter forms of a name: itself, without generic arguments (the deepest first), and then
 /// without all but the last two, or the last one, of its `::` parts.
 pub(crate) fn shorter_forms(name: &str) -> Vec<String> {
-    const DEEPEST_KEPT: usize = 2;
+    const MAX_KEPT_DEPTH: usize = 2;
     let mut forms = vec![name.to_owned()];
     forms.extend(
-        (0..=DEEPEST_KEPT)
+        (0..=MAX_KEPT_DEPTH)
             .rev()
             .filter_map(|depth| without_generics(name, depth)),
     );
-    let bare = forms[forms.len() - 1]
+    let no_generics = forms[forms.len() - 1]
         .replace("::<…>", "")
         .replace("<…>", "");
-    // A closure is known by the function around it.
-    let starts = bare
+    // `{closure#0}` alone says nothing, so it keeps the function around it.
+    let starts = no_generics
         .rmatch_indices("::")
         .map(|(at, _)| at + 2)
-        .filter(|&at| !bare[at..].starts_with('{'));
+        .filter(|&at| !no_generics[at..].starts_with('{'));
     let mut tails: Vec<_> = starts
         .take(2)
-        .map(|at| bare[at..].replacen(">::", "::", 1))
+        .map(|at| no_generics[at..].replacen(">::", "::", 1))
         .collect();
-    tails.push(bare);
+    tails.push(no_generics);
     forms.extend(tails.into_iter().rev());
     forms.dedup();
     forms
@@ -40,11 +40,11 @@ pub(crate) fn fit(name: &str, width: usize) -> String {
     forms
         .into_iter()
         .find(|form| form.width() <= width)
-        .unwrap_or_else(|| cut(&shortest, width))
+        .unwrap_or_else(|| truncate(&shortest, width))
 }
 
 /// The start of `text`, in at most `width` columns.
-pub(crate) fn cut(text: &str, width: usize) -> String {
+pub(crate) fn truncate(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }
@@ -59,7 +59,7 @@ pub(crate) fn cut(text: &str, width: usize) -> String {
 
 /// Empties the brackets nested deeper than `kept`. Gives up if they do not pair, as in `operator<`.
 fn without_generics(name: &str, kept: usize) -> Option<String> {
-    // Rust's `<Type as Trait>::method` opens with what matters most.
+    // Rust's `<Type as Trait>::method` has its type in the first brackets, so they stay.
     let kept = kept + usize::from(name.starts_with('<'));
     let mut short = String::new();
     let (mut depth, mut previous) = (0usize, ' ');

@@ -24,8 +24,8 @@ pub(crate) enum Role {
     },
     /// A thread or process.
     Group,
-    /// Says that something is missing or doubtful.
-    Remark,
+    /// A pseudo-frame, which says that something is missing or uncertain.
+    Pseudo,
     /// Ends a stack that waited.
     Wait,
 }
@@ -42,7 +42,7 @@ impl Label {
     /// `None` stands for the frames that were left out of a deep stack.
     pub(crate) fn of_frame(profile: &Profile, frame: Option<Frame>) -> Self {
         let Some(frame) = frame else {
-            return Self::new("[frames left out]".into(), Role::Remark);
+            return Self::new("[frames left out]".into(), Role::Pseudo);
         };
         let binary = profile.code.binary_of(frame.function);
         Self {
@@ -55,7 +55,7 @@ impl Label {
         }
     }
 
-    /// The remarks that stand between a stack's thread and its outermost frame.
+    /// The pseudo-frames between a stack's thread and its outermost frame.
     pub(crate) fn roots(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
         let cut = stack.cut().map(|end| match end {
             StackEnd::NotTaken => "[stack unknown]".to_owned(),
@@ -65,7 +65,7 @@ impl Label {
             (style.mark_inferred && stack.is_inferred()).then(|| "[inferred]".to_owned());
         cut.into_iter()
             .chain(inferred)
-            .map(|text| Self::new(text, Role::Remark))
+            .map(|text| Self::new(text, Role::Pseudo))
     }
 
     /// All that comes before a stack's outermost frame: its group, then its [`roots`](Self::roots).
@@ -78,10 +78,10 @@ impl Label {
     pub(crate) fn leaf(stack: Stack<'_>) -> Option<Self> {
         match stack.state() {
             State::Running if stack.entry.stack == PathId::EMPTY && stack.cut().is_none() => {
-                Some(Self::new("[no frames]".into(), Role::Remark))
+                Some(Self::new("[no frames]".into(), Role::Pseudo))
             }
             State::Running => None,
-            State::NotSampled => Some(Self::new("[running, not sampled]".into(), Role::Remark)),
+            State::NotSampled => Some(Self::new("[running, not sampled]".into(), Role::Pseudo)),
             State::Waiting(kind) => {
                 Some(Self::new(format!("[off-cpu: {}]", kind.name()), Role::Wait))
             }

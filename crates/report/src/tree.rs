@@ -30,8 +30,8 @@ pub(crate) struct Tree {
 impl Tree {
     pub(crate) const ROOT: PathId = PathId::EMPTY;
 
-    /// With the middle of deep stacks left out if it would have more than `max_nodes`, and then
-    /// with a note that says so.
+    /// Builds the tree. If it would have more than `max_nodes`, leaves out the middle of deep
+    /// stacks and returns a note that says so.
     pub(crate) fn abridged(
         profile: &Profile,
         style: &Style,
@@ -105,28 +105,28 @@ impl Tree {
         Some(&self.labels[self.label_number(path)?])
     }
 
-    /// A test, of a node and its depth, that passes at most `count` nodes: the widest, and among
-    /// equals the outermost, so that the parent of each passes too.
+    /// A predicate on a node and its depth that accepts at most `count` nodes: the widest, and among
+    /// equals the outermost, so that it accepts the parent of each too.
     pub(crate) fn widest(&self, count: usize) -> impl Fn(&Node, usize) -> bool + use<> {
         let rank = |node: &Node, depth| (Reverse(node.weight.total), depth);
         let ranks = self
             .walk()
             .map(|(path, depth)| rank(self.node(path), depth));
         let mut ranks: Vec<_> = ranks.collect();
-        let first_out = (count < ranks.len()).then(|| *ranks.select_nth_unstable(count).1);
-        move |node, depth| first_out.is_none_or(|out| rank(node, depth) < out)
+        let cutoff = (count < ranks.len()).then(|| *ranks.select_nth_unstable(count).1);
+        move |node, depth| cutoff.is_none_or(|out| rank(node, depth) < out)
     }
 
-    /// Gets down to `max_nodes` by merging each node's thinnest callees into one remark. Returns
-    /// the weight of those remarks.
+    /// Gets down to `max_nodes` by merging each node's thinnest callees into one pseudo-frame.
+    /// Returns the weight of those.
     pub(crate) fn prune(&mut self, max_nodes: usize) -> u64 {
         if self.nodes.len() <= max_nodes {
             return 0;
         }
-        // Each node that stays may get a remark.
+        // Each node that stays may get a pseudo-frame.
         let stays = self.widest(max_nodes / 2);
-        let remark = Label::new("[thin callees left out]".into(), Role::Remark);
-        let (remark, mut merged_weight) = (self.labels.intern(remark), 0u64);
+        let pseudo_frame = Label::new("[thin callees left out]".into(), Role::Pseudo);
+        let (pseudo_frame, mut merged_weight) = (self.labels.intern(pseudo_frame), 0u64);
         let mut pending = vec![(Self::ROOT, 0)];
         while let Some((path, depth)) = pending.pop() {
             let mut children = std::mem::take(&mut self.nodes[path.index()].children);
@@ -138,7 +138,7 @@ impl Tree {
             if merged.weight.total > 0 {
                 merged.self_weight = merged.weight.total;
                 merged_weight = merged_weight.saturating_add(merged.weight.total);
-                children.push(self.paths.push(path, remark));
+                children.push(self.paths.push(path, pseudo_frame));
                 self.nodes.push(merged);
             }
             self.nodes[path.index()].children = children;

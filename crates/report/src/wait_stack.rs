@@ -1,7 +1,7 @@
-//! Tells from a stack what a thread waited for, and who asked for it.
+//! Tells from a stack what a thread waited for, and which function made the call.
 //!
-//! Names only label a wait. When a kernel renames a function, the kind falls back on the user
-//! frames or to "other", and the time stays on its stack.
+//! Names only label a wait. When a kernel renames a function, the kind comes from the user
+//! frames or is "other", and the time stays on its stack.
 
 use crate::profile::{Code, Frame, Kind};
 use crate::wait_kind::WaitKind::{self, Child, Condition, Io, Lock, Poll, Sleep};
@@ -99,7 +99,7 @@ const IN_KERNEL: &[(WaitKind, &[&str])] = &[
     ),
 ];
 
-/// Whole names of C library calls, without the decorations that `bare` removes.
+/// Whole names of C library calls, without the decorations that `undecorated` removes.
 const LIBRARY_CALLS: &[(WaitKind, &[&str])] = &[
     (
         Sleep,
@@ -241,7 +241,7 @@ impl WaitKind {
     /// Classifies a blocked thread by its `frames`, the innermost first.
     pub(crate) fn of_stack(code: &Code, frames: &[Frame]) -> Self {
         let name = |frame: &Frame| code.functions[frame.function].name.as_str();
-        let (kernel, runtime, _) = split(code, frames);
+        let (kernel, runtime, _) = split_frames(code, frames);
         let search = |table: &[(Self, &[&str])], matches: &dyn Fn(&str) -> bool| {
             Some(
                 table
@@ -255,7 +255,7 @@ impl WaitKind {
             .find_map(|f| search(IN_KERNEL, &|part| name(f).contains(part)));
         let by_user = || {
             runtime.iter().find_map(|f| {
-                search(LIBRARY_CALLS, &|call| bare(name(f)) == call)
+                search(LIBRARY_CALLS, &|call| undecorated(name(f)) == call)
                     .or_else(|| search(IN_RUNTIME, &|part| name(f).contains(part)))
             })
         };
@@ -273,7 +273,7 @@ impl WaitKind {
 }
 
 /// Splits `frames`, the innermost first, into the kernel's, the runtime's and the rest.
-pub(crate) fn split<'a>(
+pub(crate) fn split_frames<'a>(
     code: &Code,
     frames: &'a [Frame],
 ) -> (&'a [Frame], &'a [Frame], &'a [Frame]) {
@@ -291,14 +291,14 @@ pub(crate) fn split<'a>(
             || name.ends_with("@plt")
             || LIBRARY_CALLS
                 .iter()
-                .any(|(_, calls)| calls.contains(&bare(name)))
+                .any(|(_, calls)| calls.contains(&undecorated(name)))
     };
     let (runtime, program) = user.split_at(user.iter().take_while(in_runtime).count());
     (kernel, runtime, program)
 }
 
 /// glibc knows `pread` as `__GI___libc_pread64`, among other names.
-pub(crate) fn bare(mut name: &str) -> &str {
+pub(crate) fn undecorated(mut name: &str) -> &str {
     for prefix in ["GI_", "libc_"] {
         name = name.trim_start_matches('_');
         name = name.strip_prefix(prefix).unwrap_or(name);
@@ -347,7 +347,7 @@ mod tests {
             }
         };
         let frames: Vec<_> = stack.split_whitespace().map(frame).collect();
-        let caller = split(&code, &frames)
+        let caller = split_frames(&code, &frames)
             .2
             .first()
             .map(|&frame| code.label(frame));

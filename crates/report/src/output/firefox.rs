@@ -7,6 +7,7 @@ use fxprof_processed_profile as fx;
 use fxprof_processed_profile::{
     CategoryColor, CategoryHandle, StringHandle, ThreadHandle, Timestamp,
 };
+use prec_util::time::nanos;
 use rustc_hash::FxHashMap;
 
 use crate::Style;
@@ -18,8 +19,12 @@ use crate::query::Stack;
 /// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
 const MAX_NODES: usize = 2_000_000;
 
+/// The format needs a sampling interval even for an event that has none.
+const DEFAULT_INTERVAL: Duration = Duration::from_millis(1);
+
 /// The viewer colours a sample by the category of its innermost frame, and merges a function's
-/// frames whatever their categories. So doubt shows on the timeline, and splits no branch.
+/// frames whatever their categories. So inferred and estimated stacks get categories of their own:
+/// they show on the timeline, and split no branch of the call tree.
 const CATEGORIES: [[(&str, CategoryColor); 2]; 5] = [
     [
         ("User", CategoryColor::Yellow),
@@ -104,7 +109,11 @@ pub(super) fn write(
 ) -> io::Result<()> {
     let no_timeline = || io::Error::other("the profile was read without its timeline");
     let timeline = profile.timeline.as_ref().ok_or_else(no_timeline)?;
-    let interval = profile.about.interval.unwrap_or(1_000_000).max(1);
+    let interval = profile
+        .about
+        .interval
+        .unwrap_or(nanos(DEFAULT_INTERVAL))
+        .max(1);
     let began = Duration::from_nanos(profile.about.wall_clock.unwrap_or(0));
     let began = fx::ReferenceTimestamp::from_duration_since_unix_epoch(began);
     let depth = MaxDepth::to_fit(profile, MAX_NODES, |stack| stack.entry.thread);
@@ -133,7 +142,7 @@ pub(super) fn write(
         tracks: FxHashMap::default(),
         stacks: FxHashMap::default(),
     };
-    timeline.iter().for_each(|moment| builder.add(moment));
+    timeline.iter().for_each(|event| builder.add(event));
     Ok(serde_json::to_writer(out, &builder.out)?)
 }
 
@@ -145,14 +154,14 @@ fn title(profile: &Profile, omissions: &[String]) -> String {
     let estimated = profile
         .estimated_share()
         .map(|share| format!("{share} of the time is estimated."));
-    let remarks: Vec<_> = inferred
+    let notes: Vec<_> = inferred
         .into_iter()
         .chain(estimated)
         .chain(omissions.iter().cloned())
         .collect();
-    match remarks.is_empty() {
+    match notes.is_empty() {
         true => profile.title().to_owned(),
-        false => format!("{} ({})", profile.title(), remarks.join(" ")),
+        false => format!("{} ({})", profile.title(), notes.join(" ")),
     }
 }
 
@@ -163,10 +172,10 @@ fn mean_weight(stack: Stack<'_>) -> u64 {
 }
 
 impl Builder<'_> {
-    fn add(&mut self, moment: &TimelineEvent) {
-        let start = moment.time.saturating_sub(moment.length);
-        let [from, to] = [start, moment.time].map(Timestamp::from_nanos_since_reference);
-        match moment.what {
+    fn add(&mut self, event: &TimelineEvent) {
+        let start = event.time.saturating_sub(event.length);
+        let [from, to] = [start, event.time].map(Timestamp::from_nanos_since_reference);
+        match event.what {
             TimelineEventKind::SwitchedOut { thread, preempted } => {
                 let thread = self.track(thread, start, to).handle;
                 let name = self
@@ -195,16 +204,16 @@ impl Builder<'_> {
                         thread,
                         to,
                         handle,
-                        fx::CpuDelta::from_nanos(moment.length),
+                        fx::CpuDelta::from_nanos(event.length),
                         weight,
                     );
                 }
                 // A wait weighs as many samples as a busy thread would have had. One at each end
                 // makes the viewer draw it over its whole length.
-                let waited = track.carried.saturating_add(moment.length);
+                let waited = track.carried.saturating_add(event.length);
                 track.carried = waited % interval;
-                let ticks = i32::try_from(waited / interval).unwrap_or(i32::MAX);
-                for (time, weight) in [(from, ticks / 2), (to, ticks - ticks / 2)] {
+                let samples = i32::try_from(waited / interval).unwrap_or(i32::MAX);
+                for (time, weight) in [(from, samples / 2), (to, samples - samples / 2)] {
                     if weight > 0 {
                         let handle = self.stack_handle(index, stack, thread);
                         self.out
@@ -278,7 +287,7 @@ impl Builder<'_> {
                     } => jit,
                     Role::Wait if weight.estimated > weight.total / 2 => estimated,
                     Role::Wait => off_cpu,
-                    Role::Group | Role::Remark => CategoryHandle::OTHER,
+                    Role::Group | Role::Pseudo => CategoryHandle::OTHER,
                 };
                 let frame = fx::FrameInfo {
                     frame: fx::Frame::Label(self.out.intern_string(&label.text)),

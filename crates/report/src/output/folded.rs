@@ -12,8 +12,8 @@ use crate::profile::{Profile, Unit};
 
 /// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
 const MAX_BYTES: usize = 64 << 20;
-/// A profile that is large only by the number of its stacks loses nothing.
-const ALWAYS_WHOLE: usize = 64 << 10;
+/// Lines up to this size are never shortened, however many there are.
+const MIN_LINE_LIMIT: usize = 64 << 10;
 /// The most that a space, a count and a newline add to a stack.
 const COUNT_BYTES: usize = 21;
 
@@ -70,17 +70,17 @@ impl Lines {
         for (index, &size) in sizes.iter().enumerate() {
             let share = room / (sizes.len() - index);
             if size > share {
-                return Some(share.max(ALWAYS_WHOLE));
+                return Some(share.max(MIN_LINE_LIMIT));
             }
             room -= size;
         }
         None
     }
 
-    /// Puts `remark` in place of the middle of each line over `max_size`. Returns their weight.
-    fn abridge(&mut self, max_size: usize, remark: Label) -> u64 {
-        let remark = self.text(remark);
-        let half = (max_size - self.size(remark) - COUNT_BYTES) / 2;
+    /// Puts `pseudo_frame` in place of the middle of each line over `max_size`. Returns their weight.
+    fn abridge(&mut self, max_size: usize, pseudo_frame: Label) -> u64 {
+        let pseudo_frame = self.text(pseudo_frame);
+        let half = (max_size - self.size(pseudo_frame) - COUNT_BYTES) / 2;
         let mut abridged = 0u64;
         for (mut line, weight) in std::mem::take(&mut self.weights) {
             if self.line_size(&line) > max_size {
@@ -90,7 +90,7 @@ impl Lines {
                 };
                 let head = line.iter().scan(0, fits).count();
                 let tail = line.iter().rev().scan(0, fits).count();
-                line.splice(head..line.len() - tail, [remark]);
+                line.splice(head..line.len() - tail, [pseudo_frame]);
                 abridged = abridged.saturating_add(weight);
             }
             self.add(line, weight);

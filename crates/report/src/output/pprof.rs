@@ -121,7 +121,7 @@ struct Builder {
     functions: Interner<(u32, u32, u32)>,
     location_ids: FxHashMap<u32, u32>,
     mapping_ids: FxHashMap<u32, u32>,
-    remark_ids: FxHashMap<String, u32>,
+    pseudo_frame_ids: FxHashMap<String, u32>,
 }
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
@@ -204,9 +204,14 @@ impl Builder {
         let sites = profile.stacks.backwards(entry.stack);
         let mut locations: Vec<u32> = sites.map(|at| self.location(profile, at)).collect();
         let roots: Vec<_> = label::Label::roots(stack, style).collect();
-        locations.extend(roots.into_iter().rev().map(|label| self.remark(label.text)));
+        locations.extend(
+            roots
+                .into_iter()
+                .rev()
+                .map(|label| self.pseudo_frame(label.text)),
+        );
         if locations.is_empty() {
-            locations.extend(label::Label::leaf(stack).map(|label| self.remark(label.text)));
+            locations.extend(label::Label::leaf(stack).map(|label| self.pseudo_frame(label.text)));
         }
 
         let thread = stack.thread();
@@ -228,7 +233,7 @@ impl Builder {
         } else {
             entry.weight
         };
-        // A label is of a whole sample, so what is partly estimated makes two.
+        // A label applies to a whole sample, so a partly estimated stack becomes two samples.
         let (count, estimated) = (stack.count(), stack.weight().estimated.min(amount));
         let estimated_count = u128::from(count) * u128::from(estimated) / u128::from(amount.max(1));
         let estimated_count = estimated_count as u64;
@@ -292,13 +297,13 @@ impl Builder {
         id
     }
 
-    fn remark(&mut self, text: String) -> u32 {
-        if let Some(&id) = self.remark_ids.get(&text) {
+    fn pseudo_frame(&mut self, text: String) -> u32 {
+        if let Some(&id) = self.pseudo_frame_ids.get(&text) {
             return id;
         }
         let line = self.line(&text, "", 0, 0);
         let id = self.add_location(0, 0, vec![line]);
-        self.remark_ids.insert(text, id);
+        self.pseudo_frame_ids.insert(text, id);
         id
     }
 

@@ -12,19 +12,19 @@ use serde_json::json;
 use prec_util::human::{number, percent};
 
 use crate::Style;
-use crate::fit::{cut, fit, shorter_forms};
+use crate::fit::{fit, shorter_forms, truncate};
 use crate::label::{Label, Role};
 use crate::profile::{Kind, Profile, Unit};
 use crate::tree::{Node, Tree};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;
-const HEADER: usize = 92;
-const ROW: usize = 17;
+const HEADER_HEIGHT: usize = 92;
+const ROW_HEIGHT: usize = 17;
 /// The advance of the 12-pixel monospace font.
-const CHARACTER: f64 = 7.23;
+const CHAR_WIDTH: f64 = 7.23;
 /// No window has room for a longer form of a name.
-const WIDEST_LABEL: usize = 250;
+const MAX_LABEL_LENGTH: usize = 250;
 const MIN_WIDTH: f64 = 0.5;
 /// The most frames in the data, at about 15 bytes each, and in one picture, at about 200.
 const MAX_NODES: usize = 1_000_000;
@@ -34,7 +34,7 @@ const USER: &str = "#f6b565";
 const KERNEL: &str = "#ec8a8a";
 const JIT: &str = "#8fd08a";
 const OFF_CPU: &str = "#8ab8ee";
-const REMARK: &str = "#cbb6e6";
+const PSEUDO_FRAME: &str = "#cbb6e6";
 const GROUP: &str = "#d5d5d5";
 const INFERRED: &str = "#6b46a8";
 
@@ -90,7 +90,7 @@ pub(super) fn write(
         .map(|(_, depth)| depth)
         .max();
     let rows = deepest.unwrap_or(0) + 1;
-    let height = HEADER + rows * ROW + MARGIN as usize;
+    let height = HEADER_HEIGHT + rows * ROW_HEIGHT + MARGIN as usize;
 
     writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
     writeln!(
@@ -105,7 +105,7 @@ pub(super) fn write(
     )?;
     writeln!(
         out,
-        r#"<defs><pattern id="inferred" width="4" height="{ROW}" patternUnits="userSpaceOnUse"><rect width="2" height="{ROW}" fill="{INFERRED}"/></pattern></defs>"#
+        r#"<defs><pattern id="inferred" width="4" height="{ROW_HEIGHT}" patternUnits="userSpaceOnUse"><rect width="2" height="{ROW_HEIGHT}" fill="{INFERRED}"/></pattern></defs>"#
     )?;
     writeln!(
         out,
@@ -131,7 +131,7 @@ pub(super) fn write(
             MARGIN + start as f64 * scale,
             node.weight.total as f64 * scale,
         );
-        let y = HEADER + depth * ROW;
+        let y = HEADER_HEIGHT + depth * ROW_HEIGHT;
         let (amount, share) = (
             profile.unit.phrase(node.weight.total),
             percent(node.weight.total, total),
@@ -143,7 +143,7 @@ pub(super) fn write(
             true => (off_cpu, USER, running),
             false => (on_cpu, OFF_CPU, node.weight.waiting),
         };
-        let name = cut(&label.text, WIDEST_LABEL);
+        let name = truncate(&label.text, MAX_LABEL_LENGTH);
         write!(out, "<g><title>{} ({amount}, {}", Xml(&name), Xml(&share))?;
         for (part, what) in [
             (node.weight.inferred, "from inferred stacks"),
@@ -172,7 +172,7 @@ pub(super) fn write(
                 r#"<rect x="{x:.1}" y="{y}" width="{width:.1}" height="2" fill="url(#inferred)"/>"#
             )?;
         }
-        if let room @ 3.. = ((width - 5.0) / CHARACTER) as usize {
+        if let room @ 3.. = ((width - 5.0) / CHAR_WIDTH) as usize {
             write!(
                 out,
                 r#"<text x="{:.1}" y="{}">{}</text>"#,
@@ -194,29 +194,29 @@ pub(super) fn write(
 }
 
 fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) -> io::Result<()> {
-    let columns = ((WIDTH - 2.0 * MARGIN) / CHARACTER) as usize;
+    let columns = ((WIDTH - 2.0 * MARGIN) / CHAR_WIDTH) as usize;
     writeln!(
         out,
         r#"<g id="header"><rect width="100%" height="{}" fill="white"/>"#,
-        HEADER - 4
+        HEADER_HEIGHT - 4
     )?;
     writeln!(
         out,
         r#"<text x="{MARGIN}" y="22" font-size="15" font-weight="bold">{}</text>"#,
-        Xml(&cut(profile.title(), 80))
+        Xml(&truncate(profile.title(), 80))
     )?;
     let summary = format!("{}. Stacks: {}", profile.headline(), profile.completeness());
     writeln!(
         out,
         r#"<text x="{MARGIN}" y="42">{}</text>"#,
-        Xml(&cut(&summary, columns))
+        Xml(&truncate(&summary, columns))
     )?;
     let legend = [
         ("user", USER),
         ("kernel", KERNEL),
         ("JIT", JIT),
         ("off-CPU", OFF_CPU),
-        ("cut or unknown", REMARK),
+        ("cut or unknown", PSEUDO_FRAME),
     ];
     let mut x = MARGIN;
     for (name, fill) in legend {
@@ -225,10 +225,10 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
             r#"<rect x="{x:.0}" y="52" width="11" height="11" fill="{fill}"/>"#
         )?;
         writeln!(out, r#"<text x="{:.0}" y="62">{name}</text>"#, x + 15.0)?;
-        x += 30.0 + name.len() as f64 * CHARACTER;
+        x += 30.0 + name.len() as f64 * CHAR_WIDTH;
     }
     writeln!(out, r#"<text x="{x:.0}" y="62">(paler: inlined)</text>"#)?;
-    x += 18.0 * CHARACTER;
+    x += 18.0 * CHAR_WIDTH;
     // The summary above is cut to fit, and these two must always show.
     if let Some(share) = profile.inferred_share() {
         let text = format!("{share} inferred");
@@ -242,7 +242,7 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
             x + 15.0,
             Xml(&text)
         )?;
-        x += 30.0 + text.len() as f64 * CHARACTER;
+        x += 30.0 + text.len() as f64 * CHAR_WIDTH;
     }
     if let Some(share) = profile.estimated_share() {
         writeln!(
@@ -257,7 +257,7 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
             1 => "Note".to_owned(),
             count => format!("Note 1 of {count}"),
         };
-        let line = cut(&format!("{heading}: {first}"), columns);
+        let line = truncate(&format!("{heading}: {first}"), columns);
         let all = notes.join("\n");
         writeln!(
             out,
@@ -274,7 +274,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
         .map(|label| {
             let [running, waiting] = colours(label);
             let mut forms = shorter_forms(&label.text);
-            forms.retain(|form| form.len() <= WIDEST_LABEL || *form == label.text);
+            forms.retain(|form| form.len() <= MAX_LABEL_LENGTH || *form == label.text);
             let inlined = matches!(label.role, Role::Code { inlined: true, .. });
             json!([forms, label.binary, u8::from(inlined), running, waiting])
         })
@@ -284,7 +284,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
         Unit::Events => "event",
         Unit::Nanoseconds => "ns",
     };
-    let layout = json!({ "margin": MARGIN, "header": HEADER, "row": ROW, "character": CHARACTER, "minWidth": MIN_WIDTH, "maxDrawn": MAX_DRAWN, "onCpu": USER, "offCpu": OFF_CPU });
+    let layout = json!({ "margin": MARGIN, "header": HEADER_HEIGHT, "row": ROW_HEIGHT, "character": CHAR_WIDTH, "minWidth": MIN_WIDTH, "maxDrawn": MAX_DRAWN, "onCpu": USER, "offCpu": OFF_CPU });
     let head = format!(
         r#"{{"layout":{layout},"unit":"{unit}","labels":{},"nodes":["#,
         json!(labels)
@@ -313,7 +313,7 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
 fn colours(label: &Label) -> [String; 2] {
     let (running, waiting, paleness) = match label.role {
         Role::Group => return [GROUP, GROUP].map(String::from),
-        Role::Remark => return [REMARK, REMARK].map(String::from),
+        Role::Pseudo => return [PSEUDO_FRAME, PSEUDO_FRAME].map(String::from),
         Role::Wait => return [OFF_CPU, OFF_CPU].map(String::from),
         Role::Code { kind, inlined } => {
             let shade = (rustc_hash::FxBuildHasher.hash_one(&label.text) % 16) as u32;

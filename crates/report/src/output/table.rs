@@ -8,9 +8,14 @@ use crate::Style;
 use crate::fit::fit;
 
 /// However narrow the terminal, a name keeps this many columns.
-pub(super) const MIN_NAME: usize = 12;
+pub(super) const MIN_NAME_WIDTH: usize = 12;
 
-pub(super) fn write_rest(rows: usize, style: &Style, out: &mut dyn Write) -> io::Result<()> {
+/// Says how many of a table's `rows` are beyond [`Style::rows`].
+pub(super) fn write_omitted_count(
+    rows: usize,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     match rows.saturating_sub(style.rows) {
         0 => Ok(()),
         more => writeln!(out, "  and {more} more (see --top)"),
@@ -20,14 +25,14 @@ pub(super) fn write_rest(rows: usize, style: &Style, out: &mut dyn Write) -> io:
 /// Columns of numbers, then columns of names, which are shortened to fit.
 pub(super) struct Table<const N: usize> {
     pub(super) rows: Vec<[String; N]>,
-    numbers: usize,
+    numeric_columns: usize,
 }
 
 impl<const N: usize> Table<N> {
-    pub(super) fn new(headings: [&str; N], numbers: usize) -> Self {
+    pub(super) fn new(headings: [&str; N], numeric_columns: usize) -> Self {
         Self {
             rows: vec![headings.map(String::from)],
-            numbers,
+            numeric_columns,
         }
     }
 
@@ -42,10 +47,10 @@ impl<const N: usize> Table<N> {
                 .unwrap_or(0)
         });
         while widths.iter().map(|w| w + 2).sum::<usize>() > width.unwrap_or(usize::MAX)
-            && let Some(widest) = widths[self.numbers..]
+            && let Some(widest) = widths[self.numeric_columns..]
                 .iter_mut()
                 .max()
-                .filter(|w| **w > MIN_NAME)
+                .filter(|w| **w > MIN_NAME_WIDTH)
         {
             *widest -= 1;
         }
@@ -59,7 +64,7 @@ impl<const N: usize> Table<N> {
                     room.min(MAX_PADDING)
                 };
                 let padding = " ".repeat(room.saturating_sub(cell.width()));
-                line.extend(match column < self.numbers {
+                line.extend(match column < self.numeric_columns {
                     true => ["  ", &padding, &cell],
                     false => ["  ", &cell, &padding],
                 });

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use super::table::MIN_NAME;
+use super::table::MIN_NAME_WIDTH;
 use super::{text_functions, text_inferred, text_tree};
 use crate::Style;
-use crate::fit::{cut, wrap};
+use crate::fit::{truncate, wrap};
 use crate::profile::Profile;
 use crate::tree::Tree;
 
@@ -50,7 +50,7 @@ pub(super) fn write_summary(
 ) -> io::Result<()> {
     const INDENT: usize = 10;
     let width = style.width.unwrap_or(usize::MAX);
-    let room = width.saturating_sub(INDENT).max(MIN_NAME);
+    let room = width.saturating_sub(INDENT).max(MIN_NAME_WIDTH);
     let lines = [
         (
             "Command:",
@@ -58,7 +58,7 @@ pub(super) fn write_summary(
                 .about
                 .command
                 .as_ref()
-                .map(|command| cut(command, room)),
+                .map(|command| truncate(command, room)),
         ),
         ("Machine:", profile.about.machine.clone()),
         ("Profile:", Some(profile.headline())),

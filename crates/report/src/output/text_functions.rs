@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use prec_util::human::percent;
 
-use super::table::{Table, write_rest};
+use super::table::{Table, write_omitted_count};
 use crate::Style;
 use crate::label::Label;
 use crate::profile::Profile;
@@ -36,7 +36,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         }));
         writeln!(out, "\nTop functions by {order}")?;
         table.write(style.width, out)?;
-        write_rest(rows.len(), style, out)
+        write_omitted_count(rows.len(), style, out)
     };
 
     let mut rows = rows(&all, style);

@@ -1,17 +1,17 @@
-//! Lists the branches of the call tree that rest on inferred frames.
+//! Lists the branches of the call tree that have inferred frames.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use prec_util::human::percent;
 
-use super::table::{Table, write_rest};
+use super::table::{Table, write_omitted_count};
 use crate::Style;
 use crate::profile::Profile;
 use crate::tree::Tree;
 
-/// A branch that is inferred to this percentage takes one row, with all that is below it.
-const NEARLY_ALL: u128 = 90;
+/// A branch that is at least this percent inferred takes one row, with all that is below it.
+const MIN_BRANCH_PERCENT: u128 = 90;
 
 pub(super) fn write(
     profile: &Profile,
@@ -26,7 +26,8 @@ pub(super) fn write(
     while let Some((path, caller)) = pending.pop() {
         let node = tree.node(path);
         if path != Tree::ROOT
-            && u128::from(node.weight.inferred) * 100 >= u128::from(node.weight.total) * NEARLY_ALL
+            && u128::from(node.weight.inferred) * 100
+                >= u128::from(node.weight.total) * MIN_BRANCH_PERCENT
         {
             rows.push((node.weight.inferred, node.weight.total, path, caller));
             continue;
@@ -57,5 +58,5 @@ pub(super) fn write(
     }
     writeln!(out, "\nWhere in the tree stacks have inferred frames")?;
     table.write(style.width, out)?;
-    write_rest(rows.len(), style, out)
+    write_omitted_count(rows.len(), style, out)
 }

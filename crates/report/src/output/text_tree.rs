@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use prec_util::human::percent;
 use unicode_width::UnicodeWidthStr;
 
-use super::table::MIN_NAME;
+use super::table::MIN_NAME_WIDTH;
 use crate::Style;
 use crate::fit::fit;
 use crate::intern::PathId;
@@ -14,9 +14,9 @@ use crate::label::Role;
 use crate::profile::{Kind, Profile};
 use crate::tree::Tree;
 
-/// The smallest of these limits that keeps the tree within `COMFORTABLE_LINES` is used.
+/// The smallest of these limits that keeps the tree within `TARGET_LINES` is used.
 const PERCENT_LIMITS: [f64; 5] = [1.0, 2.0, 3.0, 5.0, 10.0];
-const COMFORTABLE_LINES: usize = 60;
+const TARGET_LINES: usize = 60;
 /// Of a longer run of frames that each lead only to the next, just the two ends are shown.
 const RUN_HEAD: usize = 2;
 const RUN_TAIL: usize = 4;
@@ -39,13 +39,13 @@ pub(super) fn write(
         .percent_limit
         .map_or(PERCENT_LIMITS.to_vec(), |limit| vec![limit])
     {
-        let least = (total as f64 * limit / 100.0).ceil() as u64;
-        let lines = lines(tree, least, style.percent_limit.is_none());
+        let min_weight = (total as f64 * limit / 100.0).ceil() as u64;
+        let lines = lines(tree, min_weight, style.percent_limit.is_none());
         if lines.is_empty() {
             break;
         }
         pruned = (limit, lines);
-        if pruned.1.len() <= COMFORTABLE_LINES {
+        if pruned.1.len() <= TARGET_LINES {
             break;
         }
     }
@@ -94,16 +94,20 @@ pub(super) fn write(
             .width
             .unwrap_or(usize::MAX)
             .saturating_sub(start.width() + end.len());
-        writeln!(out, "{start}{}{end}", fit(&label.text, room.max(MIN_NAME)))?;
+        writeln!(
+            out,
+            "{start}{}{end}",
+            fit(&label.text, room.max(MIN_NAME_WIDTH))
+        )?;
     }
     Ok(())
 }
 
-/// A function's only callee stands right below it, so that indentation grows at branches alone.
-fn lines(tree: &Tree, least: u64, abridge: bool) -> Vec<Line> {
+/// A function's only callee is printed directly below it, so indentation grows only at branches.
+fn lines(tree: &Tree, min_weight: u64, abridge: bool) -> Vec<Line> {
     let shown_children = |path: PathId| {
         let mut children = tree.node(path).children.clone();
-        children.retain(|&child| tree.node(child).weight.total >= least);
+        children.retain(|&child| tree.node(child).weight.total >= min_weight);
         children.sort_by_key(|&child| Reverse(tree.node(child).weight.total));
         children
     };
@@ -120,7 +124,7 @@ fn lines(tree: &Tree, least: u64, abridge: bool) -> Vec<Line> {
             children = shown_children(only);
         }
         let mut nodes = if abridge {
-            abridged(tree, &run, least)
+            abridged(tree, &run, min_weight)
         } else {
             run.into_iter().map(Ok).collect()
         }
@@ -149,8 +153,8 @@ fn lines(tree: &Tree, least: u64, abridge: bool) -> Vec<Line> {
     lines
 }
 
-/// Keeps the ends of a run, and the frames in it that have time of their own or make a remark.
-fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize>> {
+/// Keeps the ends of a run, and the frames in it that have self time or are not code.
+fn abridged(tree: &Tree, run: &[PathId], min_weight: u64) -> Vec<Result<PathId, usize>> {
     let role = |path| tree.label(path).map(|label| label.role);
     let is_kernel = |path| {
         matches!(
@@ -161,7 +165,7 @@ fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize
             })
         )
     };
-    // The user frames before a system call say more than the kernel's way to the scheduler.
+    // The user frames before a system call say more than the kernel's path to the scheduler.
     let user_end = run
         .iter()
         .rposition(|&path| !is_kernel(path) && role(path) != Some(Role::Wait));
@@ -172,7 +176,7 @@ fn abridged(tree: &Tree, run: &[PathId], least: u64) -> Vec<Result<PathId, usize
         index < RUN_HEAD
             || !waits && near(run.len() - 1, index)
             || user_end.is_some_and(|end| near(end, index))
-            || tree.node(path).self_weight >= least.max(1)
+            || tree.node(path).self_weight >= min_weight.max(1)
             || !matches!(role(path), Some(Role::Code { .. }))
     };
     let indices: Vec<usize> = (0..run.len()).collect();

@@ -6,18 +6,18 @@ use std::io::{self, Write};
 
 use prec_util::human::{duration, number};
 
-use super::table::{Table, write_rest};
+use super::table::{Table, write_omitted_count};
 use super::text::write_summary;
 use crate::Style;
 use crate::profile::{Frame, Profile, State};
 use crate::query::Stack;
 use crate::wait_kind::WaitKind;
-use crate::wait_stack::{bare, split};
+use crate::wait_stack::{split_frames, undecorated};
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     write_summary(profile, style, out)?;
     let groups = profile.query().group_by(|stack| match stack.state() {
-        State::Waiting(kind) => Some((kind, blame(stack, kind))),
+        State::Waiting(kind) => Some((kind, caller_and_call(stack, kind))),
         _ => None,
     });
     let mut groups: Vec<_> = groups
@@ -34,13 +34,14 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     for ((kind, (caller, call)), waits, totals) in groups.iter().take(style.rows) {
         let threads: BTreeSet<_> = waits.stacks().map(Stack::tid).collect();
         any_estimated |= totals.estimated > 0;
-        let about = if totals.estimated > 0 { "~" } else { "" };
-        // An estimated count can be too low for its total, which is the better known of the two.
-        let least = totals.period.div_ceil(totals.longest.max(1));
-        let count = totals.count.max(least).max(1);
+        let tilde = if totals.estimated > 0 { "~" } else { "" };
+        // An estimated count is less accurate than its total, so raise it until the average
+        // is no longer than the longest wait.
+        let min_count = totals.period.div_ceil(totals.longest.max(1));
+        let count = totals.count.max(min_count).max(1);
         table.rows.push([
-            format!("{about}{}", number(count)),
-            format!("{about}{}", duration(totals.period)),
+            format!("{tilde}{}", number(count)),
+            format!("{tilde}{}", duration(totals.period)),
             duration(totals.longest),
             duration(totals.period / count),
             number(threads.len() as u64),
@@ -51,7 +52,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     }
     writeln!(out)?;
     table.write(style.width, out)?;
-    write_rest(groups.len(), style, out)?;
+    write_omitted_count(groups.len(), style, out)?;
     if any_estimated {
         writeln!(
             out,
@@ -62,10 +63,10 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
 }
 
 /// The first function outside the runtime libraries, and the runtime function that it called.
-fn blame(stack: Stack<'_>, kind: WaitKind) -> (String, String) {
+fn caller_and_call(stack: Stack<'_>, kind: WaitKind) -> (String, String) {
     let code = &stack.profile.code;
     let frames: Vec<Frame> = stack.raw_frames().collect();
-    let (_, runtime, program) = split(code, &frames);
+    let (_, runtime, program) = split_frames(code, &frames);
     let caller = program
         .first()
         .map(|&frame| code.label(frame))
@@ -82,11 +83,13 @@ fn blame(stack: Stack<'_>, kind: WaitKind) -> (String, String) {
     } else {
         runtime.last()
     };
-    // A preempted thread asked for nothing.
+    // A preempted thread made no blocking call.
     let call = call.filter(|_| kind != WaitKind::Preempted);
     (
         caller,
-        call.map_or("", |frame| bare(&code.functions[frame.function].name))
-            .to_owned(),
+        call.map_or("", |frame| {
+            undecorated(&code.functions[frame.function].name)
+        })
+        .to_owned(),
     )
 }
