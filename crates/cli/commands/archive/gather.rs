@@ -53,7 +53,7 @@ pub fn gather(needs: &Needs, finder: Finder, root: &Path) -> Result<Gathered> {
     }
     for wanted in needs.binaries() {
         it.binary(&wanted)
-            .with_context(|| format!("cannot copy {}", shown(wanted.path)))?;
+            .with_context(|| format!("cannot copy {}", printable(wanted.path)))?;
     }
     for (&pid, code) in &needs.generated {
         it.jit_files(pid, code.address, code.dump.as_deref())
@@ -66,10 +66,10 @@ impl Gatherer<'_> {
     fn kernel(&mut self, id: Option<BuildId>) -> io::Result<()> {
         let name = Path::new(KERNEL_NAME);
         let Some((id, text)) = id.and_then(|id| Some((id, self.finder.kallsyms(id)?))) else {
-            self.miss(name, "not in the build-id cache, and the running kernel is another or hides its addresses");
+            self.note_missing(name, "not in the build-id cache, and the running kernel is another or hides its addresses");
             return Ok(());
         };
-        if let Some(copy) = self.stored(name, self.cache.store_kallsyms_text(id, &text))? {
+        if let Some(copy) = self.check_stored(name, self.cache.store_kallsyms_text(id, &text))? {
             os::unix::fs::symlink(
                 copy.strip_prefix(self.root).map_err(io::Error::other)?,
                 self.root.join(KALLSYMS),
@@ -83,22 +83,24 @@ impl Gatherer<'_> {
         let path = wanted.path;
         let binary = match self.finder.find(wanted) {
             Ok(binary) => binary,
-            // That is generated code, whose names come another way.
+            // That is generated code, whose names come from JIT files.
             Err(_) if wanted.build_id.is_none() && is_memfd(path.as_os_str().as_bytes()) => {
                 return Ok(());
             }
             Err(why) => {
-                self.miss(path, why);
+                self.note_missing(path, why);
                 return Ok(());
             }
         };
         // Readers can look in the cache only for a build id that the recording gives.
         let copy = match wanted.build_id {
-            None if path.is_absolute() => self.under_own_path(path, |out| binary.write_to(out))?,
-            _ => self.stored(path, self.cache.store(path, &binary))?,
+            None if path.is_absolute() => {
+                self.copy_to_recorded_path(path, |out| binary.write_to(out))?
+            }
+            _ => self.check_stored(path, self.cache.store(path, &binary))?,
         };
         self.gathered.binaries.extend(copy);
-        let doubt = binary.doubt().map(|why| (shown(path), why));
+        let doubt = binary.doubt().map(|why| (printable(path), why));
         self.gathered.doubted.extend(doubt);
 
         let debug = self.finder.debug_file(&binary, path);
@@ -116,27 +118,28 @@ impl Gatherer<'_> {
         match (file.build_id(), file.path().file_name()) {
             // `.gnu_debuglink` finds it by its name, beside the binary.
             (None, Some(name)) => {
-                self.under_own_path(&binary.with_file_name(name), |out| file.write_to(out))
+                self.copy_to_recorded_path(&binary.with_file_name(name), |out| file.write_to(out))
             }
-            _ => self.stored(file.path(), self.cache.store_debug(binary, file)),
+            _ => self.check_stored(file.path(), self.cache.store_debug(binary, file)),
         }
     }
 
-    /// Anyone can put a link to a secret at these paths, so only what has the right shape is copied.
+    /// Anyone can put a link to a secret at these paths, so only a jitdump, or the valid lines
+    /// of a perf map, are copied.
     fn jit_files(&mut self, pid: u32, address: u64, dump: Option<&Path>) -> io::Result<()> {
         for (path, file) in self.finder.jit_files(pid, address, dump) {
             let bytes = file.as_ref();
             let copy = if bytes.starts_with(b"DTiJ") || bytes.starts_with(b"JiTD") {
-                self.under_own_path(&path, |out| out.write_all(bytes))?
+                self.copy_to_recorded_path(&path, |out| out.write_all(bytes))?
             } else {
-                self.under_own_path(&path, |out| out.write_all(&JitNames::clean_map(bytes)))?
+                self.copy_to_recorded_path(&path, |out| out.write_all(&JitNames::clean_map(bytes)))?
             };
             self.gathered.jit_files += usize::from(copy.is_some());
         }
         Ok(())
     }
 
-    fn under_own_path(
+    fn copy_to_recorded_path(
         &mut self,
         recorded: &Path,
         fill: impl FnOnce(&mut File) -> io::Result<()>,
@@ -150,7 +153,7 @@ impl Gatherer<'_> {
             .any(|name| relative.starts_with(name));
         let copy = self.root.join(relative);
         let Some(parent) = copy.parent().filter(|_| is_plain && !is_reserved) else {
-            self.miss(recorded, "its path has no place in the archive");
+            self.note_missing(recorded, "its path has no place in the archive");
             return Ok(None);
         };
         match fs::create_dir_all(parent).and_then(|()| File::create_new(&copy)) {
@@ -159,31 +162,33 @@ impl Gatherer<'_> {
             // Several mappings can lead to one path, and each found what is there now.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists && copy.is_file() => {}
             Err(error) => {
-                self.miss(recorded, error);
+                self.note_missing(recorded, error);
                 return Ok(None);
             }
         }
         Ok(Some(copy))
     }
 
-    /// A fault of the file is noted; one of our directory ends the work.
-    fn stored(
+    /// A problem with the source file is noted. An I/O error in our directory is fatal.
+    fn check_stored(
         &mut self,
         name: &Path,
         result: Result<PathBuf, StoreError>,
     ) -> io::Result<Option<PathBuf>> {
         match result {
             Err(StoreError::Io(error)) => Err(error),
-            result => Ok(result.map_err(|why| self.miss(name, why)).ok()),
+            result => Ok(result.map_err(|why| self.note_missing(name, why)).ok()),
         }
     }
 
-    fn miss(&mut self, name: &Path, why: impl ToString) {
-        self.gathered.missing.insert(shown(name), why.to_string());
+    fn note_missing(&mut self, name: &Path, why: impl ToString) {
+        self.gathered
+            .missing
+            .insert(printable(name), why.to_string());
     }
 }
 
-fn shown(path: &Path) -> String {
+fn printable(path: &Path) -> String {
     escape_control_chars(path.as_os_str().as_bytes()).to_string()
 }
 

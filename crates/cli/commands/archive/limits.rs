@@ -10,10 +10,10 @@ use crate::messages::size;
 
 const GIB: u64 = 1 << 30;
 const MAX_BYTES: u64 = 128 * GIB;
-/// Stack dumps of a program that stands still compress best of all real data; zeros reach 30,000.
+/// Stack dumps of an idle program compress best of all real data; zeros reach 30,000.
 const MAX_RATIO: u64 = 10_000;
 /// Up to this size any ratio is harmless.
-const ANY_RATIO_BYTES: u64 = GIB;
+const ALWAYS_ALLOWED_BYTES: u64 = GIB;
 /// A binary takes about ten files, links and directories.
 const MAX_FILES: u64 = 250_000;
 const MAX_DEPTH: usize = 128;
@@ -33,7 +33,10 @@ impl Limits {
     pub fn new(archive: &Metadata, directory: &Path, max_gib: Option<u64>) -> Self {
         let chosen = max_gib.map(|it| (it.saturating_mul(GIB), "the limit that was given".into()));
         let by_ratio = archive.is_file().then(|| {
-            let bytes = archive.len().saturating_mul(MAX_RATIO).max(ANY_RATIO_BYTES);
+            let bytes = archive
+                .len()
+                .saturating_mul(MAX_RATIO)
+                .max(ALWAYS_ALLOWED_BYTES);
             (
                 bytes,
                 format!("the limit for an archive of {}", size(archive.len())),

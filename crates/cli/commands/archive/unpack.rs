@@ -13,7 +13,7 @@ use tar::{Archive, Entry, EntryType};
 use super::limits::Limits;
 
 /// Room for an entry's headers. The tar reader holds those in memory, however long they claim to be.
-const HEADER_ALLOWANCE: u64 = 1 << 20;
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// Fills `directory`, which must be new or empty. After a failure it is as it was.
 pub fn unpack(archive: &Path, directory: &Path, max_gib: Option<u64>) -> Result<()> {
@@ -42,10 +42,10 @@ fn extract(mut file: &File, root: &Path, max_gib: Option<u64>) -> Result<()> {
     let limits = Limits::new(&metadata, root, max_gib);
     // Reading is many times quicker than writing, so an archive past a limit is refused before any is done.
     if metadata.is_file() {
-        walk(file, limits.clone(), None)?;
+        read_entries(file, limits.clone(), None)?;
         file.rewind()?;
     }
-    walk(file, limits, Some(root))?;
+    read_entries(file, limits, Some(root))?;
     ensure!(
         root.join(super::RECORDING).is_file(),
         "it holds no {}",
@@ -54,13 +54,13 @@ fn extract(mut file: &File, root: &Path, max_gib: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-/// Holds the entries to the limits, and places them under `root` if there is one.
-fn walk(file: &File, mut limits: Limits, root: Option<&Path>) -> Result<()> {
+/// Checks the entries against the limits, and extracts them under `root` if there is one.
+fn read_entries(file: &File, mut limits: Limits, root: Option<&Path>) -> Result<()> {
     const DAMAGED: &str = "it is damaged, or was not made by `prec archive`";
-    let allowance = Cell::new(HEADER_ALLOWANCE);
-    let mut archive = Archive::new(Rationed {
+    let remaining = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = Archive::new(LimitedReader {
         inner: zstd::Decoder::new(file)?,
-        allowance: &allowance,
+        remaining: &remaining,
     });
     for entry in archive.entries()? {
         let mut entry = entry.context(DAMAGED)?;
@@ -69,7 +69,7 @@ fn walk(file: &File, mut limits: Limits, root: Option<&Path>) -> Result<()> {
             &name,
             entry.raw_file_position().saturating_add(entry.size()),
         )?;
-        // A sparse entry is among the others: its holes would escape the count.
+        // This refuses sparse entries too, whose holes would not be counted.
         let kind = entry.header().entry_type();
         ensure!(
             matches!(
@@ -78,21 +78,21 @@ fn walk(file: &File, mut limits: Limits, root: Option<&Path>) -> Result<()> {
             ),
             "entry {name:?}: it is neither a file, a directory nor a symbolic link, but {kind:?}"
         );
-        allowance.set(entry.size());
+        remaining.set(entry.size());
         match root {
             Some(root) => {
-                place(&mut entry, &name, root).with_context(|| format!("entry {name:?}"))?
+                extract_entry(&mut entry, &name, root).with_context(|| format!("entry {name:?}"))?
             }
             None => drop(io::copy(&mut entry, &mut io::sink()).context(DAMAGED)?),
         }
-        allowance.set(HEADER_ALLOWANCE);
+        remaining.set(MAX_HEADER_BYTES);
     }
     // The checksum comes last.
     io::copy(&mut archive.into_inner(), &mut io::sink()).context(DAMAGED)?;
     Ok(())
 }
 
-fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<()> {
+fn extract_entry(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<()> {
     let mut parts = Vec::new();
     for component in name.components() {
         match component {
@@ -105,11 +105,11 @@ fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<(
         return Ok(());
     };
     let parent = parents.iter().try_fold(root.to_owned(), |path, part| {
-        real_directory(path.join(part))
+        ensure_directory(path.join(part))
     })?;
     let path = parent.join(last);
     match entry.header().entry_type() {
-        EntryType::Directory => drop(real_directory(path)?),
+        EntryType::Directory => drop(ensure_directory(path)?),
         EntryType::Regular => {
             let copied = io::copy(entry, &mut File::create_new(path)?)?;
             ensure!(copied == entry.size(), "it is cut short");
@@ -126,7 +126,8 @@ fn place(entry: &mut Entry<'_, impl Read>, name: &Path, root: &Path) -> Result<(
     Ok(())
 }
 
-fn real_directory(path: PathBuf) -> Result<PathBuf> {
+/// Creates the directory if it is missing. A link to one is refused.
+fn ensure_directory(path: PathBuf) -> Result<PathBuf> {
     match fs::symlink_metadata(&path) {
         Ok(metadata) => ensure!(
             metadata.is_dir(),
@@ -137,30 +138,31 @@ fn real_directory(path: PathBuf) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// A link may climb only at its start, through real directories: after another link, `..` leads anywhere.
+/// A link may have `..` only at its start, where it passes through real directories. After another
+/// link, `..` can lead anywhere.
 fn stays_inside(target: &Path, depth: usize) -> bool {
-    let climb = target
+    let leading_parents = target
         .components()
         .take_while(|part| *part == Component::ParentDir)
         .count();
     let descends = target
         .components()
-        .skip(climb)
+        .skip(leading_parents)
         .all(|part| matches!(part, Component::Normal(_)));
-    climb <= depth && descends && !target.as_os_str().as_bytes().is_empty()
+    leading_parents <= depth && descends && !target.as_os_str().as_bytes().is_empty()
 }
 
 /// A reader that fails once it has given more than it was allowed.
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance
+        let left = self.remaining.get().checked_sub(count as u64);
+        self.remaining
             .set(left.ok_or_else(|| io::Error::other("a header is absurdly long"))?);
         Ok(count)
     }

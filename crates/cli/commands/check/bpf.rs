@@ -8,13 +8,13 @@ use prec_record::events::Catalog;
 use prec_record::host::{HostState, Refusal};
 use prec_record::{Opened, Recorder, Settings, Target};
 
-use super::Verdict;
+use super::verdict::Verdict;
 
 /// A busy machine may take this many tries to give a sample.
-const TRIES: usize = 5;
+const MAX_TRIES: usize = 5;
 
 pub fn deep_stacks(host: &HostState) -> Result<Verdict, Refusal> {
-    let why = match (0..TRIES)
+    let why = match (0..MAX_TRIES)
         .map(|_| extends_a_sample(host))
         .find(|it| *it != Ok(false))
     {

@@ -1,12 +1,15 @@
 //! `prec check`.
 
 mod bpf;
-mod trials;
+mod capabilities;
+mod verdict;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use prec_record::host::{HostState, Refusal};
+
+use verdict::Verdict;
 
 /// Try what can be recorded here, and say how to allow the rest
 #[derive(clap::Args)]
@@ -19,35 +22,26 @@ Examples:
 )]
 pub struct Args {}
 
-/// How a trial went.
-enum Verdict {
-    /// It works; what was seen.
-    Works(String),
-    /// It works in part: what does, and why not all.
-    Partly(String, Refusal),
-    Fails(Refusal),
-}
+type Check = fn(&HostState) -> Result<Verdict, Refusal>;
 
-type Trial = fn(&HostState) -> Result<Verdict, Refusal>;
-
-const TRIALS: [(&str, Trial); 9] = [
-    ("own processes", trials::own_processes),
-    ("kernel stacks", trials::kernel_stacks),
-    ("whole machine", trials::whole_machine),
-    ("hardware counters", trials::hardware_counters),
-    ("tracepoints", trials::tracepoints),
-    ("off-CPU", trials::off_cpu),
+const CHECKS: [(&str, Check); 9] = [
+    ("own processes", capabilities::own_processes),
+    ("kernel stacks", capabilities::kernel_stacks),
+    ("whole machine", capabilities::whole_machine),
+    ("hardware counters", capabilities::hardware_counters),
+    ("tracepoints", capabilities::tracepoints),
+    ("off-CPU", capabilities::off_cpu),
     ("BPF", bpf::deep_stacks),
-    ("locked memory", trials::locked_memory),
-    ("kernel symbols", trials::kernel_symbols),
+    ("locked memory", capabilities::locked_memory),
+    ("kernel symbols", capabilities::kernel_symbols),
 ];
 
 pub fn run(_: Args) -> anyhow::Result<ExitCode> {
     let host = HostState::read();
     let mut out = io::stdout().lock();
     let mut status = ExitCode::SUCCESS;
-    for (index, (name, trial)) in TRIALS.into_iter().enumerate() {
-        let (mark, lines) = match trial(&host).unwrap_or_else(Verdict::Fails) {
+    for (index, (name, check)) in CHECKS.into_iter().enumerate() {
+        let (mark, lines) = match check(&host).unwrap_or_else(Verdict::Fails) {
             Verdict::Works(seen) => ("ok", vec![seen]),
             Verdict::Partly(seen, why) => {
                 ("part", vec![seen, why.cause, format!("fix: {}", why.fix)])

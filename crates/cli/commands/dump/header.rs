@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use prec_format::{AttrFlags, ByteOrder, Event, Feature, Features, Reader};
 
-use super::{quoted, ranges};
+use super::values::{quoted, ranges};
 
 pub fn print(reader: &Reader, out: &mut impl Write) -> io::Result<()> {
     let mode = if reader.is_pipe() { "pipe" } else { "file" };

@@ -2,6 +2,7 @@
 
 mod header;
 mod record;
+mod values;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
@@ -71,20 +72,4 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     outcome.with_context(cannot_read)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Quotes text from a file, so that no control code in it reaches the terminal.
-fn quoted(text: impl AsRef<[u8]>) -> String {
-    format!("{:?}", String::from_utf8_lossy(text.as_ref()))
-}
-
-/// Joins ascending runs, as in `0-3,8`.
-fn ranges(numbers: impl IntoIterator<Item = u64>) -> String {
-    let numbers: Vec<u64> = numbers.into_iter().collect();
-    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b));
-    let runs = runs.map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }

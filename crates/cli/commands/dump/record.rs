@@ -7,7 +7,7 @@ use prec_format::{
     Sample, SampleType as Has, StackNote, Trailer, WaitNote, Words, context,
 };
 
-use super::{quoted, ranges};
+use super::values::{quoted, ranges};
 
 pub fn print(reader: &Reader, raw: RawRecord<'_>, out: &mut impl Write) -> io::Result<()> {
     let (offset, size) = (reader.record_offset(), raw.bytes.len());

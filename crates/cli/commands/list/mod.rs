@@ -40,20 +40,20 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         .chain(tracepoints.iter().flatten())
         .filter(|offer| wanted(offer))
     {
-        let mut remark = kind_names(offer.source)[0].to_owned();
+        let mut description = kind_names(offer.source)[0].to_owned();
         if !offer.aliases.is_empty() {
-            remark += &format!(", also {}", offer.aliases.join(", "));
+            description += &format!(", also {}", offer.aliases.join(", "));
         }
-        match attempt(&catalog, &host, offer) {
+        match try_open(&catalog, &host, offer) {
             Ok(None) => {}
-            Ok(Some(condition)) => remark += &format!(", {condition}"),
-            Err(cause) if args.all => remark += &format!(", unavailable: {cause}"),
+            Ok(Some(condition)) => description += &format!(", {condition}"),
+            Err(cause) if args.all => description += &format!(", unavailable: {cause}"),
             Err(cause) => {
                 refusals.push(cause);
                 continue;
             }
         }
-        writeln!(out, "{:<47} {remark}", offer.name)?;
+        writeln!(out, "{:<47} {description}", offer.name)?;
         shown += 1;
     }
     out.flush()?;
@@ -79,16 +79,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Opens the event, and returns what recording it takes, if anything.
-fn attempt(
+/// Opens the event, and returns any condition for recording it, or why it is refused.
+fn try_open(
     catalog: &Catalog,
     host: &HostState,
     offer: &Offer,
 ) -> Result<Option<&'static str>, String> {
     // Closing a tracepoint waits for every CPU, some 50 ms, and there are thousands.
     if offer.source == Source::Tracepoint {
-        let is_free = host.is_privileged() || host.paranoid.is_some_and(|level| level < 0);
-        return Ok((!is_free).then_some("may need root or CAP_PERFMON"));
+        let is_permitted = host.is_privileged() || host.paranoid.is_some_and(|level| level < 0);
+        return Ok((!is_permitted).then_some("may need root or CAP_PERFMON"));
     }
     let groups = catalog
         .parse(&[&offer.name])

@@ -60,7 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             .context("cannot write the report")?,
     };
 
-    // A report on the screen has said all this itself.
+    // A text report on standard output already has this summary.
     if args.output_file().is_some() || !matches!(format, Format::Text | Format::Waits) {
         let place = args
             .output_file()
@@ -86,7 +86,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The line may hold names from the recording.
+/// Escapes control characters, since the line may hold names from the recording.
 fn say(line: &str) {
     crate::messages::say(escape_control_chars(line.as_bytes()));
 }
@@ -103,9 +103,9 @@ fn open(input: &Path) -> anyhow::Result<Reader> {
 
 fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
     let Some(path) = output else {
-        let garbles = format == Format::Pprof && io::stdout().is_terminal();
+        let is_binary_to_terminal = format == Format::Pprof && io::stdout().is_terminal();
         ensure!(
-            !garbles,
+            !is_binary_to_terminal,
             "pprof is a binary format; write it to a file with -o profile.pb.gz"
         );
         return Ok(());

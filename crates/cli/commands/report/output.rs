@@ -21,7 +21,7 @@ pub fn write<T>(path: &Path, fill: impl FnOnce(&File) -> io::Result<T>) -> io::R
         Err(error) => return Err(error),
     };
     let target = target_of(path);
-    let beside = target.as_deref().map(unnamed_beside);
+    let beside = target.as_deref().map(tmpfile_beside);
     let new = match beside {
         Some(Ok(file)) => file,
         Some(Err(error)) if old.is_none() => return Err(error),
@@ -29,17 +29,17 @@ pub fn write<T>(path: &Path, fill: impl FnOnce(&File) -> io::Result<T>) -> io::R
     };
     let result = fill(&new)?;
     let Some(old) = old else {
-        // A link that leads nowhere yet is followed by the kernel alone.
+        // Only the kernel may follow a dangling link, since it checks whether that is allowed.
         if path.is_symlink() || rename(&new, path).is_err() {
             overwrite(&new, &File::create(path)?)?;
         }
         return Ok(result);
     };
-    // Some file systems tell only now that they are full.
+    // Some file systems report that they are full only on a sync.
     new.sync_data()?;
     let status = old.metadata()?;
     let is_replaced = target.is_some_and(|target| {
-        is_only_name(&target, &status)
+        is_only_link(&target, &status)
             && fchown(&new, Some(status.uid()), Some(status.gid())).is_ok()
             && new.set_permissions(status.permissions()).is_ok()
             && attributes(&old).is_ok_and(|old| attributes(&new) == Ok(old))
@@ -65,9 +65,9 @@ fn target_of(path: &Path) -> Option<PathBuf> {
     None
 }
 
-fn is_only_name(path: &Path, file: &Metadata) -> bool {
-    let is_it = |found: Metadata| (found.dev(), found.ino()) == (file.dev(), file.ino());
-    file.nlink() == 1 && path.symlink_metadata().is_ok_and(is_it)
+fn is_only_link(path: &Path, file: &Metadata) -> bool {
+    let is_same_file = |found: Metadata| (found.dev(), found.ino()) == (file.dev(), file.ino());
+    file.nlink() == 1 && path.symlink_metadata().is_ok_and(is_same_file)
 }
 
 /// The extended attributes, among them the ACL, which a new file may inherit from its directory.
@@ -87,8 +87,8 @@ fn attributes(file: &File) -> Result<BTreeMap<Vec<u8>, Vec<u8>>, Errno> {
     names.filter(|name| !name.is_empty()).map(read).collect()
 }
 
-/// It vanishes even if we are killed.
-fn unnamed_beside(path: &Path) -> io::Result<File> {
+/// An unnamed file in the directory of `path`. It vanishes even if we are killed.
+fn tmpfile_beside(path: &Path) -> io::Result<File> {
     let directory = path.parent().unwrap_or(path);
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_TMPFILE);
@@ -111,8 +111,8 @@ fn rename(unnamed: &File, to: &Path) -> io::Result<()> {
 }
 
 /// For a file that must stay the same inode: a hard link, a mount point, another user's, or one with
-/// attributes of its own. What lies beyond its old end goes first, so that no old byte is touched
-/// until the space is certain.
+/// attributes of its own. The part beyond its old end is written first, so that a full disk is
+/// found before any old byte changes.
 fn overwrite(mut new: &File, mut old: &File) -> io::Result<()> {
     let (new_size, old_size) = (new.metadata()?.len(), old.metadata()?.len());
     let mut copy = |start: u64, size: u64| {

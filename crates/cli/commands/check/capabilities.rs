@@ -13,17 +13,23 @@ use prec_record::host::{HostState, Refusal, check_namespaces};
 use prec_record::launch::{Gated, Stdout};
 use prec_record::synthesize::{Kernel, SyscallState};
 use prec_record::{CallGraph, OpenError, Opened, Recorder, Settings, Target};
+use prec_util::time::nanos;
 
-use super::Verdict;
+use super::verdict::Verdict;
 
 type Outcome = Result<Verdict, Refusal>;
 
 /// Small enough to map under any limit on locked memory.
 const SMALL_RING: u64 = 32 << 10;
+const CLOCK_INTERVAL: Duration = Duration::from_micros(500);
 
-/// A software event that samples every half millisecond, or every hit.
+/// A software event that samples every [`CLOCK_INTERVAL`] if it is the clock, and otherwise every hit.
 fn software(config: u64, flags: Flag, fields: SampleType) -> Attr {
-    let sample_period = if config == CPU_CLOCK { 500_000 } else { 1 };
+    let sample_period = if config == CPU_CLOCK {
+        nanos(CLOCK_INTERVAL)
+    } else {
+        1
+    };
     Attr {
         kind: Attr::SOFTWARE,
         config,
@@ -34,8 +40,8 @@ fn software(config: u64, flags: Flag, fields: SampleType) -> Attr {
     }
 }
 
-/// Records around `work` until a record is `wanted`, which a busy machine may take some tries to give.
-fn expect(
+/// Records around `work` until a record is `wanted`. A busy machine may need several tries.
+fn expect_record(
     host: &HostState,
     attr: &Attr,
     cpu: Option<u32>,
@@ -51,19 +57,19 @@ fn expect(
     );
     for _ in 0..20 {
         let bytes = host.try_recording(attr, cpu, SMALL_RING, &work)?;
-        if holds(&codec, &bytes, &wanted) {
+        if has_record(&codec, &bytes, &wanted) {
             return Ok(());
         }
     }
-    Err(yields_nothing())
+    Err(no_records())
 }
 
-fn holds(codec: &Codec, records: &[u8], wanted: impl Fn(&Record<'_>) -> bool) -> bool {
+fn has_record(codec: &Codec, records: &[u8], wanted: impl Fn(&Record<'_>) -> bool) -> bool {
     RawRecords::new(ByteOrder::NATIVE, records)
         .any(|raw| codec.decode(raw).is_ok_and(|it| wanted(&it)))
 }
 
-fn yields_nothing() -> Refusal {
+fn no_records() -> Refusal {
     Refusal::new(
         "the event opens, but yields nothing",
         "look in `dmesg`; a hypervisor or a security module may be withholding it",
@@ -74,7 +80,7 @@ fn is_sample(record: &Record<'_>) -> bool {
     matches!(record, Record::Sample(_))
 }
 
-fn for_a_moment(step: impl Fn()) {
+fn repeat_briefly(step: impl Fn()) {
     let started = Instant::now();
     while started.elapsed() < Duration::from_millis(5) {
         step();
@@ -82,10 +88,10 @@ fn for_a_moment(step: impl Fn()) {
 }
 
 fn compute() {
-    for_a_moment(|| (0..10_000).for_each(|number| _ = hint::black_box(number)));
+    repeat_briefly(|| (0..10_000).for_each(|number| _ = hint::black_box(number)));
 }
 
-fn nap() {
+fn sleep_briefly() {
     thread::sleep(Duration::from_millis(1));
 }
 
@@ -95,7 +101,7 @@ pub fn own_processes(host: &HostState) -> Outcome {
         sample_stack_user: 512,
         ..software(CPU_CLOCK, Flag::USER_ONLY, SampleType::STACK_USER)
     };
-    expect(
+    expect_record(
         host,
         &attr,
         None,
@@ -111,8 +117,8 @@ pub fn kernel_stacks(host: &HostState) -> Outcome {
         Flag::EXCLUDE_CALLCHAIN_USER,
         SampleType::CALLCHAIN,
     );
-    let call_kernel = || for_a_moment(|| _ = rustix::fs::stat("/"));
-    expect(
+    let call_kernel = || repeat_briefly(|| _ = rustix::fs::stat("/"));
+    expect_record(
         host,
         &attr,
         None,
@@ -127,7 +133,7 @@ pub fn kernel_stacks(host: &HostState) -> Outcome {
 pub fn whole_machine(host: &HostState) -> Outcome {
     // Under a CPU affinity or a quota, the CPU that we are on is the only one sure to be busy.
     let cpu = rustix::thread::sched_getcpu() as u32;
-    expect(
+    expect_record(
         host,
         &software(CPU_CLOCK, Flag::empty(), SampleType::TID),
         Some(cpu),
@@ -160,9 +166,9 @@ pub fn hardware_counters(host: &HostState) -> Outcome {
     (0..4).for_each(|_| compute());
     recorder.stop(drop);
     let mut batches = iter::from_fn(|| batches.receive());
-    match batches.any(|batch| holds(&codec, &batch.bytes, is_sample)) {
+    match batches.any(|batch| has_record(&codec, &batch.bytes, is_sample)) {
         true => Ok(Verdict::Works("`cycles` can be sampled".into())),
-        false => Err(yields_nothing()),
+        false => Err(no_records()),
     }
 }
 
@@ -179,7 +185,7 @@ pub fn tracepoints(host: &HostState) -> Outcome {
         sample_type: SampleType::RAW,
         ..groups[0].events[0].attr.clone()
     };
-    expect(host, &attr, None, nap, is_sample)?;
+    expect_record(host, &attr, None, sleep_briefly, is_sample)?;
     Ok(Verdict::Works(format!("{NAME} can be recorded")))
 }
 
@@ -189,14 +195,14 @@ pub fn off_cpu(host: &HostState) -> Outcome {
         Flag::USER_ONLY | Flag::CONTEXT_SWITCH,
         SampleType::empty(),
     );
-    expect(host, &switches, None, nap, |it| {
+    expect_record(host, &switches, None, sleep_briefly, |it| {
         matches!(it, Record::Switch(_))
     })?;
     let at_switch = software(CONTEXT_SWITCHES, Flag::empty(), SampleType::CALLCHAIN);
     Ok(
         match (
-            expect(host, &at_switch, None, nap, is_sample),
-            read_a_sleeper(),
+            expect_record(host, &at_switch, None, sleep_briefly, is_sample),
+            read_blocked_child(),
         ) {
             (Ok(()), Ok(())) => {
                 Verdict::Works("every wait is timed, with user and kernel stacks".into())
@@ -220,34 +226,34 @@ pub fn off_cpu(host: &HostState) -> Outcome {
     )
 }
 
-/// Finds where a blocked child stands, as is done for waits that no sample caught.
-fn read_a_sleeper() -> io::Result<()> {
-    // A container may have no programs but this one, and then nothing is learnt.
+/// Reads where a child is blocked, as is done for waits that no sample caught.
+fn read_blocked_child() -> io::Result<()> {
+    // A container may have no programs but this one, and then the check is skipped.
     let sleep = ["sleep".into(), "60".into()];
     let Ok(child) = Gated::fork(&sleep, Stdout::Inherit).and_then(Gated::start) else {
         return Ok(());
     };
     while SyscallState::of(child.pid(), child.pid())? == SyscallState::Running {
-        nap();
+        sleep_briefly();
     }
     Ok(())
 }
 
 pub fn locked_memory(host: &HostState) -> Outcome {
-    // With the largest stack dumps, a ring of this size rides out a pause of 60 ms at the default rate.
-    const AMPLE: u64 = 4 << 20;
+    // With the largest stack dumps, a ring of this size holds the samples of a pause of 60 ms at the default rate.
+    const LARGE_RING: u64 = 4 << 20;
     let attr = software(CPU_CLOCK, Flag::USER_ONLY, SampleType::empty());
     let cpus = (host.online.as_slice().len() as u64)
         .next_power_of_two()
         .min(64);
     let map = |per_cpu: u64| host.try_recording(&attr, None, per_cpu * cpus, || {});
-    let Err(why) = map(AMPLE) else {
+    let Err(why) = map(LARGE_RING) else {
         return Ok(Verdict::Works(format!(
             "rings of {} MiB for each CPU can be mapped",
-            AMPLE >> 20
+            LARGE_RING >> 20
         )));
     };
-    let mut smaller = (1..=10).map(|halvings| AMPLE >> halvings);
+    let mut smaller = (1..=10).map(|halvings| LARGE_RING >> halvings);
     Ok(match smaller.find(|&size| map(size).is_ok()) {
         Some(size) => Verdict::Partly(
             format!(
