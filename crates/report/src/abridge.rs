@@ -30,8 +30,9 @@ impl MaxDepth {
         if sum <= max_nodes {
             return Self::NONE;
         }
+        let capacity = profile.estimated_tree_nodes().min(max_nodes);
         let fits = |depth: Self| {
-            let (mut labels, mut paths) = (Interner::default(), Paths::default());
+            let (mut labels, mut paths) = (Interner::default(), Paths::with_capacity(capacity));
             let mut known = FxHashSet::default();
             all.stacks().all(|stack| {
                 if known.insert((root(stack), stack.entry.stack)) {

@@ -3,34 +3,35 @@
 use std::hash::Hash;
 use std::ops::Index;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexSet;
+use indexmap::set::Slice;
+use rustc_hash::FxBuildHasher;
 
-/// Distinct values, numbered from zero in the order that they were first seen.
+/// Distinct values, numbered from zero in the order that they were first seen. The numbers are
+/// `u32`, which halves the tables that hold them.
 #[derive(Debug)]
-pub(crate) struct Interner<T> {
-    values: Vec<T>,
-    numbers: FxHashMap<T, u32>,
-}
+pub(crate) struct Interner<T>(IndexSet<T, FxBuildHasher>);
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {
-        Self {
-            values: Vec::new(),
-            numbers: FxHashMap::default(),
-        }
+        Self(IndexSet::default())
     }
 }
 
-impl<T: Clone + Eq + Hash> Interner<T> {
+impl<T: Eq + Hash> Interner<T> {
     pub(crate) fn intern(&mut self, value: T) -> u32 {
-        *self.numbers.entry(value).or_insert_with_key(|value| {
-            self.values.push(value.clone());
-            self.values.len() as u32 - 1
-        })
+        self.0.insert_full(value).0 as u32
     }
 
-    pub(crate) fn values(&self) -> &[T] {
-        &self.values
+    pub(crate) fn values(&self) -> &Slice<T> {
+        self.0.as_slice()
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<T>
+    where
+        T: Clone,
+    {
+        self.0.iter().cloned().collect()
     }
 }
 
@@ -38,7 +39,7 @@ impl<T> Index<u32> for Interner<T> {
     type Output = T;
 
     fn index(&self, number: u32) -> &T {
-        &self.values[number as usize]
+        &self.0[number as usize]
     }
 }
 
@@ -60,6 +61,13 @@ impl PathId {
 pub(crate) struct Paths(Interner<(PathId, u32)>);
 
 impl Paths {
+    pub(crate) fn with_capacity(paths: usize) -> Self {
+        Self(Interner(IndexSet::with_capacity_and_hasher(
+            paths,
+            FxBuildHasher,
+        )))
+    }
+
     pub(crate) fn push(&mut self, prefix: PathId, last: u32) -> PathId {
         PathId(self.0.intern((prefix, last)) + 1)
     }

@@ -215,6 +215,14 @@ impl Profile {
         })
     }
 
+    /// About how many nodes a call tree of whole stacks has. Sizing its table by this avoids
+    /// rehashing, which would be a third of the time to build a large one.
+    pub(crate) fn estimated_tree_nodes(&self) -> usize {
+        let last_locations = self.stacks.all().filter_map(|path| self.stacks.split(path));
+        let frames = last_locations.map(|(_, at)| self.code.locations[at as usize].frames.len());
+        frames.sum()
+    }
+
     /// Whether no sample was kept.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()

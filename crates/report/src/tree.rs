@@ -45,12 +45,16 @@ impl Tree {
         let depth = MaxDepth::to_fit(profile, max_nodes, |stack| {
             groups[stack.entry.thread as usize]
         });
-        (Self::new(profile, style, depth), depth.note(profile))
+        let capacity = profile.estimated_tree_nodes().min(max_nodes);
+        (
+            Self::new(profile, style, depth, capacity),
+            depth.note(profile),
+        )
     }
 
-    fn new(profile: &Profile, style: &Style, depth: MaxDepth) -> Self {
+    fn new(profile: &Profile, style: &Style, depth: MaxDepth, capacity: usize) -> Self {
         let mut labels = Interner::default();
-        let mut paths = Paths::default();
+        let mut paths = Paths::with_capacity(capacity);
         let mut of_frame = FxHashMap::default();
         let mut ends = Vec::new();
         for stack in profile.query().visible().stacks() {

@@ -174,7 +174,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
                 start_line,
             })
             .collect(),
-        strings: builder.strings.values().to_vec(),
+        strings: builder.strings.to_vec(),
         comments,
         ..builder.pprof
     };
