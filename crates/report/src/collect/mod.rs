@@ -145,7 +145,7 @@ impl Profile {
             unit,
             code,
             stacks: collector.stacks,
-            threads: collector.threads.values().to_vec(),
+            threads: collector.threads.to_vec(),
             entries: Vec::new(),
             timeline: options.timeline.then_some(timeline),
             notes,

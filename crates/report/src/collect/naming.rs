@@ -91,7 +91,7 @@ impl Namer<'_> {
             )
         }));
         code.program = program.map(|(path, id)| binaries.intern(self.file(path, *id)));
-        code.binaries = binaries.values().to_vec();
+        code.binaries = binaries.to_vec();
         notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
         notes.splice(..0, kernel_doubt);
         Ok((code, notes))

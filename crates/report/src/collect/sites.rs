@@ -72,7 +72,7 @@ pub(super) struct Sites {
 }
 
 impl Sites {
-    pub(super) fn all(&self) -> &[Site] {
+    pub(super) fn all(&self) -> &indexmap::set::Slice<Site> {
         self.sites.values()
     }
 
