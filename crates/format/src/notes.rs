@@ -131,6 +131,9 @@ pub struct WaitNote {
 }
 
 impl WaitNote {
+    /// A stack that was taken further outside its span is [`borrowed`](Self::borrowed).
+    pub const MAX_UNBORROWED_DISTANCE: std::time::Duration = std::time::Duration::from_millis(50);
+
     /// With the length word before it, this keeps the sample aligned to 8 bytes.
     const SIZE: usize = 20;
     const MAGIC: [u8; 4] = *b"wait";

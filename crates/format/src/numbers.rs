@@ -94,6 +94,12 @@ impl RecordKind {
         self.0 < Self::ATTR.0
     }
 
+    /// Whether it is either type of context switch.
+    #[inline]
+    pub fn is_switch(self) -> bool {
+        self == Self::SWITCH || self == Self::SWITCH_CPU_WIDE
+    }
+
     pub(crate) fn is_compressed(self) -> bool {
         matches!(self, Self::COMPRESSED | Self::COMPRESSED2)
     }

@@ -11,11 +11,14 @@ use crate::{Attr, AttrFlags, Counter, Counters, Event, ReadFormat, Sample, Sampl
 /// 6.12 it does so across threads, and prints periods near 2^64.
 #[derive(Debug, Default)]
 pub struct CounterTotals {
-    /// By event index: the read format, if the event counts per thread.
-    per_thread: Vec<Option<ReadFormat>>,
+    /// By event index: the read format, and whether the event counts per thread.
+    formats: Vec<(ReadFormat, bool)>,
     /// Each thread's last value for each id.
     last: FxHashMap<i32, FxHashMap<u64, u64>>,
+    /// The latest value for each id, over all threads.
     totals: FxHashMap<u64, u64>,
+    /// Those at the last [`restart`](Self::restart).
+    bases: FxHashMap<u64, u64>,
     counters: Vec<Counter>,
     words: Vec<u64>,
 }
@@ -37,40 +40,51 @@ impl CounterTotals {
             if !attr.flags.contains(AttrFlags::INHERIT_STAT) {
                 attr.read_format.remove(ReadFormat::LOST);
             }
-            let format = counts_per_thread(attr).then_some(attr.read_format);
-            attr.flags.set(
-                AttrFlags::INHERIT,
-                format.is_none() && attr.flags.contains(AttrFlags::INHERIT),
-            );
-            totals.per_thread.push(format);
+            let is_per_thread = counts_per_thread(attr);
+            if is_per_thread {
+                attr.flags -= AttrFlags::INHERIT;
+            }
+            totals.formats.push((attr.read_format, is_per_thread));
         }
         totals
     }
 
     /// The values to write for `sample`. Samples must come in time order.
     pub fn rewrite<'a>(&'a mut self, sample: &Sample<'a>) -> Counters<'a> {
-        let Some(&Some(format)) = self.per_thread.get(sample.event) else {
+        let Some(&(format, is_per_thread)) = self.formats.get(sample.event) else {
             return sample.read;
         };
-        let last = self.last.entry(sample.tid).or_default();
         self.counters.clear();
         self.counters.extend(sample.read.iter().map(|counter| {
-            let before = last.insert(counter.id, counter.value).unwrap_or(0);
-            // A count that went back is that of a new thread with a reused tid.
-            let gain = counter.value.checked_sub(before).unwrap_or(counter.value);
             let total = self.totals.entry(counter.id).or_default();
-            *total = total.wrapping_add(gain);
+            *total = if is_per_thread {
+                let last = self.last.entry(sample.tid).or_default();
+                let before = last.insert(counter.id, counter.value).unwrap_or(0);
+                // A count that went back is that of a new thread with a reused tid.
+                total.wrapping_add(counter.value.checked_sub(before).unwrap_or(counter.value))
+            } else {
+                counter.value
+            };
+            let base = self.bases.get(&counter.id).copied().unwrap_or(0);
             Counter {
-                value: *total,
+                value: total.saturating_sub(base),
                 ..counter
             }
         }));
+        if !is_per_thread && self.bases.is_empty() {
+            return sample.read;
+        }
         self.words.clear();
         let counters = self.counters.iter().copied();
         sample
             .read
             .lay_out(counters, format, |word| self.words.push(word));
         Counters::new(format, self.words[..].into())
+    }
+
+    /// Counts from zero again. A reader of a new file takes its first value for the first period.
+    pub fn restart(&mut self) {
+        self.bases.clone_from(&self.totals);
     }
 
     /// Forgets a thread. Call it at the FORK that reuses its tid, or well after its EXIT.

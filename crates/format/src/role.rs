@@ -31,6 +31,14 @@ impl EventRole {
     pub fn is_waits(self) -> bool {
         matches!(self, Self::Waits | Self::PerfWaits)
     }
+
+    /// Whether the samples only bring the stacks of waits, and so never reach a file.
+    pub fn is_wait_source(self) -> bool {
+        matches!(
+            self,
+            Self::EverySwitch | Self::SomeSwitches | Self::BlockedThreads
+        )
+    }
 }
 
 impl Event {

@@ -1,6 +1,5 @@
 //! The files behind mappings: found once, shared by all processes, let go when none maps them.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -10,20 +9,19 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use prec_format::{BuildId, BuildIdEntry, Features, FileId, Mmap, misc};
-use prec_symbols::{Binary, Cache, Finder, Inode, Missing};
+use prec_symbols::{Binary, CacheWriter, Finder, Inode, Missing};
 use prec_unwind::{Code, FileOffset, Module};
+use prec_util::time::Timestamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::mapped::{VDSO, WallClock, is_anonymous, is_memfd, listed_name, wanted};
+use crate::mapped::{WallClock, is_anonymous, is_memfd, listed_name, wanted};
 use crate::tasks::range_of;
 use crate::{Live, Mapping, MissingBinary, Space, Summary};
 
 /// A compiler is gone between two runs, and its rules are worth keeping for the next.
-const MOST_IDLE: usize = 256;
+const MAX_IDLE: usize = 256;
 /// A build machine can run new programs and delete them for days on end.
-const MOST_MISSING: usize = 4096;
-/// The copies that fail are many only if they fail alike.
-const MOST_COPY_FAILURES: usize = 32;
+const MAX_MISSING: usize = 4096;
 /// Shorter than the time between two runs of records, so that each run is checked.
 const OVERWRITE_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -151,7 +149,7 @@ impl Object {
     }
 
     /// A file can be overwritten in place once nothing runs it, and our mapping shows that.
-    fn serves_again(self: &Arc<Self>) -> bool {
+    fn is_reusable(self: &Arc<Self>) -> bool {
         let is_mapped = Arc::strong_count(self) > 1;
         let Some(binary) = self.found() else {
             // A JIT compiler maps its memfd again and again, and a failed search is the longest.
@@ -162,7 +160,7 @@ impl Object {
         is_identified && id == binary.build_id() && !binary.is_damaged()
     }
 
-    /// Whether this serves in place of `newer`, the same inode as found for a later mapping.
+    /// Whether this can be used in place of `newer`, the same inode as found for a later mapping.
     fn is_as_good_as(self: &Arc<Self>, newer: &Self) -> bool {
         let is_intact = self.checksum().is_some()
             && !self.found().is_some_and(Binary::is_damaged)
@@ -181,7 +179,7 @@ pub(crate) struct Binaries {
     finder: Arc<Finder>,
     live: Option<Arc<dyn Live>>,
     wall_clock: Option<WallClock>,
-    cache: Option<Cache>,
+    cache_writer: Option<CacheWriter>,
     objects: FxHashMap<Key, Arc<Object>>,
     /// Objects that lost their key to a newer one, but may still be mapped.
     displaced: Vec<Arc<Object>>,
@@ -193,9 +191,6 @@ pub(crate) struct Binaries {
     ids_by_path: FxHashMap<Vec<u8>, BuildId>,
     sampled: FxHashSet<BuildIdEntry>,
     missing: FxHashMap<(PathBuf, String), u64>,
-    copied: FxHashSet<PathBuf>,
-    copy_failures: BTreeSet<String>,
-    more_copy_failures: u64,
 }
 
 impl Binaries {
@@ -203,13 +198,13 @@ impl Binaries {
         finder: Finder,
         features: &Features,
         live: Option<Arc<dyn Live>>,
-        cache: Option<Cache>,
+        cache_writer: Option<CacheWriter>,
     ) -> Self {
-        Self {
+        let mut binaries = Self {
             wall_clock: WallClock::of(features, &finder),
             finder: Arc::new(finder),
             live,
-            cache,
+            cache_writer,
             objects: FxHashMap::default(),
             displaced: Vec::new(),
             watched: Vec::new(),
@@ -218,10 +213,9 @@ impl Binaries {
             ids_by_path: FxHashMap::default(),
             sampled: FxHashSet::default(),
             missing: FxHashMap::default(),
-            copied: FxHashSet::default(),
-            copy_failures: BTreeSet::new(),
-            more_copy_failures: 0,
-        }
+        };
+        features.build_ids().for_each(|it| binaries.declare(&it));
+        binaries
     }
 
     pub fn declare(&mut self, entry: &BuildIdEntry) {
@@ -230,16 +224,20 @@ impl Binaries {
         }
     }
 
-    fn key(&self, mmap: &Mmap<'_>) -> Key {
-        let listed_as = listed_name(mmap.path, mmap.start);
-        let id = match (mmap.file, self.ids_by_path.get(listed_as)) {
+    /// The mapping's own build id, or else the one that the file's table has for its path.
+    pub fn file_id(&self, mmap: &Mmap<'_>) -> FileId {
+        let listed = self.ids_by_path.get(listed_name(mmap.path, mmap.start));
+        match (mmap.file, listed) {
             (FileId::BuildId(_), _) | (_, None) => mmap.file,
             (_, Some(&id)) => FileId::BuildId(id),
-        };
+        }
+    }
+
+    fn key(&self, mmap: &Mmap<'_>) -> Key {
         Key {
             path: mmap.path.to_vec(),
-            id,
-            is_compat_vdso: listed_as != mmap.path,
+            id: self.file_id(mmap),
+            is_compat_vdso: listed_name(mmap.path, mmap.start) != mmap.path,
         }
     }
 
@@ -263,7 +261,7 @@ impl Binaries {
         }
         let key = self.key(mmap);
         if let Some(known) = self.objects.get(&key)
-            && (self.live.is_none() || known.serves_again())
+            && (self.live.is_none() || known.is_reusable())
         {
             return Some(known.clone());
         }
@@ -299,7 +297,7 @@ impl Binaries {
             return Some(self.wall_clock?.at(time));
         };
         // What ran before the recording has time 0, and is described as it is now.
-        let age = Duration::from_nanos(live.now().saturating_sub(time));
+        let age = live.now().since(time);
         SystemTime::now().checked_sub(age).filter(|_| time != 0)
     }
 
@@ -335,7 +333,7 @@ impl Binaries {
                 return false;
             }
             let is_gone = || is_live && !object.found().is_some_and(|it| it.is_at(object.path()));
-            let keep = kept < MOST_IDLE && object.is_sampled.load(Relaxed) && !is_gone();
+            let keep = kept < MAX_IDLE && object.is_sampled.load(Relaxed) && !is_gone();
             kept += usize::from(keep);
             !keep
         });
@@ -358,11 +356,16 @@ impl Binaries {
                 .map_or(other, String::as_str)
                 .to_owned();
             let mut key = (object.path().into(), reason);
-            if self.missing.len() >= MOST_MISSING && !self.missing.contains_key(&key) {
+            if self.missing.len() >= MAX_MISSING && !self.missing.contains_key(&key) {
                 key = ("...".into(), "too many others to list".into());
             }
             *self.missing.entry(key).or_default() += cut;
         }
+        self.preserve(object);
+    }
+
+    /// Notes the build id of a sampled binary, and asks for a copy if its path no longer leads to it.
+    fn preserve(&mut self, object: &Object) {
         if self.live.is_none() || !object.is_sampled.load(Relaxed) {
             return;
         }
@@ -375,21 +378,25 @@ impl Binaries {
                 path,
             });
         }
-        if let (Some(cache), Some(binary)) = (&self.cache, object.found())
+        if let (Some(writer), Some(binary)) = (&self.cache_writer, object.found())
             && (!binary.is_at(object.path()) || object.check_overwritten())
         {
-            match cache.store(object.path(), binary) {
-                Ok(_) if object.key.path == VDSO => {}
-                Ok(copy) => drop(self.copied.insert(copy)),
-                Err(_) if self.copy_failures.len() == MOST_COPY_FAILURES => {
-                    self.more_copy_failures += 1
-                }
-                Err(error) => {
-                    let failure = format!("{}: {error}", object.path().display());
-                    self.copy_failures.insert(failure);
-                }
-            }
+            writer.store(object.path(), binary);
         }
+    }
+
+    /// Those of all binaries that were sampled so far.
+    pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
+        let present: Vec<_> = self
+            .objects
+            .values()
+            .chain(&self.displaced)
+            .cloned()
+            .collect();
+        present.iter().for_each(|object| self.preserve(object));
+        let mut entries: Vec<_> = self.sampled.iter().cloned().collect();
+        entries.sort_by(|a, b| (&a.path, a.id.as_bytes()).cmp(&(&b.path, b.id.as_bytes())));
+        entries
     }
 
     pub fn finish(mut self, summary: &mut Summary) {
@@ -397,6 +404,7 @@ impl Binaries {
         for object in objects.chain(std::mem::take(&mut self.displaced)) {
             self.retire(&object);
         }
+        summary.build_ids = self.build_ids();
         let missing = self.missing.into_iter();
         summary.missing = missing
             .map(|((path, reason), samples)| MissingBinary {
@@ -408,16 +416,5 @@ impl Binaries {
         summary
             .missing
             .sort_by(|a, b| (b.samples, &a.path).cmp(&(a.samples, &b.path)));
-        summary.build_ids = self.sampled.into_iter().collect();
-        summary
-            .build_ids
-            .sort_by(|a, b| (&a.path, a.id.as_bytes()).cmp(&(&b.path, b.id.as_bytes())));
-        summary.copied = self.copied.len() as u64;
-        summary.copy_failures.extend(self.copy_failures);
-        if let more @ 1.. = self.more_copy_failures {
-            summary
-                .copy_failures
-                .push(format!("up to {more} more files"));
-        }
     }
 }

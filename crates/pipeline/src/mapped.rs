@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use prec_format::{Features, FileId};
 use prec_symbols::{BuildId, Finder, Inode, Wanted};
 
-pub(crate) const VDSO: &[u8] = b"[vdso]";
+const VDSO: &[u8] = b"[vdso]";
 
 /// Whether a mapping of this name has no file behind it, so that any code in it was generated.
 ///

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use prec_format::{Codec, ReadAhead, ReadError, Reader, SortedRecords};
 
-use crate::{Options, Pipeline, Summary};
+use crate::{Encoder, Options, Pipeline, Sink, Summary};
 
 /// The most bytes that wait for their turn, in a file whose rounds are huge or missing.
 const SORT_BYTES: usize = 128 << 20;
@@ -14,7 +14,8 @@ pub struct Replay {
     input: ReadAhead,
     reads_in_parallel: bool,
     pipeline: Pipeline,
-    records: Vec<u8>,
+    /// The sink of [`next_records`](Self::next_records).
+    encoder: Encoder,
 }
 
 impl Replay {
@@ -23,11 +24,12 @@ impl Replay {
         // Reading dumps costs as much as unwinding them, so it gets one of the threads.
         let others = NonZeroUsize::new(options.threads.get() - 1);
         options.threads = others.unwrap_or(options.threads);
+        let pipeline = Pipeline::new(reader.codec(), reader.features(), options);
         Self {
-            pipeline: Pipeline::new(reader.codec(), reader.features(), options),
+            encoder: Encoder::new(pipeline.codec()),
+            pipeline,
             input: ReadAhead::new(reader, SORT_BYTES),
             reads_in_parallel: others.is_some(),
-            records: Vec::new(),
         }
     }
 
@@ -41,13 +43,20 @@ impl Replay {
         self.input.reader()
     }
 
-    /// The next records, back to back and possibly none; `None` at the end.
+    /// Gives `sink` the items of all remaining records.
+    pub fn run(&mut self, sink: &mut dyn Sink) -> Result<(), ReadError> {
+        let mut feed = |records: SortedRecords<'_>| self.pipeline.feed(records, sink);
+        while self.input.step(self.reads_in_parallel, &mut feed)? {}
+        self.pipeline.detach(0, sink);
+        Ok(())
+    }
+
+    /// The next records, encoded back to back and possibly none; `None` at the end.
     pub fn next_records(&mut self) -> Result<Option<&[u8]>, ReadError> {
-        self.records.clear();
-        let process =
-            |due: SortedRecords<'_>| self.records.extend_from_slice(self.pipeline.process(due));
-        let goes_on = self.input.step(self.reads_in_parallel, process)?;
-        Ok(goes_on.then_some(&self.records))
+        self.encoder.clear();
+        let feed = |records: SortedRecords<'_>| self.pipeline.feed(records, &mut self.encoder);
+        let goes_on = self.input.step(self.reads_in_parallel, feed)?;
+        Ok(goes_on.then_some(self.encoder.records()))
     }
 
     /// How many records came too late to be put in order.

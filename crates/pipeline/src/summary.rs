@@ -95,7 +95,8 @@ pub struct Summary {
     pub missing: Vec<MissingBinary>,
     /// The build ids of the binaries that samples touched. Only when recording.
     pub build_ids: Vec<BuildIdEntry>,
-    /// Binaries whose path will not serve later, and that were copied to the build-id cache.
+    /// Binaries that were copied to the build-id cache, because their paths no longer lead to them.
+    /// The owner of the cache writer fills this in.
     pub copied: u64,
     /// What could not be copied there, and why.
     pub copy_failures: Vec<String>,

@@ -5,17 +5,25 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use prec_format::{
-    Attr, AttrFlags, ByteOrder, Codec, Comm, Event, Feature, Features, Lost, Mmap, RawRecords,
-    Record, Regs, Sample, SampleType as Has, Sorter, StackEnd, StackNote, Switch, Task, Trailer,
-    WaitNote, context, misc,
+    Attr, AttrFlags, ByteOrder, Codec, Comm, Event, EventRole, Feature, Features, Lost, Mmap,
+    RawRecords, Record, Regs, Sample, SampleType as Has, Sorter, StackEnd, StackNote, Switch, Task,
+    Trailer, WaitNote, context, misc,
 };
 use prec_symbols::Finder;
 
-use crate::{Live, Options, Pipeline, Recording, Summary, Tasks, WaitEvents};
+use crate::{Live, Options, Pipeline, Recording, Summary, Tasks};
 
 const MS: u64 = 1_000_000;
 const CPU: usize = 0;
-const WAITS: WaitEvents = WaitEvents::new(1, 2, 3);
+const EVERY_SWITCH: usize = 1;
+const SOME_SWITCHES: usize = 2;
+const BLOCKED: usize = 3;
+pub(crate) const ROLES: [EventRole; 4] = [
+    EventRole::Sampling,
+    EventRole::EverySwitch,
+    EventRole::SomeSwitches,
+    EventRole::BlockedThreads,
+];
 /// Above any real one, so that it is never the test's own.
 const PID: i32 = 5_000_000;
 const KERNEL: u64 = 0xffff_ffff_8100_0000;
@@ -123,7 +131,7 @@ impl Stream {
 
     fn run(&self, end: u64, threads: usize) -> (Codec, Vec<u8>, Summary) {
         let mut recording = Recording::new(Arc::new(Nothing));
-        (recording.waits, recording.attached_at) = (Some(WAITS), Some(MS));
+        (recording.roles, recording.attached_at) = (ROLES.into(), Some(MS));
         let mut options = Options::new(Finder::new());
         (options.recording, options.threads) =
             (Some(recording), NonZeroUsize::new(threads).unwrap());
@@ -192,7 +200,7 @@ fn reaped_and_idle_tasks_pass_through_and_never_wait() {
     for tid in [-1, 0] {
         stream
             .sample(CPU, tid, 2 * MS, 1)
-            .sample(WAITS.every_switch, tid, 3 * MS, 1);
+            .sample(EVERY_SWITCH, tid, 3 * MS, 1);
         stream
             .switch(tid, 4 * MS, misc::SWITCH_OUT)
             .switch(tid, 50 * MS, 0);
@@ -215,9 +223,9 @@ fn waits_are_clipped_to_the_recording() {
     let mut stream = Stream::new();
     stream
         .present(PID)
-        .sample(WAITS.blocked, PID, 5 * MS, 1)
+        .sample(BLOCKED, PID, 5 * MS, 1)
         .switch(PID, 21 * MS, 0);
-    stream.sample(WAITS.every_switch, PID, 30 * MS - 1, 2);
+    stream.sample(EVERY_SWITCH, PID, 30 * MS - 1, 2);
     stream.switch(PID, 30 * MS, misc::SWITCH_OUT | misc::SWITCH_OUT_PREEMPT);
     let waits = stream.waits(100 * MS);
     let seen: Vec<_> = waits
@@ -232,7 +240,7 @@ fn a_long_wait_without_a_stack_is_unknown_and_not_its_neighbours() {
     let mut stream = Stream::new();
     stream
         .present(PID)
-        .wait(2 * MS, 20 * MS, &[WAITS.some_switches], 1)
+        .wait(2 * MS, 20 * MS, &[SOME_SWITCHES], 1)
         .wait(30 * MS, 20 * MS, &[], 0);
     assert_eq!(stream.lengths(60 * MS), [(1, 20 * MS), (0, 20 * MS)]);
 }
@@ -244,13 +252,13 @@ fn a_reading_counts_only_if_the_thread_stood_still_all_through_it() {
     stream
         .present(PID)
         .wait(2 * MS, 20 * MS, &[], 0)
-        .sample(WAITS.blocked, PID, 2 * MS + 5, 1);
+        .sample(BLOCKED, PID, 2 * MS + 5, 1);
     stream
         .wait(30 * MS, 20 * MS, &[], 0)
-        .sample(WAITS.blocked, PID, 31 * MS, 2);
+        .sample(BLOCKED, PID, 31 * MS, 2);
     stream
         .wait(60 * MS, 20 * MS, &[], 0)
-        .sample(WAITS.blocked, PID, 80 * MS + 1, 3);
+        .sample(BLOCKED, PID, 80 * MS + 1, 3);
     assert_eq!(
         stream.lengths(90 * MS),
         [(0, 20 * MS), (2, 20 * MS), (0, 20 * MS)]
@@ -269,7 +277,7 @@ fn lost_records_end_a_wait_rather_than_stretch_it() {
     let mut stream = Stream::new();
     stream
         .present(PID)
-        .wait(2 * MS, 98 * MS, &[WAITS.every_switch], 1)
+        .wait(2 * MS, 98 * MS, &[EVERY_SWITCH], 1)
         .put(lost(0, 12 * MS))
         .put(lost(9, 80 * MS));
     assert_eq!(stream.lengths(200 * MS), [(1, 10 * MS), (0, 20 * MS)]);
@@ -287,12 +295,9 @@ fn lost_records_end_a_wait_rather_than_stretch_it() {
 fn in_a_storm_the_total_is_exact_and_the_shares_are_right() {
     let mut stream = Stream::new();
     // A calm start elsewhere must not attract any of the storm's time.
-    stream.present(PID).wait(
-        2 * MS,
-        50_000,
-        &[WAITS.every_switch, WAITS.some_switches],
-        9,
-    );
+    stream
+        .present(PID)
+        .wait(2 * MS, 50_000, &[EVERY_SWITCH, SOME_SWITCHES], 9);
     let rounds = 61 * 3 * 40;
     for round in 0..rounds {
         let (place, length) = if round % 3 == 0 {
@@ -301,7 +306,7 @@ fn in_a_storm_the_total_is_exact_and_the_shares_are_right() {
             (2, 3000)
         };
         let events: &[usize] = if round % 61 == 0 {
-            &[WAITS.some_switches]
+            &[SOME_SWITCHES]
         } else {
             &[]
         };
@@ -346,7 +351,7 @@ fn storm(
         }
         let mut from = time + 1;
         if is_sampled(number) {
-            stream.sample(WAITS.some_switches, PID, time, place);
+            stream.sample(SOME_SWITCHES, PID, time, place);
             from += shortened_by;
         }
         stream.wait(from, time + length - from, &[], 0);
@@ -504,7 +509,7 @@ fn the_old_id_of_a_thread_that_execs_does_not_go_on_waiting() {
             name: b"new",
             trailer: at(PID, 6 * MS),
         }))
-        .wait(10 * MS, 20 * MS, &[WAITS.every_switch], 1);
+        .wait(10 * MS, 20 * MS, &[EVERY_SWITCH], 1);
     assert_eq!(stream.lengths(100 * MS), [(0, MS), (1, 20 * MS)]);
 }
 
@@ -513,9 +518,9 @@ fn merged_waits_are_written_before_their_threads_exit() {
     let mut stream = Stream::new();
     stream
         .present(PID)
-        .wait(2 * MS, 500, &[WAITS.every_switch], 1)
-        .wait(3 * MS, 700, &[WAITS.every_switch], 1);
-    stream.wait(4 * MS, 600, &[WAITS.every_switch], 1);
+        .wait(2 * MS, 500, &[EVERY_SWITCH], 1)
+        .wait(3 * MS, 700, &[EVERY_SWITCH], 1);
+    stream.wait(4 * MS, 600, &[EVERY_SWITCH], 1);
     stream
         .put(Record::Exit(task(PID, PID, 1, 5 * MS)))
         .switch(PID, 6 * MS, misc::SWITCH_OUT);

@@ -3,7 +3,7 @@
 use prec_format::StackEnd;
 
 use crate::intern::PathId;
-use crate::profile::{Frame, Kind, Profile, State, Thread};
+use crate::profile::{BinaryKind, Frame, Profile, State, Thread};
 use crate::query::Stack;
 use crate::{GroupBy, Style};
 
@@ -19,7 +19,7 @@ pub(crate) struct Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Code {
-        kind: Kind,
+        kind: BinaryKind,
         inlined: bool,
     },
     /// A thread or process.

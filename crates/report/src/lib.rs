@@ -1,6 +1,6 @@
 //! Builds a profile from a recording, and writes it as text, a flame graph, pprof or a Firefox profile.
 //!
-//! Reading has two steps. The first streams the records and sums samples by stack, with each frame
+//! Reading has two steps. The first takes the items of a pipeline and sums samples by stack, with each frame
 //! as an offset in a binary, so that memory follows the number of distinct stacks. The second names
 //! each distinct frame once.
 //!
@@ -23,6 +23,6 @@ mod tree;
 mod wait_kind;
 mod wait_stack;
 
-pub use collect::Error;
+pub use collect::{Error, ProfileBuilder};
 pub use options::{Filter, Format, GroupBy, Options, Style, TimeRange, View};
 pub use profile::Profile;

@@ -13,7 +13,7 @@ use crate::wait_kind::WaitKind;
 /// The stacks of a recording, named and summed. All text in it is printable.
 #[derive(Debug)]
 pub struct Profile {
-    pub(crate) about: About,
+    pub(crate) metadata: Metadata,
     pub(crate) view: View,
     pub(crate) unit: Unit,
     pub(crate) code: Code,
@@ -28,7 +28,7 @@ pub struct Profile {
 
 /// Facts about the recording.
 #[derive(Debug, Default)]
-pub(crate) struct About {
+pub(crate) struct Metadata {
     pub(crate) command: Option<String>,
     pub(crate) machine: Option<String>,
     pub(crate) event: String,
@@ -91,7 +91,7 @@ pub(crate) struct Code {
 pub(crate) struct Binary {
     pub(crate) path: String,
     pub(crate) build_id: Option<BuildId>,
-    pub(crate) kind: Kind,
+    pub(crate) kind: BinaryKind,
 }
 
 impl Binary {
@@ -102,7 +102,7 @@ impl Binary {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
+pub(crate) enum BinaryKind {
     User,
     Kernel,
     Jit,

@@ -15,10 +15,12 @@ impl Profile {
         let weight = all.weight();
         let total = self.unit.phrase(weight.total);
         let what = match self.view {
-            View::Cpu if self.unit == Unit::Samples => format!("{total} of {}", self.about.event),
+            View::Cpu if self.unit == Unit::Samples => {
+                format!("{total} of {}", self.metadata.event)
+            }
             View::Cpu => format!(
                 "{total} of {} in {}",
-                self.about.event,
+                self.metadata.event,
                 counted(all.totals().count, "sample")
             ),
             View::OffCpu => format!("{total} off the CPU"),
@@ -30,7 +32,7 @@ impl Profile {
         };
         let (pids, tids): (FxHashSet<_>, FxHashSet<_>) =
             all.stacks().map(|stack| (stack.pid(), stack.tid())).unzip();
-        let span = match self.about.duration {
+        let span = match self.metadata.duration {
             0 => String::new(),
             length => format!(" over {}", duration(length)),
         };
@@ -47,7 +49,7 @@ impl Profile {
 
     /// One line on how many stacks are whole, cut and inferred.
     pub fn completeness(&self) -> String {
-        if !self.about.has_stacks {
+        if !self.metadata.has_stacks {
             return "none were recorded, only the sampled addresses".into();
         }
         let sampled = self.sampled();
@@ -107,6 +109,9 @@ impl Profile {
 
     /// The recorded command, or else what the profile is of.
     pub(crate) fn title(&self) -> &str {
-        self.about.command.as_deref().unwrap_or(&self.about.event)
+        self.metadata
+            .command
+            .as_deref()
+            .unwrap_or(&self.metadata.event)
     }
 }

@@ -3,7 +3,7 @@
 //! Names only label a wait. When a kernel renames a function, the kind comes from the user
 //! frames or is "other", and the time stays on its stack.
 
-use crate::profile::{Code, Frame, Kind};
+use crate::profile::{BinaryKind, Code, Frame};
 use crate::wait_kind::WaitKind::{self, Child, Condition, Io, Lock, Poll, Sleep};
 
 /// Parts of kernel function names.
@@ -277,7 +277,7 @@ pub(crate) fn split_frames<'a>(
     code: &Code,
     frames: &'a [Frame],
 ) -> (&'a [Frame], &'a [Frame], &'a [Frame]) {
-    let in_kernel = |frame: &&Frame| code.binary_of(frame.function).kind == Kind::Kernel;
+    let in_kernel = |frame: &&Frame| code.binary_of(frame.function).kind == BinaryKind::Kernel;
     let (kernel, user) = frames.split_at(frames.iter().take_while(in_kernel).count());
     let in_runtime = |frame: &&Frame| {
         let name = code.functions[frame.function]
@@ -318,9 +318,9 @@ mod tests {
     fn classify(stack: &str) -> (&'static str, String) {
         let mut code = Code::default();
         for (path, kind) in [
-            ("app", Kind::User),
-            ("/lib/libc.so.6", Kind::User),
-            ("k", Kind::Kernel),
+            ("app", BinaryKind::User),
+            ("/lib/libc.so.6", BinaryKind::User),
+            ("k", BinaryKind::Kernel),
         ] {
             code.binaries.push(Binary {
                 path: path.into(),

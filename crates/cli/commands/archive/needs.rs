@@ -1,28 +1,48 @@
 //! Works out which files a recording's samples lead into.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use prec_format::{
-    BuildIdEntry, FileId, KERNEL_NAME, Mmap, RawRecords, Reader, Record, Sample, misc,
+    BuildIdEntry, FileId, KERNEL_NAME, Malformed, Mmap, Reader, Record, context, misc,
 };
 use prec_pipeline::mapped::{WallClock, is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
-use prec_pipeline::{Options, Replay, Tasks};
+use prec_pipeline::{Item, Options, Replay, ResolvedSample, Sink};
 use prec_symbols::{BuildId, Finder, Wanted, kernel_build_id};
 
 use crate::input::is_from_this_kernel;
 
 /// A file as the mapping records identify it.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Mapped {
-    path: Vec<u8>,
+#[derive(PartialEq, Eq, Hash)]
+struct FileKey {
+    path: Arc<[u8]>,
     id: FileId,
     /// 32-bit processes have another vdso, under the same name.
     is_compat_vdso: bool,
+}
+
+impl FileKey {
+    fn new(path: Arc<[u8]>, id: FileId, address: u64) -> Self {
+        Self {
+            is_compat_vdso: listed_name(&path, address) != &*path,
+            path,
+            id,
+        }
+    }
+}
+
+/// The addresses and the time of a file's first mapping.
+struct FirstMapping {
+    range: Range<u64>,
+    time: u64,
+    /// Some frame is in the file, by this mapping or another.
+    is_sampled: bool,
 }
 
 /// Code that a process made while it ran.
@@ -35,10 +55,11 @@ pub struct Generated {
 
 #[derive(Default)]
 pub struct Needs {
-    /// Each file, with the addresses and the time of its first mapping.
-    files: Vec<(Mapped, Range<u64>, u64)>,
+    files: IndexMap<FileKey, FirstMapping>,
     wall_clock: Option<WallClock>,
-    sampled: BTreeSet<usize>,
+    /// The jitdump of each process.
+    dumps: HashMap<u32, PathBuf>,
+    first_error: Option<Malformed>,
     build_ids: HashMap<Vec<u8>, BuildId>,
     /// By process.
     pub generated: BTreeMap<u32, Generated>,
@@ -48,31 +69,32 @@ pub struct Needs {
     pub warnings: Vec<String>,
 }
 
+impl Sink for Needs {
+    fn push(&mut self, item: Item<'_>) -> Result<(), Malformed> {
+        match item {
+            Item::Sample(sample) => self.sample(sample),
+            Item::Wait(wait) => self.sample(wait.resolved),
+            Item::Record(record) => match record.decode().as_deref() {
+                Ok(Record::Mmap(mmap)) => self.mapping(mmap),
+                Ok(Record::BuildId(entry)) => self.declare(entry.clone()),
+                Ok(_) => {}
+                Err(error) => return Err(*self.first_error.get_or_insert(*error)),
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
 impl Needs {
     /// Dumps are unwound on the way, since the files that their callers are in are needed too.
     pub fn of(reader: Reader, finder: Finder) -> Result<Self> {
         let wall_clock = WallClock::of(reader.features(), &finder);
         let mut replay = Replay::new(reader, Options::new(finder));
-        let codec = replay.codec().clone();
-        let (mut needs, mut tasks) = (Self::default(), Tasks::default());
-        let (mut numbers, mut dumps) = (HashMap::new(), HashMap::new());
-        while let Some(bytes) = replay.next_records()? {
-            for raw in RawRecords::new(codec.byte_order(), bytes) {
-                let record = codec.decode(raw)?;
-                tasks.apply(&record, |mmap| needs.number(mmap, &mut numbers));
-                match record {
-                    Record::Sample(sample) => needs.follow_sample(&sample, &tasks),
-                    Record::CallchainDeferred(chain) => {
-                        needs.follow(chain.trailer.pid, chain.callchain.iter(), &tasks)
-                    }
-                    Record::Mmap(mmap) if is_jitdump(mmap.path) => {
-                        drop(dumps.insert(mmap.pid as u32, as_path(mmap.path).to_owned()))
-                    }
-                    Record::BuildId(entry) => needs.declare(entry),
-                    _ => {}
-                }
-            }
-        }
+        let mut needs = Self::default();
+        let result = replay.run(&mut needs);
+        needs.first_error.take().map_or(Ok(()), Err)?;
+        result?;
         let reader = replay.reader();
         reader
             .features()
@@ -88,7 +110,7 @@ impl Needs {
         needs
             .generated
             .iter_mut()
-            .for_each(|(pid, code)| code.dump = dumps.remove(pid));
+            .for_each(|(pid, code)| code.dump = needs.dumps.remove(pid));
         needs.wall_clock = wall_clock;
         needs.warnings = reader.warnings().iter().map(ToString::to_string).collect();
         Ok(needs)
@@ -96,8 +118,8 @@ impl Needs {
 
     /// The binaries that some frame is in.
     pub fn binaries(&self) -> impl Iterator<Item = Wanted<'_>> {
-        self.sampled.iter().map(|&number| {
-            let (file, range, time) = &self.files[number];
+        let sampled = self.files.iter().filter(|(_, first)| first.is_sampled);
+        sampled.map(|(file, FirstMapping { range, time, .. })| {
             let mut wanted = wanted(&file.path, file.id);
             let listed = self.build_ids.get(listed_name(&file.path, range.start));
             wanted.build_id = wanted.build_id.or(listed.copied());
@@ -116,53 +138,52 @@ impl Needs {
         }
     }
 
-    fn number(&mut self, mmap: &Mmap<'_>, numbers: &mut HashMap<Mapped, usize>) -> usize {
-        let is_compat_vdso = listed_name(mmap.path, mmap.start) != mmap.path;
-        let file = Mapped {
-            path: mmap.path.to_vec(),
-            id: mmap.file,
-            is_compat_vdso,
-        };
-        *numbers.entry(file).or_insert_with_key(|file| {
-            self.files.push((
-                file.clone(),
-                mmap.start..mmap.start.saturating_add(mmap.len),
-                mmap.trailer.time,
-            ));
-            self.files.len() - 1
-        })
+    fn mapping(&mut self, mmap: &Mmap<'_>) {
+        if is_jitdump(mmap.path) {
+            let path = OsStr::from_bytes(mmap.path).into();
+            self.dumps.insert(mmap.pid as u32, path);
+        }
+        if mmap.is_executable() {
+            let key = FileKey::new(mmap.path.into(), mmap.file, mmap.start);
+            self.files.entry(key).or_insert(FirstMapping {
+                range: mmap.start..mmap.start.saturating_add(mmap.len),
+                time: mmap.trailer.time,
+                is_sampled: false,
+            });
+        }
     }
 
-    fn follow_sample(&mut self, sample: &Sample<'_>, tasks: &Tasks<usize>) {
+    fn sample(&mut self, resolved: ResolvedSample<'_>) {
+        let sample = resolved.sample;
         self.has_kernel_frames |= sample.misc & misc::MODE_MASK == misc::KERNEL
-            || sample.callchain.get(0) == Some(prec_format::context::KERNEL);
-        self.follow(
-            sample.pid,
-            sample.callchain.iter().chain([sample.ip]),
-            tasks,
-        );
-    }
-
-    fn follow(&mut self, pid: i32, addresses: impl Iterator<Item = u64>, tasks: &Tasks<usize>) {
-        let Some(space) = tasks.space(pid) else {
+            || sample.callchain.get(0) == Some(context::KERNEL);
+        let Some(space) = resolved.task.space() else {
             return;
         };
-        for mapping in addresses.filter_map(|address| space.find(address)) {
-            let path = &self.files[mapping.backing].0.path;
+        // Most frames are in the mapping of the one before.
+        let mut last = 0..0;
+        for address in sample.callchain.iter().chain([sample.ip]) {
+            let Some(mapping) = (!last.contains(&address))
+                .then(|| space.find(address))
+                .flatten()
+            else {
+                continue;
+            };
+            last = mapping.start..mapping.end;
+            let file = &mapping.backing;
             // A memfd can hold either generated code or a whole binary.
-            if is_anonymous(path) || is_memfd(path) {
-                self.generated.entry(pid as u32).or_insert(Generated {
-                    address: mapping.start,
-                    dump: None,
-                });
+            if is_anonymous(&file.path) || is_memfd(&file.path) {
+                self.generated
+                    .entry(sample.pid as u32)
+                    .or_insert(Generated {
+                        address: mapping.start,
+                        dump: None,
+                    });
             }
-            if !is_anonymous(path) {
-                self.sampled.insert(mapping.backing);
+            let key = FileKey::new(file.path.clone(), file.id, mapping.start);
+            if let Some(first) = self.files.get_mut(&key) {
+                first.is_sampled = !is_anonymous(&file.path);
             }
         }
     }
-}
-
-fn as_path(bytes: &[u8]) -> &Path {
-    OsStr::from_bytes(bytes).as_ref()
 }

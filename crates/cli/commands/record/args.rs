@@ -1,18 +1,20 @@
-//! The arguments of `prec record`, and the settings that they come to.
+//! The arguments of `prec record`, and the configuration that they come to.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::value_parser;
 use prec_record::events::{Catalog, Rate};
-use prec_record::host::{Cgroup, CpuSet, HostState};
+use prec_record::host::{Cgroup, CpuSet, HostState, raise_descriptor_limit};
+use prec_record::launch::Stdout;
 use prec_record::{CallGraph, Settings, Target};
+use prec_session::Config;
 
 use crate::destination::Compression;
 
-const LARGEST_RING: u64 = 1 << 30;
+const MAX_RING_SIZE: u64 = 1 << 30;
 
 /// Record a command, running processes or the whole machine
 ///
@@ -148,12 +150,29 @@ Examples:
 #[derive(Clone, Copy)]
 enum Frequency {
     Hertz(u64),
-    Most,
+    Max,
 }
 
 impl Args {
-    /// The settings, apart from the pid of a command that is yet to be started.
-    pub fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
+    /// The configuration. If there is a command, this forks its process.
+    pub fn config(&self) -> anyhow::Result<Config> {
+        raise_descriptor_limit();
+        let (host, catalog) = (HostState::read(), Catalog::system());
+        let mut config = Config::new(self.settings(&catalog, &host)?, catalog, host)?;
+        (config.deep_stacks, config.bpf) = (!self.no_deep_stacks, !self.no_bpf);
+        config.cache.take_if(|_| self.no_buildid_cache);
+        config.unwind_threads = self.unwind_threads;
+        if !self.command.is_empty() {
+            let stdout = match self.output == Path::new("-") {
+                true => Stdout::ToStderr,
+                false => Stdout::Inherit,
+            };
+            config.set_command(&self.command, stdout)?;
+        }
+        Ok(config)
+    }
+
+    fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
         anyhow::ensure!(
             !self.off_cpu || self.cpu.is_none(),
             "--off-cpu needs the switches of every CPU, or running on another would look like waiting; leave out -C"
@@ -188,7 +207,7 @@ impl Args {
                 .map(Rate::Period)
                 .or(self.freq.map(|frequency| match frequency {
                     Frequency::Hertz(hertz) => Rate::Frequency(hertz),
-                    Frequency::Most => Rate::Frequency(host.max_sample_rate),
+                    Frequency::Max => Rate::Frequency(host.max_sample_rate),
                 }));
         settings.call_graph = self.call_graph;
         settings.unwinds = !self.no_unwind;
@@ -231,7 +250,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 fn frequency(text: &str) -> Result<Frequency, &'static str> {
     match text.trim() {
-        "max" => Ok(Frequency::Most),
+        "max" => Ok(Frequency::Max),
         text => text
             .parse()
             .ok()
@@ -255,7 +274,7 @@ fn ring_size(text: &str) -> Result<usize, &'static str> {
     let bytes = scale
         .zip(number.parse().ok())
         .and_then(|(scale, number)| scale.checked_mul(number));
-    let bytes = bytes.filter(|bytes| (1..=LARGEST_RING).contains(bytes));
+    let bytes = bytes.filter(|bytes| (1..=MAX_RING_SIZE).contains(bytes));
     bytes
         .map(|it| it.next_power_of_two() as usize)
         .ok_or("give a number of pages, or a size with B, K, M or G, up to 1G")

@@ -4,7 +4,7 @@ use prec_record::synthesize::Machine;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::Args;
+use super::args::Args;
 
 const MIB: u64 = 1 << 20;
 /// Switch records are what comes in storms. Each takes this much, or less.
@@ -12,9 +12,9 @@ const RECORD_BYTES: u64 = 48;
 /// Without -m the ring holds this much.
 const DEFAULT_RING: u64 = 2 * MIB;
 /// -m sizes the ring of samples too, which should not shrink.
-const SMALLEST_ADVICE: u64 = 16 * MIB;
+const MIN_ADVISED_RING: u64 = 16 * MIB;
 /// A recorder that needs more is not late but too slow, and no ring helps with that.
-const LARGEST_ADVICE: u64 = 256 * MIB;
+const MAX_ADVISED_RING: u64 = 256 * MIB;
 /// The rings that -m leaves alone, and header pages.
 const OTHER_RINGS: u64 = 16 * MIB;
 
@@ -30,7 +30,7 @@ pub fn for_lost_records(args: &Args, lost: u64) -> String {
     // The two rings of all CPUs stay within an eighth of the memory.
     let affordable = machine.memory_kb.unwrap_or(0) * 1024 / 16 / cpus;
     let ring = (wanted
-        .clamp(SMALLEST_ADVICE, LARGEST_ADVICE)
+        .clamp(MIN_ADVISED_RING, MAX_ADVISED_RING)
         .next_power_of_two())
     .min(1 << affordable.max(1).ilog2());
 

@@ -2,138 +2,133 @@
 
 use std::path::Path;
 
-use indicatif::HumanCount;
-use prec_format::StackEnd;
-use prec_pipeline::{Summary, WaitTotals};
+use prec_format::{Event, StackEnd};
+use prec_pipeline::{Sink, Summary, WaitTotals};
 use prec_record::{CallGraph, Losses};
-use prec_util::human::{counted, precise_percent, seconds};
+use prec_session::{Outcome, PerfDataSink};
+use prec_symbols::names::escape_control_chars;
+use prec_util::human::{counted, number, precise_percent, seconds};
+use prec_util::time::nanos;
 
-use super::flow::Flowed;
-use super::{Args, remedy};
+use super::args::Args;
+use super::remedy;
 use crate::messages::{quoted, say, size, warn};
 use crate::summary::{cuts, late, next_step, stack_lines, warn_of_omissions};
 
-const MOST_BINARIES: usize = 5;
+const MAX_BINARIES: usize = 5;
 
-pub struct Closing<'a> {
-    pub args: &'a Args,
-    /// The file to suggest commands for; `None` for a pipe, or when a report follows.
-    pub file: Option<&'a Path>,
-    pub events: Vec<String>,
-    pub elapsed: u64,
-    pub flowed: Flowed,
-    pub losses: Losses,
-    pub samples_switches: bool,
-    pub bpf_fix: Option<String>,
+/// `file` is the one to suggest commands for; `None` for a pipe, or when a report follows.
+pub fn print(args: &Args, file: Option<&Path>, events: &[Event], outcome: &Outcome<PerfDataSink>) {
+    let summary = &outcome.summary;
+    let losses = loss_lines(args, outcome.losses, summary);
+    outcome.warnings.iter().for_each(warn);
+    for failure in &summary.copy_failures {
+        let failure = escape_control_chars(failure.as_bytes());
+        warn(format_args!("no copy was kept of {failure}"));
+    }
+    outcome
+        .sink
+        .written()
+        .into_iter()
+        .for_each(warn_of_omissions);
+    if args.quiet {
+        return losses
+            .iter()
+            .for_each(|line| warn(format_args!("lost: {line}")));
+    }
+    let sampled = events.iter().filter(|it| !it.role().is_waits());
+    let events = match &sampled.map(|it| it.name.as_str()).collect::<Vec<_>>()[..] {
+        few if few.len() <= 3 => few.join(", "),
+        many => counted(many.len() as u64, "event"),
+    };
+    let place = file.map_or(String::new(), |it| format!(" to {}", quoted(it)));
+    let (samples, elapsed) = (
+        counted(summary.samples, "sample"),
+        seconds(nanos(outcome.elapsed)),
+    );
+    say(format_args!(
+        "Recorded {samples} of {events} in {elapsed}{place} ({})",
+        size(outcome.sink.bytes_written())
+    ));
+    print_stacks(args, outcome);
+    if args.off_cpu {
+        print_waits(&summary.waits, outcome.samples_switches);
+    }
+    if summary.copied > 0 {
+        say(format_args!(
+            "Copied to the build-id cache: {} whose path will not serve later",
+            counted(summary.copied, "file")
+        ));
+    }
+    if let Some(line) = late(outcome.late_records) {
+        say(format_args!("Late: {line}"));
+    }
+    if losses.is_empty() {
+        say("Lost: nothing");
+    }
+    losses
+        .iter()
+        .for_each(|line| say(format_args!("Lost: {line}")));
+    match file {
+        Some(file) if args.no_unwind && matches!(args.call_graph, CallGraph::Dwarf(_)) => {
+            say(format_args!(
+                "Next: prec unwind -i {0} -o unwound.data   or   perf report -i {0}",
+                quoted(file)
+            ));
+        }
+        Some(file) => say(next_step(file, summary)),
+        None => {}
+    }
 }
 
-impl Closing<'_> {
-    pub fn print(&self) {
-        let (summary, losses) = (
-            &self.flowed.summary,
-            loss_lines(self.args, self.losses, &self.flowed.summary),
-        );
-        summary.copy_failures.iter().for_each(|it| {
-            warn(format_args!(
-                "no copy was kept of {}",
-                prec_symbols::names::escape_control_chars(it.as_bytes())
-            ))
-        });
-        warn_of_omissions(&self.flowed.written);
-        if self.args.quiet {
-            return losses
-                .iter()
-                .for_each(|line| warn(format_args!("lost: {line}")));
-        }
-        let events = match &self.events[..] {
-            few if few.len() <= 3 => few.join(", "),
-            many => counted(many.len() as u64, "event"),
-        };
-        let place = self
-            .file
-            .map_or(String::new(), |it| format!(" to {}", quoted(it)));
-        let (samples, elapsed) = (counted(summary.samples, "sample"), seconds(self.elapsed));
+fn print_stacks(args: &Args, outcome: &Outcome<PerfDataSink>) {
+    let summary = &outcome.summary;
+    stack_lines(summary, MAX_BINARIES).iter().for_each(say);
+    let bpf_fix = match args.no_bpf && !args.no_deep_stacks && !args.no_unwind {
+        true => Some("leave out --no-bpf"),
+        false => outcome.bpf_refusal.as_ref().map(|it| it.fix.as_str()),
+    };
+    let uncertain = summary.joined + summary.stacks.ending(StackEnd::OutOfStack);
+    if let Some(fix) = bpf_fix.filter(|_| uncertain * 100 > summary.samples) {
         say(format_args!(
-            "Recorded {samples} of {events} in {elapsed}{place} ({})",
-            size(self.flowed.written.bytes)
+            "  Stacks that go on beyond their dump are inferred or cut. To copy them by BPF, {fix}"
         ));
-        stack_lines(summary, MOST_BINARIES).iter().for_each(say);
-        let uncertain = summary.joined + summary.stacks.ending(StackEnd::OutOfStack);
-        if let Some(fix) = self
-            .bpf_fix
-            .as_ref()
-            .filter(|_| uncertain * 100 > summary.samples)
-        {
-            say(format_args!(
-                "  Stacks that go on beyond their dump are inferred or cut. To copy them by BPF, {fix}"
-            ));
-        }
-        if self.args.call_graph == CallGraph::FramePointers {
-            say("Stacks: from frame pointers, so whether they are whole is not known");
-        }
-        if self.args.off_cpu {
-            self.print_waits(&summary.waits);
-        }
-        if summary.copied > 0 {
-            say(format_args!(
-                "Copied to the build-id cache: {} whose path will not serve later",
-                counted(summary.copied, "file")
-            ));
-        }
-        if let Some(line) = late(self.flowed.late_records) {
-            say(format_args!("Late: {line}"));
-        }
-        if losses.is_empty() {
-            say("Lost: nothing");
-        }
-        losses
-            .iter()
-            .for_each(|line| say(format_args!("Lost: {line}")));
-        match self.file {
-            Some(file)
-                if self.args.no_unwind && matches!(self.args.call_graph, CallGraph::Dwarf(_)) =>
-            {
-                say(format_args!(
-                    "Next: prec unwind -i {0} -o unwound.data   or   perf report -i {0}",
-                    quoted(file)
-                ));
-            }
-            Some(file) => say(next_step(file, summary)),
-            None => {}
-        }
     }
+    if args.call_graph == CallGraph::FramePointers {
+        say("Stacks: from frame pointers, so whether they are whole is not known");
+    }
+}
 
-    fn print_waits(&self, waits: &WaitTotals) {
-        let (blocked, preempted) = (seconds(waits.blocked), seconds(waits.preempted));
-        say(format_args!(
-            "Off CPU: {blocked} blocked and {preempted} preempted, in {}",
-            counted(waits.count, "wait")
-        ));
-        let total = waits.blocked + waits.preempted;
-        let line = |amount, what: &str| {
-            if amount > 0 {
-                say(format_args!("  {} {what}", precise_percent(amount, total)));
-            }
-        };
-        line(waits.stacks.ending(StackEnd::Root), "on whole stacks");
-        line(waits.stacks.inferred(), "on stacks with inferred frames");
-        line(
-            waits.estimated,
-            "estimated from a sample of the short waits",
-        );
-        line(
-            waits.stacks.ending(StackEnd::NoUserStack),
-            "in kernel threads",
-        );
-        cuts(&waits.stacks)
-            .into_iter()
-            .for_each(|(end, amount)| line(amount, end.describe()));
-        if !self.samples_switches {
-            say(
-                "  Only waits of about 10 ms or more have stacks. Root, CAP_PERFMON or kernel.perf_event_paranoid=1",
-            );
-            say("  would add kernel frames, and the stacks of short and preempted waits.");
+fn print_waits(waits: &WaitTotals, samples_switches: bool) {
+    let (blocked, preempted) = (seconds(waits.blocked), seconds(waits.preempted));
+    say(format_args!(
+        "Off CPU: {blocked} blocked and {preempted} preempted, in {}",
+        counted(waits.count, "wait")
+    ));
+    let total = waits.blocked + waits.preempted;
+    let line = |amount, what: &str| {
+        if amount > 0 {
+            say(format_args!("  {} {what}", precise_percent(amount, total)));
         }
+    };
+    line(waits.stacks.ending(StackEnd::Root), "on whole stacks");
+    line(waits.stacks.inferred(), "on stacks with inferred frames");
+    line(
+        waits.estimated,
+        "estimated from a sample of the short waits",
+    );
+    line(
+        waits.stacks.ending(StackEnd::NoUserStack),
+        "in kernel threads",
+    );
+    cuts(&waits.stacks)
+        .into_iter()
+        .for_each(|(end, amount)| line(amount, end.describe()));
+    if !samples_switches {
+        say(
+            "  Only waits of about 10 ms or more have stacks. Root, CAP_PERFMON or kernel.perf_event_paranoid=1",
+        );
+        say("  would add kernel frames, and the stacks of short and preempted waits.");
     }
 }
 
@@ -141,7 +136,7 @@ impl Closing<'_> {
 fn loss_lines(args: &Args, losses: Losses, summary: &Summary) -> Vec<String> {
     let recovered = format!(
         "; processes read again from /proc: {}",
-        HumanCount(summary.recovered)
+        number(summary.recovered)
     );
     let remedy = match losses.records_lost {
         0 => String::new(),

@@ -241,6 +241,13 @@ pub struct Ksymbol<'a> {
     pub trailer: Trailer,
 }
 
+impl Ksymbol<'_> {
+    /// Whether the symbol went, rather than came.
+    pub fn is_unregister(&self) -> bool {
+        self.flags & 1 != 0
+    }
+}
+
 /// The user frames of earlier samples whose chains end in this cookie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CallchainDeferred<'a> {

@@ -4,8 +4,12 @@
 //! and on a shared CPU the reader may get its turn only then.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-const MILLISECOND: u64 = 1_000_000;
+use prec_util::time::Timestamp;
+
+/// The spacing of readings that is always enough.
+const MIN_SPACING: Duration = Duration::from_millis(1);
 /// Coverage is judged over this many of the latest readings.
 const RECENT_READINGS: usize = 12;
 
@@ -21,11 +25,11 @@ pub(super) enum State {
 pub(super) struct Coverage {
     state: State,
     until: u64,
-    running_time: u64,
+    running_time: Duration,
     /// How many readings found the thread running.
     readings: u64,
     /// The running time at each of the latest of them.
-    recent: VecDeque<u64>,
+    recent: VecDeque<Duration>,
 }
 
 impl Coverage {
@@ -33,7 +37,7 @@ impl Coverage {
         Self {
             state: State::Stopped,
             until: time,
-            running_time: 0,
+            running_time: Duration::ZERO,
             readings: 0,
             recent: VecDeque::new(),
         }
@@ -44,7 +48,7 @@ impl Coverage {
         self.until
     }
 
-    pub fn running_time(&self) -> u64 {
+    pub fn running_time(&self) -> Duration {
         self.running_time
     }
 
@@ -77,7 +81,7 @@ impl Coverage {
 
     fn pass(&mut self, time: u64) {
         if self.state == State::Running {
-            self.running_time += time.saturating_sub(self.until);
+            self.running_time += time.since(self.until);
         }
         self.until = self.until.max(time);
     }
@@ -86,14 +90,14 @@ impl Coverage {
     ///
     /// A caller that comes and goes between readings gets about this much time wrong before one of
     /// them catches it. So the bound is a thousandth of the running time so far.
-    pub fn max_spacing(&self) -> u64 {
-        (self.running_time / 1000).max(MILLISECOND)
+    pub fn max_spacing(&self) -> Duration {
+        (self.running_time / 1000).max(MIN_SPACING)
     }
 
     /// Whether the latest running time was read often enough.
     pub fn is_enough(&self) -> bool {
         let since = |first| self.running_time - first;
         self.recent.len() == RECENT_READINGS
-            && since(self.recent[0]) <= self.max_spacing() * RECENT_READINGS as u64
+            && since(self.recent[0]) <= self.max_spacing() * RECENT_READINGS as u32
     }
 }

@@ -2,14 +2,17 @@
 //!
 //! Left alone, it copies on from the end of the dump until memory cannot be read. That is right for
 //! most stacks, from their first deep sample. It wastes time where other memory follows a stack,
-//! and it cannot afford to cross very large frames. Walks show both, and the plan mends them.
+//! and it cannot afford to cross very large frames. Walks show both, and the plan corrects them.
 
 use std::ops::Range;
+use std::time::Duration;
 
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::watcher::page_of_frame;
 use crate::Live;
+use crate::walk::Extent;
 
 /// The ends of ranges are rounded to this, so that they seldom change. It is a whole number of pages.
 const BLOCK: u64 = 16 << 10;
@@ -18,20 +21,12 @@ const MAX_CONTIGUOUS: u64 = 256 << 10;
 /// How far below its top a stack is taken to reach, unless it was seen to go further.
 const STACK_SIZE: u64 = 8 << 20;
 /// The first frames of one thread differ a little between walks, as after a `longjmp`.
-const SAME_TOP: u64 = 4 * BLOCK;
+const TOP_TOLERANCE: u64 = 4 * BLOCK;
 /// The plan stays with one stack for at least this long.
-const MIN_STAY: u64 = 100_000_000;
+const MIN_PLAN_AGE: Duration = Duration::from_millis(100);
 /// A thread with many stacks gets a guess for this long after one of them last needed it.
-const KEEP_GUESS: u64 = 10_000_000_000;
+const KEEP_GUESS: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 4096;
-
-/// Where a walk's frames lay.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Extent {
-    /// From the sampled stack pointer to that of the last frame.
-    pub stack: Range<u64>,
-    pub large_frames: Vec<Range<u64>>,
-}
 
 #[derive(Default, PartialEq)]
 struct Plan {
@@ -60,7 +55,7 @@ struct Thread {
 impl Thread {
     fn is_top(&self, address: u64) -> bool {
         self.top
-            .is_some_and(|top| top.abs_diff(address) <= SAME_TOP)
+            .is_some_and(|top| top.abs_diff(address) <= TOP_TOLERANCE)
     }
 
     fn move_to(&mut self, top: Option<u64>, time: u64) {
@@ -119,9 +114,9 @@ fn round_up(address: u64) -> u64 {
 pub(super) struct Planner(FxHashMap<i32, Thread>);
 
 impl Planner {
-    /// Takes up a thread. Extensions tell the id that the program knows it by. Until one has come,
+    /// Extensions tell the id that the program knows a thread by. Until one has come,
     /// that is taken to be `tid`, as it is outside pid namespaces.
-    pub fn introduce(&mut self, tid: i32, kernel_tid: Option<u32>) {
+    pub fn add_thread(&mut self, tid: i32, kernel_tid: Option<u32>) {
         if self.0.len() < MAX_THREADS {
             self.0.entry(tid).or_insert_with(|| Thread {
                 kernel_tid: tid as u32,
@@ -148,7 +143,7 @@ impl Planner {
                 if thread.needed.is_empty() {
                     thread.top = None;
                 }
-                if time > thread.deep_at.saturating_add(KEEP_GUESS) {
+                if time > thread.deep_at.plus(KEEP_GUESS) {
                     thread.depth = 0;
                 }
             }
@@ -169,7 +164,7 @@ impl Planner {
         thread.went_deep(end.saturating_sub(seam), time);
         if !thread.is_top(end) {
             thread.has_many_stacks |= !thread.needed.is_empty();
-            if !thread.needed.is_empty() && time < thread.moved_at + MIN_STAY {
+            if !thread.needed.is_empty() && time < thread.moved_at.plus(MIN_PLAN_AGE) {
                 return thread.replan(live);
             }
             thread.move_to(Some(end), time);

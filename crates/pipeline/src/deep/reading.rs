@@ -7,17 +7,17 @@ use prec_unwind::Window;
 
 use crate::Live;
 
-/// Readings share the pieces that have not changed, which in a huge frame is nearly all of them.
-const PIECE: u64 = 32 << 10;
+/// Readings share the chunks that have not changed, which in a huge frame is nearly all of them.
+const CHUNK: u64 = 32 << 10;
 
 /// An address and the bytes there.
-type Piece = (u64, Arc<[u8]>);
+type Chunk = (u64, Arc<[u8]>);
 
 #[derive(Clone, Default)]
 pub(super) struct Reading {
     pub begun: u64,
     pub ended: u64,
-    pieces: Arc<[Piece]>,
+    chunks: Arc<[Chunk]>,
 }
 
 impl Reading {
@@ -29,7 +29,7 @@ impl Reading {
         last: &Self,
         buffer: &mut Vec<u8>,
     ) -> Self {
-        let (begun, mut pieces) = (live.now(), Vec::new());
+        let (begun, mut chunks) = (live.now(), Vec::new());
         for range in ranges {
             let len = (range.end - range.start) as usize;
             buffer.resize(len.max(buffer.len()), 0);
@@ -37,31 +37,31 @@ impl Reading {
             let (mut start, mut rest) = (range.start, &buffer[..read]);
             while !rest.is_empty() {
                 let (bytes, after) =
-                    rest.split_at(rest.len().min((PIECE - start % PIECE) as usize));
+                    rest.split_at(rest.len().min((CHUNK - start % CHUNK) as usize));
                 let known = last
-                    .pieces
+                    .chunks
                     .iter()
                     .find(|it| it.0 == start && *it.1 == *bytes);
-                pieces.push(known.cloned().unwrap_or_else(|| (start, bytes.into())));
+                chunks.push(known.cloned().unwrap_or_else(|| (start, bytes.into())));
                 (start, rest) = (start.wrapping_add(bytes.len() as u64), after);
             }
         }
         let is_unchanged =
-            pieces.len() == last.pieces.len() && pieces.iter().all(|it| last.shares(it));
-        let pieces = if is_unchanged {
-            last.pieces.clone()
+            chunks.len() == last.chunks.len() && chunks.iter().all(|it| last.shares(it));
+        let chunks = if is_unchanged {
+            last.chunks.clone()
         } else {
-            pieces.into()
+            chunks.into()
         };
         Self {
             begun,
             ended: live.now(),
-            pieces,
+            chunks,
         }
     }
 
     pub fn windows(&self) -> impl Iterator<Item = Window<'_>> {
-        self.pieces.iter().map(|(start, bytes)| Window {
+        self.chunks.iter().map(|(start, bytes)| Window {
             start: *start,
             bytes,
         })
@@ -69,25 +69,25 @@ impl Reading {
 
     /// The address after its last byte.
     pub fn end(&self) -> Option<u64> {
-        let (start, bytes) = self.pieces.last()?;
+        let (start, bytes) = self.chunks.last()?;
         start.checked_add(bytes.len() as u64)
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.pieces, &other.pieces)
+        Arc::ptr_eq(&self.chunks, &other.chunks)
     }
 
     /// The bytes that it does not share with its `neighbour`.
     pub fn size_beside(&self, neighbour: Option<&Self>) -> usize {
         let own = self
-            .pieces
+            .chunks
             .iter()
-            .filter(|piece| neighbour.is_none_or(|it| !it.shares(piece)));
+            .filter(|chunk| neighbour.is_none_or(|it| !it.shares(chunk)));
         own.map(|(_, bytes)| bytes.len()).sum()
     }
 
-    fn shares(&self, piece: &Piece) -> bool {
-        self.pieces.iter().any(|it| Arc::ptr_eq(&it.1, &piece.1))
+    fn shares(&self, chunk: &Chunk) -> bool {
+        self.chunks.iter().any(|it| Arc::ptr_eq(&it.1, &chunk.1))
     }
 }
 
@@ -116,7 +116,7 @@ mod tests {
     }
 
     #[test]
-    fn a_change_in_a_huge_frame_costs_one_piece() {
+    fn a_change_in_a_huge_frame_costs_one_chunk() {
         let memory = Memory(Mutex::new((0..600_000).map(|it| it as u8).collect()));
         let range = 4096..1 << 20;
         let take = |last| {
@@ -136,7 +136,7 @@ mod tests {
         assert!(!second.is_same_as(&first));
         assert_eq!(
             (first.size_beside(None), second.size_beside(Some(&first))),
-            (600_000 - 4096, PIECE as usize)
+            (600_000 - 4096, CHUNK as usize)
         );
         let bytes: Vec<u8> = second.windows().flat_map(|it| it.bytes).copied().collect();
         assert!(bytes == memory.0.lock().unwrap()[4096..]);

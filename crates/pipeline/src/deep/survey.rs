@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use prec_format::StackEnd;
 use prec_unwind::Window;
 
-use super::Query;
+use super::query::Query;
 use super::watcher::page_of_frame;
 use crate::Live;
-use crate::workers::{Outcome, Worker};
+use crate::walk::{Beyond, Extent, Walker};
 
 const STEP: usize = 8 << 10;
 const MAX_STEPS: usize = 256;
@@ -17,7 +16,7 @@ const MAX_BYTES: usize = 8 << 20;
 
 /// A walk to the root, on the stack as it was at some time after the sample.
 pub(super) struct Survey {
-    pub outcome: Outcome,
+    pub extent: Extent,
     parts: Vec<Part>,
 }
 
@@ -49,9 +48,9 @@ fn windows(parts: &[Part]) -> Vec<Window<'_>> {
 
 /// Reads only where the walk leads. rustc's stack is 600 KiB of a few huge frames, too costly to
 /// read whole.
-pub(super) fn survey(worker: &mut Worker, query: &Query<'_>, live: &dyn Live) -> Option<Survey> {
+pub(super) fn survey(walker: &mut Walker, query: &Query<'_>, live: &dyn Live) -> Option<Survey> {
     let mut parts: Vec<Part> = Vec::new();
-    let (mut wanted, first) = (query.wanted, worker.frames.len());
+    let mut wanted = query.wanted;
     for _ in 0..MAX_STEPS {
         let continues = |last| wanted.wrapping_sub(end_of(last)) < STEP as u64;
         if !parts.last().is_some_and(continues) {
@@ -67,13 +66,12 @@ pub(super) fn survey(worker: &mut Worker, query: &Query<'_>, live: &dyn Live) ->
         if read == 0 || total > MAX_BYTES {
             return None;
         }
-        worker.frames.truncate(first);
-        let outcome = query.walk_in(worker, &windows(&parts));
-        match (outcome.wanted, outcome.note.end) {
-            (Some(further), _) => wanted = further,
-            (None, StackEnd::Root | StackEnd::TooDeep) => return Some(Survey { outcome, parts }),
-            (None, _) => return None,
-        }
+        let walk = query.walk_beyond(walker, Beyond::Later(&windows(&parts)));
+        let Some(further) = walk.outcome.wanted else {
+            let (is_complete, extent) = (walk.is_complete(), walk.outcome.extent);
+            return is_complete.then_some(Survey { extent, parts });
+        };
+        wanted = further;
     }
     None
 }
@@ -87,4 +85,13 @@ pub(super) fn fill_holes(live: &dyn Live, tid: i32, range: Range<u64>) {
         let len = buffer.len().min((end - start) as usize);
         live.read_stack(tid, start, &mut buffer[..len]);
     }
+}
+
+/// A program whose dump has stopped at one such page tends to have more of them nearby.
+pub(super) fn fill_holes_near_dump(live: &dyn Live, query: &Query<'_>) {
+    const MAX_DUMP: u64 = prec_format::MAX_RECORD_SIZE as u64;
+    let outcome = &query.job.outcome;
+    let (sp, seam) = (outcome.extent.stack.start, outcome.seam(&query.sample));
+    let range = sp.saturating_sub(MAX_DUMP)..seam.saturating_add(MAX_DUMP);
+    fill_holes(live, query.sample.tid, range);
 }

@@ -5,14 +5,17 @@
 //! readings. That is little once, but a program can bring new frames without end. So the cost of
 //! each is counted, and while the sum is too high, a new frame must first prove itself.
 
+use std::time::Duration;
+
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 /// How long a frame stays distrusted after it was last displaced, and is remembered at all.
-pub(super) const MEMORY: u64 = 30_000_000_000;
+pub(super) const KEEP_FRAME: Duration = Duration::from_secs(30);
 /// The running time that may be spent on wrong frames is one part in this many.
-const BUDGET: u64 = 2000;
+const ERROR_BUDGET: u32 = 2000;
 /// A caller that escapes this many readings costs under a thousandth of the samples, at any share.
-const PROOF: u64 = 400;
+const READINGS_TO_TRUST: u64 = 400;
 
 #[derive(Default)]
 struct Frame {
@@ -28,31 +31,31 @@ pub(super) struct Trust {
     /// By process and address.
     frames: FxHashMap<(i32, u64), Frame>,
     /// Of all threads with deep stacks.
-    running_time: u64,
-    wrong_time: u64,
+    running_time: Duration,
+    wrong_time: Duration,
 }
 
 /// What has happened since a thread's last deep sample.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
-    pub running_time: u64,
+    pub running_time: Duration,
     pub readings: u64,
 }
 
 impl Trust {
     /// `frame` went and came back, when readings were `spacing` apart.
-    pub fn flickered(&mut self, pid: i32, frame: u64, time: u64, spacing: u64) {
+    pub fn flickered(&mut self, pid: i32, frame: u64, time: u64, spacing: Duration) {
         let frame = self.frames.entry((pid, frame)).or_default();
         if std::mem::take(&mut frame.was_joined) {
             self.wrong_time += spacing;
         }
-        (frame.seen_at, frame.distrusted_until) = (time, time.saturating_add(MEMORY));
+        (frame.seen_at, frame.distrusted_until) = (time, time.plus(KEEP_FRAME));
     }
 
     /// Takes note of a sample that readings agree on. Returns whether `frames` may be added to it.
     pub fn accept(&mut self, pid: i32, frames: &[u64], time: u64, progress: Progress) -> bool {
         self.running_time += progress.running_time;
-        let needs_proof = self.wrong_time * BUDGET > self.running_time;
+        let needs_proof = self.wrong_time.saturating_mul(ERROR_BUDGET) > self.running_time;
         // Recursion repeats a frame.
         let distinct = || frames.chunk_by(u64::eq).map(|same| (pid, same[0]));
         let mut is_trusted = true;
@@ -61,8 +64,8 @@ impl Trust {
             if std::mem::replace(&mut frame.seen_at, time) != time {
                 frame.readings += progress.readings;
             }
-            is_trusted &=
-                time >= frame.distrusted_until && (frame.readings >= PROOF || !needs_proof);
+            is_trusted &= time >= frame.distrusted_until
+                && (frame.readings >= READINGS_TO_TRUST || !needs_proof);
         }
         for key in distinct().filter(|_| is_trusted) {
             self.frames.entry(key).or_default().was_joined = true;
@@ -72,6 +75,6 @@ impl Trust {
 
     pub fn sweep(&mut self, time: u64) {
         self.frames
-            .retain(|_, it| time < it.seen_at.saturating_add(MEMORY));
+            .retain(|_, it| time < it.seen_at.plus(KEEP_FRAME));
     }
 }

@@ -7,41 +7,42 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
+use prec_util::time::{Timestamp, nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::coverage::Coverage;
 use super::reading::Reading;
 use crate::Live;
 
-const MILLISECOND: u64 = 1_000_000;
 /// The mean time between readings at first. It grows with the thread's running time, and stays at
 /// half of what [`Coverage::max_spacing`] allows.
-const MIN_INTERVAL: u64 = MILLISECOND / 4;
-/// It stops growing here, unless readings are so costly that `REST` asks for more.
-const MAX_INTERVAL: u64 = 2 * MILLISECOND;
+const MIN_INTERVAL: Duration = Duration::from_micros(250);
+/// It stops growing here, unless readings are so costly that `SLEEP_RATIO` asks for more.
+const MAX_INTERVAL: Duration = Duration::from_millis(2);
 /// In the long run the thread sleeps this many times as long as it takes to read a stack, which
 /// bounds its CPU time to a small share of that of the threads it watches.
-const REST: u64 = 25;
+const SLEEP_RATIO: u32 = 25;
 /// A thread that hardly runs is taken to run for this part of the time, so that its pace slows too.
-const MIN_DUTY: u64 = 10;
+const MIN_DUTY: u32 = 10;
 /// With the usual delay of samples, this leaves time for many readings after each.
-const LAG: u64 = 25 * MILLISECOND;
+const EXTRA_DELAY: Duration = Duration::from_millis(25);
 /// A watch ends this long after the last sample that needed it.
-const PATIENCE: u64 = 300 * MILLISECOND;
-/// It takes this many within that time. A compiler's brief plunges could never be joined anyway.
-const LEAST_SAMPLES: usize = 3;
+const WATCH_TIMEOUT: Duration = Duration::from_millis(300);
+/// A watch needs this many deep samples within that time. Briefly deep stacks, as in a compiler,
+/// could never be joined anyway.
+const MIN_DEEP_SAMPLES: usize = 3;
 /// Readings are kept until the pipeline, which runs behind, has seen their samples.
-const HISTORY: u64 = 1000 * MILLISECOND;
-const MOST_HISTORY_BYTES: usize = 16 << 20;
-const MOST_WATCHES: usize = 64;
+const KEEP_READINGS: Duration = Duration::from_secs(1);
+const MAX_HISTORY_BYTES: usize = 16 << 20;
+const MAX_WATCHES: usize = 64;
 /// Reading stops by itself at the end of most stacks, so a first guess can be generous. rustc
 /// has a frame of half a megabyte.
-const GUESS: u64 = 1 << 20;
+const FIRST_RANGE_SIZE: u64 = 1 << 20;
 /// Of a guess that turns out wider than twice this, only this much at each end is read again. A
 /// range grows down by no more at a time, since what lies further may be one huge frame.
-const STRETCH: u64 = 96 << 10;
+const RANGE_STEP: u64 = 96 << 10;
 /// How often the joiner may look for the parts of one stack that its walk needs.
-const SURVEY_INTERVAL: u64 = 30 * MILLISECOND;
+const SURVEY_INTERVAL: Duration = Duration::from_millis(30);
 
 /// Where to start reading for a frame that ends near `address`.
 pub(super) fn page_of_frame(address: u64) -> u64 {
@@ -56,7 +57,7 @@ struct Watch {
     until: u64,
     next_survey: u64,
     created_at: u64,
-    running_time: u64,
+    running_time: Duration,
     /// The times of the thread's deep samples.
     samples: BTreeSet<u64>,
     readings: VecDeque<Reading>,
@@ -69,12 +70,13 @@ impl Watch {
     fn cover(&mut self, address: u64) {
         let start = page_of_frame(address);
         if self.ranges.is_empty() {
-            self.ranges.push(start..start.saturating_add(GUESS));
+            self.ranges
+                .push(start..start.saturating_add(FIRST_RANGE_SIZE));
         } else if !self.ranges.iter().any(|range| range.contains(&address))
             && let Some(above) = self
                 .ranges
                 .iter_mut()
-                .find(|it| it.start.wrapping_sub(start) < STRETCH)
+                .find(|it| it.start.wrapping_sub(start) < RANGE_STEP)
         {
             above.start = start;
         }
@@ -91,24 +93,24 @@ impl Watch {
     /// A first reading has shown that the stack goes on until `end`.
     fn narrow_guess(&mut self, end: u64) {
         if let [guess] = &self.ranges[..]
-            && guess.end - guess.start >= GUESS
-            && end.saturating_sub(guess.start) > 2 * STRETCH
+            && guess.end - guess.start >= FIRST_RANGE_SIZE
+            && end.saturating_sub(guess.start) > 2 * RANGE_STEP
         {
-            self.ranges = vec![guess.start..guess.start + STRETCH, end - STRETCH..end];
+            self.ranges = vec![guess.start..guess.start + RANGE_STEP, end - RANGE_STEP..end];
         }
     }
 
-    fn interval(&self, now: u64) -> u64 {
-        let age = now.saturating_sub(self.created_at);
+    fn interval(&self, now: u64) -> Duration {
+        let age = now.since(self.created_at);
         (self.running_time.max(age / MIN_DUTY) / 2000).max(MIN_INTERVAL)
     }
 
-    fn forget(&mut self, before: u64, most_bytes: usize) {
+    fn forget(&mut self, before: u64, max_bytes: usize) {
         while self.samples.first().is_some_and(|&it| it < before) {
             self.samples.pop_first();
         }
         while let Some(oldest) = self.readings.front()
-            && (oldest.ended < before || self.held > most_bytes)
+            && (oldest.ended < before || self.held > max_bytes)
         {
             self.held -= oldest.size_beside(self.readings.get(1));
             self.readings.pop_front();
@@ -170,7 +172,11 @@ impl StackWatcher {
 
     /// How many nanoseconds longer than usual samples should now be held back.
     pub fn lag(&self) -> u64 {
-        if self.active().is_some() { LAG } else { 0 }
+        if self.active().is_some() {
+            nanos(EXTRA_DELAY)
+        } else {
+            0
+        }
     }
 
     pub(super) fn live(&self) -> &dyn Live {
@@ -192,7 +198,7 @@ impl StackWatcher {
             .get_mut(&tid)
             .filter(|it| now >= it.next_survey);
         watch
-            .map(|it| it.next_survey = now + SURVEY_INTERVAL)
+            .map(|it| it.next_survey = now.plus(SURVEY_INTERVAL))
             .is_some()
     }
 
@@ -204,7 +210,7 @@ impl StackWatcher {
     }
 
     /// A full dump of this thread held its whole stack.
-    pub(super) fn dismiss(&self, tid: i32) {
+    pub(super) fn mark_shallow(&self, tid: i32) {
         self.state().shallow.insert(tid);
     }
 
@@ -218,12 +224,12 @@ impl StackWatcher {
     }
 
     fn watch(&self, state: &mut State, tid: i32, time: u64, address: u64) {
-        if state.watches.len() < MOST_WATCHES || state.watches.contains_key(&tid) {
+        if state.watches.len() < MAX_WATCHES || state.watches.contains_key(&tid) {
             let is_new = !state.watches.contains_key(&tid);
             let (watch, now) = (state.watches.entry(tid).or_default(), self.0.live.now());
             watch.samples.insert(time);
-            let mut lately = watch.samples.range(time.saturating_sub(PATIENCE)..);
-            let stays_deep = lately.nth(LEAST_SAMPLES - 1).is_some();
+            let mut recent = watch.samples.range(time.minus(WATCH_TIMEOUT)..);
+            let stays_deep = recent.nth(MIN_DEEP_SAMPLES - 1).is_some();
             if is_new {
                 watch.created_at = now;
             }
@@ -232,7 +238,7 @@ impl StackWatcher {
                 (watch.ranges, watch.is_focused) = (Vec::new(), false);
             }
             if stays_deep {
-                watch.until = now + PATIENCE;
+                watch.until = now.plus(WATCH_TIMEOUT);
             }
             if is_new || was_idle && stays_deep {
                 let _ = self.0.wake.try_send(());
@@ -289,9 +295,9 @@ impl StackWatcher {
         let now = live.now();
         let active: Vec<_> = {
             let mut state = self.state();
-            let share = MOST_HISTORY_BYTES / state.watches.len().max(1);
+            let share = MAX_HISTORY_BYTES / state.watches.len().max(1);
             state.watches.retain(|_, watch| {
-                watch.forget(now.saturating_sub(HISTORY), share);
+                watch.forget(now.minus(KEEP_READINGS), share);
                 now < watch.until || !watch.readings.is_empty() || !watch.samples.is_empty()
             });
             let active = state.watches.iter().filter(|(_, watch)| now < watch.until);
@@ -308,11 +314,11 @@ impl StackWatcher {
     }
 
     /// How many stacks are being read, and the shortest interval that one of them asks for.
-    fn active(&self) -> Option<(u64, u64)> {
+    fn active(&self) -> Option<(u32, Duration)> {
         let (now, state) = (self.0.live.now(), self.state());
         let active = state.watches.values().filter(|watch| now < watch.until);
         let interval = active.clone().map(|it| it.interval(now)).min()?;
-        Some((active.count() as u64, interval))
+        Some((active.count() as u32, interval))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -325,25 +331,25 @@ impl StackWatcher {
 pub(super) struct Rounds {
     buffer: Vec<u8>,
     /// The latest durations of a round.
-    costs: [u64; 3],
+    costs: [Duration; 3],
 }
 
 impl Rounds {
     /// Reads every watched stack. Returns how long to sleep, unless no stack needs reading.
-    pub fn read(&mut self, watcher: &StackWatcher) -> Option<u64> {
+    pub fn read(&mut self, watcher: &StackWatcher) -> Option<Duration> {
         let begun = watcher.live().now();
         watcher.read_all(&mut self.buffer);
         let ended = watcher.live().now();
         let (stacks, interval) = watcher.active()?;
         // The least of a few, since one that was preempted says nothing about the cost.
-        self.costs = [self.costs[1], self.costs[2], ended - begun];
-        let cost = self.costs.into_iter().min().unwrap_or(0);
+        self.costs = [self.costs[1], self.costs[2], ended.since(begun)];
+        let cost = self.costs.into_iter().min().unwrap_or_default();
         let pause = interval
-            .min(MAX_INTERVAL.max(REST * cost / stacks))
+            .min(MAX_INTERVAL.max(SLEEP_RATIO * cost / stacks))
             .max(cost);
         // An uneven pace cannot fall into step with the program's own.
         let jitter = BuildHasherDefault::<DefaultHasher>::new().hash_one(ended);
-        Some(pause / 2 + jitter % pause)
+        Some(pause / 2 + Duration::from_nanos(jitter % nanos(pause)))
     }
 }
 
@@ -357,9 +363,9 @@ fn run(shared: &Weak<Shared>, woken: &Receiver<()>) {
         let has_history = !watcher.state().watches.is_empty();
         drop(watcher);
         if let Some(pause) = pause {
-            std::thread::sleep(Duration::from_nanos(pause));
+            std::thread::sleep(pause);
         } else if has_history {
-            let _ = woken.recv_timeout(Duration::from_nanos(HISTORY));
+            let _ = woken.recv_timeout(KEEP_READINGS);
         } else {
             rounds = Rounds::default();
             let _ = woken.recv();

@@ -1,10 +1,11 @@
-//! Writing `offcpu-time` samples.
+//! Making `offcpu-time` samples.
 
 use std::ops::Range;
 
-use prec_format::{Codec, Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
+use prec_format::{Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
 
-use crate::Summary;
+use crate::resolve::Resolver;
+use crate::{Sink, Summary};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Waiter {
@@ -45,14 +46,19 @@ impl WaitStack {
     }
 }
 
+/// Where waits go.
 pub(crate) struct Emitter<'a> {
-    pub codec: &'a Codec,
-    pub bytes: &'a mut Vec<u8>,
+    /// The index of `offcpu-time` in the output.
+    pub event: usize,
+    /// Waits are then left out.
+    pub is_paused: bool,
+    pub resolver: &'a mut Resolver,
+    pub sink: &'a mut dyn Sink,
     pub summary: &'a mut Summary,
 }
 
 impl Emitter<'_> {
-    /// Writes one wait, which ends at `time`.
+    /// Gives out one wait, which ends at `time`.
     pub(super) fn single(
         &mut self,
         waiter: Waiter,
@@ -73,7 +79,7 @@ impl Emitter<'_> {
         note: WaitNote,
         stack: Option<&WaitStack>,
     ) {
-        if length == 0 {
+        if length == 0 || self.is_paused {
             return;
         }
         let not_taken = StackNote::new(StackEnd::NotTaken);
@@ -92,7 +98,7 @@ impl Emitter<'_> {
             }
         };
         let sample = Sample {
-            event: self.codec.events().len() - 1,
+            event: self.event,
             misc: stack.misc,
             ip: stack.ip,
             pid: waiter.pid,
@@ -110,13 +116,7 @@ impl Emitter<'_> {
             stack_user: &stack.dump,
             ..Sample::default()
         };
-        // The note needs room that a full dump has taken.
-        let shorter = Sample {
-            stack_user: &stack.dump[..stack.dump.len().saturating_sub(64)],
-            ..sample
-        };
-        let mut encode = |sample| self.codec.encode_sample(sample, self.bytes);
-        if encode(&sample).or_else(|_| encode(&shorter)).is_err() {
+        if self.resolver.sample(&sample, None, self.sink).is_err() {
             self.summary.malformed += 1;
             return;
         }

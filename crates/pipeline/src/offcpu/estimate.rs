@@ -8,14 +8,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
+
+use prec_format::WaitNote;
+use prec_util::time::Timestamp;
 
 use super::emit::WaitStack;
 use super::merge::{Attribution, Merged, Total, Wait};
 
-/// A stack from further outside a span is marked as borrowed.
-const NEAR: u64 = 50_000_000;
 /// How long waits are held back for an example, and examples kept for waits.
-const MAX_HOLD: u64 = 2_000_000_000;
+const MAX_HOLD: Duration = Duration::from_secs(2);
 
 /// Waits of one kind whose lengths differ by less than about a fifth.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,9 +60,8 @@ struct Example {
 }
 
 impl Example {
-    fn distance(&self, span: &Range<u64>) -> u64 {
-        let before = span.start.saturating_sub(self.wait.end);
-        before.max(self.wait.start.saturating_sub(span.end))
+    fn distance(&self, span: &Range<u64>) -> Duration {
+        (span.start.since(self.wait.end)).max(self.wait.start.since(span.end))
     }
 }
 
@@ -142,7 +143,7 @@ impl Estimator {
     /// as long. If it waits for a timer or another CPU, the delay comes off the wait. Nothing on
     /// record tells which, so the lengths are taken that better match the unsampled waits.
     fn classify(&mut self) -> BTreeMap<Class, Vec<(u64, Example)>> {
-        /// An example's say halves over some 70 later ones.
+        /// An example's weight halves over some 70 later ones.
         const DECAY: f64 = 0.99;
         for Example { wait, cost, .. } in &self.examples {
             let density = |length| {
@@ -171,7 +172,7 @@ impl Estimator {
     /// The oldest span that was held back, once no nearer example can come or it has waited enough.
     pub fn release(&mut self, time: u64, everything: bool) -> Option<(Range<u64>, Merged)> {
         let Held { span, pools } = self.held.front()?;
-        let age = time.saturating_sub(span.end);
+        let age = time.since(span.end);
         let is_final =
             |it: &Option<Example>| it.as_ref().is_some_and(|it| it.distance(span) <= age);
         if !everything && age < MAX_HOLD && !pools.iter().all(|(.., it)| is_final(it)) {
@@ -186,7 +187,9 @@ impl Estimator {
                 closest.map(|(_, example)| example.clone())
             };
             let attribution = match nearest.or_else(of_another_class) {
-                Some(it) if it.distance(&span) <= NEAR => Attribution::Estimated(it.stack),
+                Some(it) if it.distance(&span) <= WaitNote::MAX_UNBORROWED_DISTANCE => {
+                    Attribution::Estimated(it.stack)
+                }
                 Some(it) => Attribution::Borrowed(it.stack),
                 None => Attribution::Unknown,
             };
@@ -198,7 +201,7 @@ impl Estimator {
     /// Forgets old examples or, with `everything`, all of them.
     pub fn expire(&mut self, time: u64, everything: bool) {
         self.latest
-            .retain(|_, it| !everything && time.saturating_sub(it.wait.end) < MAX_HOLD);
+            .retain(|_, it| !everything && time.since(it.wait.end) < MAX_HOLD);
     }
 }
 

@@ -6,77 +6,28 @@
 mod emit;
 mod estimate;
 mod merge;
+mod short;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use prec_format::{
-    Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, Switch, Task, misc, software,
-};
+use prec_format::{EventRole, Sample, Switch, Task, misc};
+use prec_util::time::{Timestamp, nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Live;
 use emit::Waiter;
 pub(crate) use emit::{Emitter, WaitStack};
-use merge::{ShortWaits, Wait};
+use merge::Wait;
+use short::ShortWaits;
 
 /// Shorter waits of a thread on one stack become one sample.
-const MERGE_BELOW: u64 = 1_000_000;
+const MERGE_BELOW: Duration = Duration::from_millis(1);
 /// A longer wait is read from /proc, never estimated.
-const ESTIMATE_BELOW: u64 = 8_000_000;
+const ESTIMATE_BELOW: Duration = Duration::from_millis(8);
 /// How often merged waits are written. With one wait's length, a span stays under 50 ms.
-const FLUSH_INTERVAL: u64 = 40_000_000;
-
-/// The events that bring the stacks of waiting threads, by their index in the input.
-///
-/// They come after all other events, and one `offcpu-time` event takes their place in the output.
-///
-/// The kernel reports a loss when it is over. So that no wait is stretched across it, the input
-/// marks its start too, with a LOST record whose count is 0.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct WaitEvents {
-    /// Samples every switch, as long as switches are few.
-    pub every_switch: usize,
-    /// Samples switches by chance, in a storm. So do any events between this one and `blocked`.
-    pub some_switches: usize,
-    /// Readings of blocked threads. Their time is when the reading ended, their period how long it took.
-    pub blocked: usize,
-}
-
-impl WaitEvents {
-    /// From the three indexes.
-    pub const fn new(every_switch: usize, some_switches: usize, blocked: usize) -> Self {
-        Self {
-            every_switch,
-            some_switches,
-            blocked,
-        }
-    }
-
-    pub(crate) fn first(self) -> usize {
-        self.every_switch.min(self.some_switches).min(self.blocked)
-    }
-
-    /// The output event, made from the input's list. It keeps its dumps as long as the others do.
-    pub(crate) fn output_event(self, input: &[Event]) -> Event {
-        let Event { attr, ids, .. } = &input[self.blocked];
-        let attr = Attr {
-            kind: Attr::SOFTWARE,
-            // perf 5.10 aborts on the config that perf's own event of this name has.
-            config: software::CONTEXT_SWITCHES,
-            sample_period: 1,
-            sample_type: attr.sample_type | SampleType::RAW,
-            flags: attr.flags - AttrFlags::FREQ,
-            ..attr.clone()
-        };
-        Event {
-            attr,
-            ids: ids.clone(),
-            name: OFF_CPU_EVENT.into(),
-        }
-    }
-}
+const FLUSH_INTERVAL: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
@@ -116,11 +67,13 @@ struct Thread {
     if_still_until: Option<(WaitStack, u64)>,
     source: Source,
     short: ShortWaits,
+    /// What came before this time has been given out, if the current wait was split.
+    split_at: u64,
 }
 
 impl Thread {
-    /// The wait has lasted until `time`.
-    fn settle_stack(&mut self, time: u64) {
+    /// The wait has lasted until `time`, so a stack that was read by then is its own.
+    fn adopt_later_stack(&mut self, time: u64) {
         if let Some((stack, _)) = self.if_still_until.take().filter(|it| it.1 <= time)
             && self.stack.is_some()
         {
@@ -130,12 +83,12 @@ impl Thread {
 
     /// Ends the current wait at a switch, and merges or writes it.
     fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
-        self.settle_stack(time);
+        self.adopt_later_stack(time);
         if let State::Waiting { since, preempted } = self.state
-            && time.saturating_sub(since) < ESTIMATE_BELOW
+            && time.since(since) < ESTIMATE_BELOW
         {
             let wait = Wait {
-                start: since.min(time),
+                start: since.max(self.split_at).min(time),
                 end: time,
                 preempted,
             };
@@ -143,7 +96,7 @@ impl Thread {
                 let cost = since.saturating_sub(time);
                 self.short.add_example(wait, stack.clone(), cost);
             }
-            if self.stack.is_none() || wait.length() < MERGE_BELOW {
+            if self.stack.is_none() || wait.length() < nanos(MERGE_BELOW) {
                 self.short.add(wait, self.stack.take());
                 self.state = State::Running;
             }
@@ -153,15 +106,34 @@ impl Thread {
 
     /// Writes the current wait, if there is one, as a sample of its own.
     fn end_wait(&mut self, time: u64, out: &mut Emitter<'_>) {
-        self.settle_stack(time);
-        let stack = self.stack.take();
-        let (since, preempted) = match std::mem::take(&mut self.state) {
+        self.adopt_later_stack(time);
+        self.emit_until(time, out);
+        (self.state, self.stack) = (State::Running, None);
+    }
+
+    /// Writes the current wait as far as `time`, if there is one. It goes on from there.
+    fn emit_until(&mut self, time: u64, out: &mut Emitter<'_>) {
+        let (since, preempted) = match self.state {
             State::New { since } => (since, true),
             State::Waiting { since, preempted } => (since, preempted),
             State::Unseen { .. } | State::Running => return,
         };
-        let length = time.saturating_sub(since);
-        out.single(self.waiter, time, length, preempted, stack.as_deref());
+        let length = time.saturating_sub(since.max(self.split_at));
+        out.single(self.waiter, time, length, preempted, self.stack.as_deref());
+    }
+
+    /// Writes all its waiting up to `time`.
+    fn split(&mut self, time: u64, out: &mut Emitter<'_>) {
+        if self.if_still_until.as_ref().is_some_and(|it| it.1 <= time) {
+            self.adopt_later_stack(time);
+        }
+        self.emit_until(time, out);
+        self.short.flush(self.waiter, time, true, out);
+        // Whether an unseen thread has waited is known only later. Unless that time is to be left
+        // out, it goes with the rest of the wait.
+        if out.is_paused || !matches!(self.state, State::Unseen { .. }) {
+            self.split_at = time;
+        }
     }
 
     fn is_waiting(&self) -> bool {
@@ -170,7 +142,8 @@ impl Thread {
 }
 
 pub(crate) struct OffCpu {
-    events: WaitEvents,
+    /// The index of `offcpu-time` in the output.
+    event: usize,
     live: Arc<dyn Live>,
     own_pid: i32,
     /// When the events were enabled; `None` if every thread's start is on record.
@@ -184,9 +157,9 @@ pub(crate) struct OffCpu {
 }
 
 impl OffCpu {
-    pub fn new(events: WaitEvents, live: Arc<dyn Live>, start: Option<u64>) -> Self {
+    pub fn new(event: usize, live: Arc<dyn Live>, start: Option<u64>) -> Self {
         Self {
-            events,
+            event,
             live,
             own_pid: std::process::id() as i32,
             start,
@@ -197,13 +170,8 @@ impl OffCpu {
         }
     }
 
-    pub fn takes(&self, event: usize) -> bool {
-        event >= self.events.first()
-    }
-
-    /// Whether the event's samples are readings of blocked threads.
-    pub fn is_reading(&self, event: usize) -> bool {
-        event == self.events.blocked
+    pub fn event(&self) -> usize {
+        self.event
     }
 
     /// Idle tasks and tasks outside our pid namespace are 0, and reaped ones -1.
@@ -276,26 +244,26 @@ impl OffCpu {
         }
         if let State::Unseen { since } = thread.state {
             // Too early to have been read, and not like the waits that were sampled.
-            let length = at.time.saturating_sub(since);
+            let length = at.time.saturating_sub(since.max(thread.split_at));
             out.single(thread.waiter, at.time, length, false, None);
         }
         thread.wake(at.time, out);
         self.unflushed.insert(at.tid);
     }
 
-    /// A sample of one of the [`WaitEvents`].
+    /// Takes the stack of a sample at a switch, or of a blocked thread.
     pub fn stack(
         &mut self,
-        sample: &prec_format::Sample<'_>,
+        sample: &Sample<'_>,
+        role: EventRole,
         stack: impl FnOnce() -> Option<WaitStack>,
         if_still_until: Option<(WaitStack, u64)>,
     ) {
-        let events = self.events;
         let Some(thread) = self.threads.get_mut(&sample.tid).filter(|_| self.gaps == 0) else {
             return;
         };
         let mut source = Source::Certain;
-        if sample.event == events.blocked {
+        if role == EventRole::BlockedThreads {
             // The reading counts only if the thread did not run from its start to its end.
             let begun = sample.time.saturating_sub(sample.period);
             match thread.state {
@@ -313,7 +281,7 @@ impl OffCpu {
         } else {
             // The sample comes just before the record of its switch.
             thread.state = State::Running;
-            if sample.event == events.every_switch {
+            if role == EventRole::EverySwitch {
                 thread.source = Source::Certain;
             } else {
                 source = Source::Chance { time: sample.time };
@@ -361,7 +329,7 @@ impl OffCpu {
         if time < self.next_flush {
             return;
         }
-        self.next_flush = time.saturating_add(FLUSH_INTERVAL);
+        self.next_flush = time.plus(FLUSH_INTERVAL);
         self.unflushed.retain(|tid| {
             let Some(thread) = self.threads.get_mut(tid) else {
                 return false;
@@ -369,6 +337,15 @@ impl OffCpu {
             thread.short.flush(thread.waiter, time, false, out);
             !thread.short.is_empty()
         });
+    }
+
+    /// Writes all waiting up to `time`, so that no sample reaches across it.
+    pub fn split(&mut self, time: u64, out: &mut Emitter<'_>) {
+        let mut threads: Vec<_> = self.threads.values_mut().collect();
+        threads.sort_by_key(|thread| thread.waiter.tid);
+        threads
+            .into_iter()
+            .for_each(|thread| thread.split(time, out));
     }
 
     /// Clips the waits that outlast the recording.

@@ -4,34 +4,34 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::Duration;
 
-use prec_format::{
-    Codec, Mmap, RawRecords, Record, RecordKind, Sample, SortedRecords, StackExtension, misc,
-};
-use prec_symbols::JitKeeper;
+use prec_format::{Codec, Mmap, RawRecords, Record, Sample, SortedRecords, StackExtension, misc};
+use prec_symbols::CacheWriter;
+use prec_util::time::Timestamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::has_dump;
 use crate::binaries::{Backing, Binaries};
+use crate::events::has_dump;
 use crate::mapped::{is_anonymous, is_jitdump};
 use crate::tasks::range_of;
-use crate::workers::{Job, Outcome};
+use crate::walk::{Job, Outcome};
 use crate::{Live, Summary, Tasks};
 
-const SWEEP_INTERVAL: u64 = 2_000_000_000;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// A process is read again from /proc no more often than this.
-const RECOVERY_INTERVAL: u64 = 500_000_000;
+const RECOVERY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What the last pass does about a record, other than to copy or unwind it.
 pub(super) enum Step {
-    /// Write these of the plan's bytes first: what /proc said about the sample's process.
+    /// Give out these of the plan's bytes first: what /proc said about the sample's process.
     Insert(Range<usize>),
-    /// Write these of the plan's bytes instead.
+    /// Give out these of the plan's bytes instead.
     Replace(Range<usize>),
     /// Code of this process is about to go away.
     Unmap { pid: i32, range: Range<u64> },
     /// The switch is of a thread that has exited.
-    Dead,
+    Exited,
 }
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ pub(super) struct Plan {
     pub steps: Vec<(usize, Step)>,
     pub bytes: Vec<u8>,
     /// Processes that ran code in no known mapping.
-    pub suspects: Vec<i32>,
+    pub unmapped_pids: Vec<i32>,
 }
 
 /// When a process was last read from /proc.
@@ -56,7 +56,7 @@ struct Recovery {
 pub(super) struct Follower {
     tasks: Tasks<Backing>,
     binaries: Binaries,
-    jit: Option<JitKeeper>,
+    cache_writer: Option<CacheWriter>,
     follows_switches: bool,
     plan: Plan,
     /// Processes with samples that were not unwound, any of whose binaries may be needed later.
@@ -75,11 +75,15 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    pub fn new(binaries: Binaries, jit: Option<JitKeeper>, follows_switches: bool) -> Self {
+    pub fn new(
+        binaries: Binaries,
+        cache_writer: Option<CacheWriter>,
+        follows_switches: bool,
+    ) -> Self {
         Self {
             tasks: Tasks::default(),
             binaries,
-            jit,
+            cache_writer,
             follows_switches,
             plan: Plan::default(),
             sampled: FxHashSet::default(),
@@ -93,17 +97,21 @@ impl Follower {
         }
     }
 
+    pub fn binaries(&mut self) -> &mut Binaries {
+        &mut self.binaries
+    }
+
     pub fn plan(
         &mut self,
         codec: &Codec,
-        due: SortedRecords<'_>,
+        records: SortedRecords<'_>,
         unwinds: bool,
         live: Option<&dyn Live>,
         summary: &mut Summary,
     ) -> &mut Plan {
-        for (index, (time, raw)) in due.iter().enumerate() {
+        for (index, (time, raw)) in records.iter().enumerate() {
             self.now = self.now.max(time);
-            if is_switch(raw.kind) && !self.follows_switches {
+            if raw.kind.is_switch() && !self.follows_switches {
                 continue;
             }
             match codec.decode(raw) {
@@ -119,7 +127,7 @@ impl Follower {
                 }
                 Ok(Record::Switch(switch)) => {
                     if self.tasks.has_exited(switch.trailer.tid) == Some(true) {
-                        self.plan.steps.push((index, Step::Dead));
+                        self.plan.steps.push((index, Step::Exited));
                     }
                 }
                 Ok(Record::Mmap(mmap)) => {
@@ -194,8 +202,8 @@ impl Follower {
             }
             Record::Fork(task) if task.pid == task.tid => task.pid,
             Record::Exit(task) if !self.tasks.is_alive(task.pid) => {
-                if let Some(jit) = &mut self.jit {
-                    jit.exited(task.pid as u32);
+                if let Some(writer) = &self.cache_writer {
+                    writer.exited(task.pid as u32);
                 }
                 task.pid
             }
@@ -251,8 +259,8 @@ impl Follower {
                 better.file = object.file_id(mmap.file);
             }
             _ => {
-                if let Some(jit) = &mut self.jit {
-                    jit.saw_code(pid);
+                if let Some(writer) = &self.cache_writer {
+                    writer.saw_code(pid);
                 }
                 // perf looks in perf-PID.map only for some of the names of anonymous memory.
                 if !is_anonymous(mmap.path) || mmap.path.starts_with(b"[anon") {
@@ -267,10 +275,13 @@ impl Follower {
     }
 
     /// Where the jitdump file of a process in a container will be found later.
-    fn jit_dump_copy(&mut self, mmap: &Mmap<'_>) -> Option<Vec<u8>> {
+    fn jit_dump_copy(&self, mmap: &Mmap<'_>) -> Option<Vec<u8>> {
         let path = (mmap.is_executable() && is_jitdump(mmap.path))
             .then(|| Path::new(OsStr::from_bytes(mmap.path)))?;
-        let copy = self.jit.as_mut()?.saw_dump(mmap.pid as u32, path)?;
+        let copy = self
+            .cache_writer
+            .as_ref()?
+            .saw_dump(mmap.pid as u32, path)?;
         Some(copy.into_os_string().into_encoded_bytes())
     }
 
@@ -291,7 +302,7 @@ impl Follower {
             || self.tasks.has_exited(sample.tid).is_none();
         if !is_doubtful
             || pid <= 0
-            || last.is_some_and(|it| time < it.asked + RECOVERY_INTERVAL)
+            || last.is_some_and(|it| time < it.asked.plus(RECOVERY_INTERVAL))
             || self.tasks.has_exited(sample.tid) == Some(true)
         {
             return false;
@@ -300,11 +311,11 @@ impl Follower {
         if self.lost_at > 0 && self.tasks.is_alive(pid) {
             self.complete.insert(pid);
         }
-        let mut described = Vec::new();
-        live.describe(pid, time, &mut described);
+        let mut synthesized = Vec::new();
+        live.describe(pid, time, &mut synthesized);
         let first = self.plan.bytes.len();
         let mut has_new_code = false;
-        for raw in RawRecords::new(codec.byte_order(), &described) {
+        for raw in RawRecords::new(codec.byte_order(), &synthesized) {
             let Ok(record) = codec.decode(raw) else {
                 continue;
             };
@@ -359,34 +370,26 @@ impl Follower {
     }
 
     /// Learns from the finished plan, and clears it.
-    pub fn review(&mut self) {
+    pub fn finish_run(&mut self) {
         self.plan.jobs.clear();
         self.extensions.clear();
-        let suspects = self.plan.suspects.drain(..);
+        let pids = self.plan.unmapped_pids.drain(..);
         self.stale
-            .extend(suspects.filter(|&pid| self.tasks.is_alive(pid)));
+            .extend(pids.filter(|&pid| self.tasks.is_alive(pid)));
         self.plan.steps.clear();
         self.plan.bytes.clear();
         if self.now >= self.next_sweep {
-            self.next_sweep = self.now.saturating_add(SWEEP_INTERVAL);
+            self.next_sweep = self.now.plus(SWEEP_INTERVAL);
             self.binaries.sweep();
             let now = self.now;
-            self.recoveries
-                .retain(|&pid, it| self.tasks.is_alive(pid) || now < it.asked + RECOVERY_INTERVAL);
+            self.recoveries.retain(|&pid, it| {
+                self.tasks.is_alive(pid) || now < it.asked.plus(RECOVERY_INTERVAL)
+            });
             self.sampled.retain(|&pid| self.tasks.space(pid).is_some());
         }
     }
 
     pub fn finish(self, summary: &mut Summary) {
         self.binaries.finish(summary);
-        for (pid, error) in self.jit.map(JitKeeper::finish).unwrap_or_default() {
-            summary
-                .copy_failures
-                .push(format!("the JIT names of process {pid}: {error}"));
-        }
     }
-}
-
-pub(super) fn is_switch(kind: RecordKind) -> bool {
-    kind == RecordKind::SWITCH || kind == RecordKind::SWITCH_CPU_WIDE
 }

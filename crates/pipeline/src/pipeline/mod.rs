@@ -1,177 +1,118 @@
-//! The three passes over each run of records: follow the tasks, unwind, write.
+//! The passes over each run of records: follow the tasks, unwind, give out items.
 //!
-//! Only the middle one spreads over threads. It can, because the first leaves every sample with
-//! the address space of its own moment.
+//! The walks spread over threads. They can, because the first pass leaves every sample with the
+//! address space of its own moment.
 
 mod chain;
 mod follow;
+mod output;
 #[cfg(test)]
 mod tests;
-mod write;
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use prec_format::{
-    Attr, AttrFlags, Codec, CounterTotals, Event, Feature, Features, SampleType, SortedRecords,
-};
-use prec_symbols::{Cache, Finder, JitKeeper};
+use prec_format::{AttrFlags, BuildIdEntry, Codec, Event, Feature, Features, SortedRecords};
+use prec_symbols::CacheWriter;
 
 use crate::binaries::Binaries;
 use crate::deep::DeepStacks;
+use crate::events::Events;
 use crate::offcpu::OffCpu;
+use crate::pool::Pool;
 use crate::registers::Machine;
-use crate::workers::{Context, Workers};
-use crate::{Live, StackWatcher, Summary, WaitEvents};
+use crate::walk::Run;
+use crate::{Encoder, Live, Options, Sink, Summary};
 use follow::Follower;
-use write::Output;
+use output::{Output, Walks};
 
-const DUMP: SampleType = SampleType::REGS_USER.union(SampleType::STACK_USER);
-
-/// How a pipeline works.
-#[non_exhaustive]
-pub struct Options {
-    /// Finds the binaries.
-    pub finder: Finder,
-    /// The most threads to unwind on. The output is the same for any number.
-    pub threads: NonZeroUsize,
-    /// Whether to turn dumps into chains, or else to pass them on.
-    pub unwind: bool,
-    /// Set while recording.
-    pub recording: Option<Recording>,
-}
-
-impl Options {
-    /// Unwinds, on as many threads as there are CPUs.
-    pub fn new(finder: Finder) -> Self {
-        let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        Self {
-            finder,
-            threads,
-            unwind: true,
-            recording: None,
-        }
-    }
-}
-
-/// What a pipeline needs and does only while recording.
-#[non_exhaustive]
-pub struct Recording {
-    /// The running system.
-    pub live: Arc<dyn Live>,
-    /// Continues stacks beyond their dumps.
-    pub watcher: Option<StackWatcher>,
-    /// Gets copies of binaries whose paths will not serve later.
-    pub cache: Option<Cache>,
-    /// The input's events for `offcpu-time`.
-    pub waits: Option<WaitEvents>,
-    /// When recording began for threads that already ran, to which their waits are clipped.
-    pub attached_at: Option<u64>,
-}
-
-impl Recording {
-    /// With none of the optional parts.
-    pub fn new(live: Arc<dyn Live>) -> Self {
-        Self {
-            live,
-            watcher: None,
-            cache: None,
-            waits: None,
-            attached_at: None,
-        }
-    }
-}
-
-/// Takes records in time order, and gives them back with chains in place of dumps.
+/// Takes records in time order, and gives out [`Item`](crate::Item)s.
 pub struct Pipeline {
     input: Codec,
     /// `None` if dumps are to be passed on.
     machine: Option<Machine>,
     live: Option<Arc<dyn Live>>,
     follower: Follower,
-    workers: Workers,
+    pool: Pool,
+    deep: Option<DeepStacks>,
     output: Output,
+    /// The sink of [`process`](Self::process).
+    encoder: Option<Encoder>,
+    own_cache_writer: Option<CacheWriter>,
 }
 
 impl Pipeline {
     /// A pipeline for records of `input`, whose `features` tell the architecture and build ids.
-    pub fn new(input: &Codec, features: &Features, options: Options) -> Self {
+    pub fn new(input: &Codec, features: &Features, mut options: Options) -> Self {
         let arch = features
             .text(Feature::ARCH)
             .unwrap_or_else(|| std::env::consts::ARCH.into());
         let machine = Machine::named(&arch, input.byte_order()).filter(|_| options.unwind);
-        let recording = options.recording;
-        let waits = recording.as_ref().and_then(|it| it.waits);
-        let cache = recording.as_ref().and_then(|it| it.cache.clone());
+        let own_cache_writer =
+            (options.recording.as_mut()).and_then(|it| it.upgrade(input.events().len()));
+        let recording = options.recording.as_ref();
+        let live = recording.map(|it| it.live.clone());
+        let cache_writer = recording.and_then(|it| it.cache_writer.clone());
 
-        let mut events = input.events().to_vec();
-        if let Some(waits) = waits {
-            events.truncate(waits.first());
-            events.push(waits.output_event(input.events()));
-        }
-        if machine.is_some() {
-            events
-                .iter_mut()
-                .filter(|event| has_dump(event))
-                .for_each(|event| drop_dump(&mut event.attr));
-        }
-        let reads_counters = events
-            .iter()
-            .any(|event| event.attr.sample_type.contains(SampleType::READ));
-        let totals =
-            (recording.is_some() || reads_counters).then(|| CounterTotals::new(&mut events));
-
-        let live = recording.as_ref().map(|it| it.live.clone());
-        let mut binaries = Binaries::new(options.finder, features, live, cache.clone());
-        features
-            .build_ids()
-            .for_each(|entry| binaries.declare(&entry));
-        let off_cpu = recording
-            .as_ref()
-            .and_then(|it| Some(OffCpu::new(it.waits?, it.live.clone(), it.attached_at)));
+        let roles = recording.map_or(&[][..], |it| &it.roles);
+        let events = Events::new(input.events(), roles, machine.is_some());
+        let off_cpu = (recording.zip(events.waits))
+            .map(|(it, event)| OffCpu::new(event, it.live.clone(), it.attached_at));
         let has_switches = |it: &Event| it.attr.flags.contains(AttrFlags::CONTEXT_SWITCH);
-        let deep = recording
-            .as_ref()
-            .and_then(|it| it.watcher.clone())
-            .map(|it| DeepStacks::new(it, input.events().iter().any(has_switches)));
+        let deep = recording.and_then(|it| it.watcher.clone()).map(|watcher| {
+            let roles = events.routes.iter().map(|it| it.role).collect();
+            DeepStacks::new(watcher, roles, input.events().iter().any(has_switches))
+        });
+        let binaries = Binaries::new(options.finder, features, live.clone(), cache_writer.clone());
         Self {
             input: input.clone(),
             machine,
-            live: recording.map(|it| it.live),
-            follower: Follower::new(binaries, cache.map(JitKeeper::new), off_cpu.is_some()),
-            workers: Workers::new(options.threads.get()),
-            output: Output::new(
-                Codec::new(input.byte_order(), &events),
-                totals,
-                off_cpu,
-                deep,
-            ),
+            follower: Follower::new(binaries, cache_writer, off_cpu.is_some()),
+            pool: Pool::new(options.threads.get()),
+            deep,
+            output: Output::new(input.byte_order(), events, live.is_some(), off_cpu),
+            live,
+            encoder: None,
+            own_cache_writer,
         }
     }
 
     /// The events and layout of the records that come out.
     pub fn codec(&self) -> &Codec {
-        &self.output.codec
+        self.output.codec()
     }
 
-    /// Processes records, and returns those that come out, back to back.
-    pub fn process(&mut self, due: SortedRecords<'_>) -> &[u8] {
-        let live = self.live.as_deref();
-        let context = self.machine.map(|machine| Context { machine, live });
-        let plan = self.follower.plan(
-            &self.input,
-            due,
-            context.is_some(),
-            live,
-            &mut self.output.summary,
-        );
-        if let Some(context) = context {
-            self.workers.run(context, &self.input, due, &mut plan.jobs);
+    /// Processes the next run of records, and gives their items to `sink`.
+    pub fn feed(&mut self, records: SortedRecords<'_>, sink: &mut dyn Sink) {
+        let (codec, live) = (&self.input, self.live.as_deref());
+        let unwinds = self.machine.is_some();
+        let plan = (self.follower).plan(codec, records, unwinds, live, &mut self.output.summary);
+        let mut longer = Vec::new();
+        if let Some(machine) = self.machine {
+            let run = Run {
+                codec,
+                records,
+                machine,
+                live,
+            };
+            self.pool.walk(run, &mut plan.jobs);
+            if let Some(deep) = &mut self.deep {
+                longer = deep.continue_walks(run, &plan.jobs, &mut self.pool);
+            }
         }
-        self.output
-            .write(&self.input, due, plan, &self.workers, context);
-        self.follower.review();
-        &self.output.bytes
+        let walks = Walks {
+            pool: &self.pool,
+            longer,
+        };
+        self.output.run(codec, records, plan, walks, sink);
+        self.follower.finish_run();
+    }
+
+    /// Like [`feed`](Self::feed) with an [`Encoder`]. Returns the records that come out.
+    pub fn process(&mut self, records: SortedRecords<'_>) -> &[u8] {
+        let mut encoder = (self.encoder.take()).unwrap_or_else(|| Encoder::new(self.codec()));
+        encoder.clear();
+        self.feed(records, &mut encoder);
+        self.encoder.insert(encoder).records()
     }
 
     /// The counts so far, without those about binaries.
@@ -179,21 +120,49 @@ impl Pipeline {
         &self.output.summary
     }
 
-    /// Ends the recording at `time`. Returns the last records, and the counts.
-    pub fn finish(self, time: u64) -> (Vec<u8>, Summary) {
-        let (bytes, mut summary) = self.output.finish(time);
-        self.follower.finish(&mut summary);
-        (bytes, summary)
+    /// From `time` on, leaves out samples and waits, or no longer does. Other records go on.
+    ///
+    /// All records up to `time` must have been fed, and no later one.
+    pub fn set_paused(&mut self, is_paused: bool, time: u64, sink: &mut dyn Sink) {
+        self.output.set_paused(is_paused, time, sink);
     }
-}
 
-fn has_dump(event: &Event) -> bool {
-    event.attr.sample_type.contains(DUMP)
-}
+    /// Gives `sink` all that is held back at `time`, so that the next records can go to another.
+    /// A wait that is still open is split between the two.
+    ///
+    /// All records up to `time` must have been fed, and no later one.
+    pub fn detach(&mut self, time: u64, sink: &mut dyn Sink) {
+        self.output.detach(time, sink);
+    }
 
-/// perf appends its own unwinding to the chain of any sample that still has a dump.
-fn drop_dump(attr: &mut Attr) {
-    attr.sample_type = (attr.sample_type - DUMP) | SampleType::CALLCHAIN;
-    attr.flags -= AttrFlags::EXCLUDE_CALLCHAIN_USER;
-    (attr.sample_regs_user, attr.sample_stack_user) = (0, 0);
+    /// Gives a new sink records, stamped 0, of the present tasks and mappings with their build ids.
+    /// What follows them then stands alone.
+    pub fn synthesize(&mut self, sink: &mut dyn Sink) {
+        let binaries = self.follower.binaries();
+        self.output.synthesize(|mmap| binaries.file_id(mmap), sink);
+    }
+
+    /// The build ids of the binaries that samples have touched so far, for a file's header. The cache
+    /// writer is told of those that need a copy. It is empty unless recording.
+    pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
+        self.follower.binaries().build_ids()
+    }
+
+    /// Ends the recording at `time`, and gives the last items to `sink`. Returns the counts.
+    pub fn finish_into(self, time: u64, sink: &mut dyn Sink) -> Summary {
+        let mut summary = self.output.finish(time, sink);
+        self.follower.finish(&mut summary);
+        if let Some(writer) = self.own_cache_writer {
+            let copies = writer.finish();
+            (summary.copied, summary.copy_failures) = (copies.copied, copies.failures);
+        }
+        summary
+    }
+
+    /// Like [`finish_into`](Self::finish_into) with an [`Encoder`]. Returns the last records too.
+    pub fn finish(self, time: u64) -> (Vec<u8>, Summary) {
+        let mut encoder = Encoder::new(self.codec());
+        let summary = self.finish_into(time, &mut encoder);
+        (encoder.records().to_vec(), summary)
+    }
 }

@@ -1,10 +1,10 @@
 //! Chooses the events that a view shows.
 
-use prec_format::software::{BPF_OUTPUT, CPU_CLOCK, DUMMY, TASK_CLOCK};
-use prec_format::{Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType};
+use prec_format::{Attr, AttrFlags, Event, EventRole, OFF_CPU_EVENT, SampleType};
 use prec_symbols::names::escape_control_chars;
+use prec_util::time::nanos;
 
-use super::Error;
+use super::error::Error;
 use crate::{Options, View};
 
 const CYCLES: u64 = 0;
@@ -21,20 +21,6 @@ pub(super) fn base_name(event: &Event) -> &str {
     }
 }
 
-pub(super) fn is_off_cpu(event: &Event) -> bool {
-    event.name == OFF_CPU_EVENT
-}
-
-/// Whether the waits come from perf's BPF program.
-pub(super) fn is_perfs_off_cpu(event: &Event) -> bool {
-    is_off_cpu(event) && event.attr.config == BPF_OUTPUT
-}
-
-/// Whether the event's period is nanoseconds on the CPU.
-pub(super) fn is_clock(attr: &Attr) -> bool {
-    attr.kind == Attr::SOFTWARE && matches!(attr.config, CPU_CLOCK | TASK_CLOCK)
-}
-
 /// Whether the event's samples tell how many events each stands for.
 pub(super) fn has_period(attr: &Attr) -> bool {
     attr.sample_type
@@ -47,16 +33,12 @@ fn follows_time(event: &Event) -> bool {
     // A hybrid machine's events have their PMU in the high half.
     let is_cycles = event.attr.kind == Attr::HARDWARE
         && matches!(event.attr.config & 0xffff_ffff, CYCLES | REF_CYCLES);
-    is_clock(&event.attr) || is_cycles || base_name(event).ends_with("cycles")
+    event.attr.is_clock() || is_cycles || base_name(event).ends_with("cycles")
 }
 
 /// The nanoseconds between the samples of a busy thread.
 pub(super) fn interval(attr: &Attr) -> Option<u64> {
-    match attr.flags.contains(AttrFlags::FREQ) {
-        true => 1_000_000_000u64.checked_div(attr.sample_period),
-        false => is_clock(attr).then_some(attr.sample_period),
-    }
-    .filter(|&interval| interval > 0)
+    attr.sample_interval().map(nanos)
 }
 
 pub(super) fn names(events: &[Event], chosen: impl IntoIterator<Item = usize>) -> String {
@@ -69,8 +51,7 @@ pub(super) fn names(events: &[Event], chosen: impl IntoIterator<Item = usize>) -
 
 /// The indices of the events that are worth showing, unlike perf's placeholder for side records.
 pub(super) fn real(events: &[Event]) -> impl Iterator<Item = usize> {
-    (0..events.len())
-        .filter(|&i| (events[i].attr.kind, events[i].attr.config) != (Attr::SOFTWARE, DUMMY))
+    (0..events.len()).filter(|&i| events[i].role() != EventRole::Sideband)
 }
 
 /// Settles the view, and the events other than waits that it shows. `samples` has each one's count.
@@ -79,9 +60,11 @@ pub(super) fn choose(
     samples: &[u64],
     options: &Options,
 ) -> Result<(View, Vec<usize>), Error> {
-    let has_waits = events.iter().any(is_off_cpu);
+    let has_waits = events.iter().any(|event| event.role().is_waits());
     let asked = options.event.as_deref();
-    let mut candidates: Vec<usize> = real(events).filter(|&i| !is_off_cpu(&events[i])).collect();
+    let mut candidates: Vec<usize> = real(events)
+        .filter(|&i| !events[i].role().is_waits())
+        .collect();
     let has_time = candidates.iter().any(|&i| follows_time(&events[i]));
     let view = options.view.unwrap_or(match asked {
         Some(OFF_CPU_EVENT) => View::OffCpu,
@@ -138,7 +121,7 @@ mod tests {
     fn chosen(names: &str, asked: Option<&str>) -> Result<(View, Vec<usize>), Error> {
         let event = |name: &str| {
             let (kind, config) = match name {
-                "dummy:u" => (Attr::SOFTWARE, DUMMY),
+                "dummy:u" => (Attr::SOFTWARE, prec_format::software::DUMMY),
                 "sched:sched_switch" => (Attr::TRACEPOINT, 0),
                 _ => (Attr::RAW, 0),
             };

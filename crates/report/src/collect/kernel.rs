@@ -39,8 +39,7 @@ impl KernelSpace {
     }
 
     pub(super) fn symbol(&mut self, symbol: &Ksymbol<'_>) {
-        const UNREGISTER: u16 = 1;
-        if symbol.flags & UNREGISTER != 0 {
+        if symbol.is_unregister() {
             self.parts.remove(&symbol.start);
         } else {
             let end = symbol.start.saturating_add(symbol.len.into());

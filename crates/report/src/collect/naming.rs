@@ -18,7 +18,7 @@ use super::kernel::module_name;
 use super::programs::Program;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
-use crate::profile::{Binary, Code, Entry, Frame, Function, Kind, Location};
+use crate::profile::{Binary, BinaryKind, Code, Entry, Frame, Function, Location};
 
 const MAX_LISTED: usize = 5;
 
@@ -61,7 +61,7 @@ impl Namer<'_> {
 
         let mut code = Code::default();
         code.locations
-            .resize_with(self.sites.all().len(), Location::default);
+            .resize_with(self.sites.len(), Location::default);
         let mut binaries = Interner::default();
         let mut notes = Vec::new();
         let mut doubted = BTreeMap::<_, BTreeSet<_>>::new();
@@ -98,17 +98,15 @@ impl Namer<'_> {
     }
 
     fn batches(&self, stacks: &Paths, entries: &[Entry]) -> Vec<Batch> {
-        let mut used = vec![false; self.sites.all().len()];
+        let mut used = vec![false; self.sites.len()];
         for entry in entries {
             stacks
                 .backwards(entry.stack)
                 .for_each(|site| used[site as usize] = true);
         }
         let mut batches = BTreeMap::<u32, Batch>::new();
-        for (number, site) in (0..)
-            .zip(self.sites.all())
-            .filter(|(n, _)| used[*n as usize])
-        {
+        for (number, _) in (0..).zip(used).filter(|&(_, is_used)| is_used) {
+            let site = self.sites.get(number);
             let batch = batches.entry(site.source).or_default();
             batch.source = site.source;
             batch.sites.push(number);
@@ -277,22 +275,24 @@ impl Namer<'_> {
         Binary {
             path: escape_control_chars(path),
             build_id: self.build_id(path, wanted(path, id).build_id),
-            kind: Kind::User,
+            kind: BinaryKind::User,
         }
     }
 
     fn binary(&self, source: &Source) -> Binary {
         let (path, build_id, kind) = match source {
             Source::File { path, id, .. } => return self.file(path, *id),
-            Source::Kernel => (KERNEL_NAME.into(), self.kernel.build_id, Kind::Kernel),
+            Source::Kernel => (KERNEL_NAME.into(), self.kernel.build_id, BinaryKind::Kernel),
             Source::Module { path, build_id, .. } => (
                 format!("[{}]", module_name(path)),
                 self.build_id(path, *build_id),
-                Kind::Kernel,
+                BinaryKind::Kernel,
             ),
-            Source::KernelMade(_) => ("[bpf]".into(), None, Kind::Kernel),
-            Source::Jit | Source::UnnamedJit { .. } => ("[jit]".into(), None, Kind::Jit),
-            Source::Nowhere(name) => ((*name).into(), None, Kind::User),
+            Source::KernelMade(_) => ("[bpf]".into(), None, BinaryKind::Kernel),
+            Source::Jit | Source::UnnamedJit { .. } | Source::PendingJit(_) => {
+                ("[jit]".into(), None, BinaryKind::Jit)
+            }
+            Source::Nowhere(name) => ((*name).into(), None, BinaryKind::User),
         };
         Binary {
             path,

@@ -14,7 +14,7 @@ use crate::wait_kind::WaitKind;
 /// The entries of the events `chosen` and, unless the view is [`View::Cpu`], of the waits. Also the
 /// timeline, which refers to them. Blocked threads wait for an unknown reason until frames have names.
 pub(super) fn entries(
-    collector: &Collector<'_>,
+    collector: &Collector,
     events: &[Event],
     view: View,
     chosen: &[usize],
@@ -23,7 +23,7 @@ pub(super) fn entries(
     let mut entries = Vec::new();
     let mut numbers = Vec::new();
     for (key, &totals) in collector.keys.values().iter().zip(&collector.totals) {
-        let is_wait = events::is_off_cpu(&events[key.event]);
+        let is_wait = events[key.event].role().is_waits();
         // An idle CPU is nobody's elapsed time.
         let is_idle = view != View::Cpu && collector.threads[key.thread].tid == 0;
         let kept = !is_idle
@@ -58,35 +58,30 @@ pub(super) fn entries(
             .any(|event| event.attr.flags.contains(AttrFlags::CONTEXT_SWITCH));
         weigh_running(&mut entries, collector, &events[event].attr, has_switches);
     }
-    let renumber = |moment: &TimelineEvent| {
-        let what = match moment.what {
+    let renumber = |event: &TimelineEvent| {
+        let what = match event.what {
             TimelineEventKind::Sample { entry } => TimelineEventKind::Sample {
                 entry: numbers[entry as usize]?,
             },
             switch => switch,
         };
-        let time = moment.time.saturating_sub(collector.window.origin());
+        let time = event.time.saturating_sub(collector.window.origin());
         Some(TimelineEvent {
             time,
             what,
-            ..*moment
+            ..*event
         })
     };
     let mut timeline: Vec<_> = collector.timeline.iter().filter_map(renumber).collect();
     // Merged waits are placed last.
-    timeline.sort_by_key(|moment| moment.time);
+    timeline.sort_by_key(|event| event.time);
     (entries, timeline)
 }
 
 /// Gives running samples a weight in nanoseconds, so that each thread's sum is what its switch
 /// records measured. Time that no sample stands for, as in the kernel without privilege, is not
 /// spread over the stacks: it gets an entry of its own.
-fn weigh_running(
-    entries: &mut Vec<Entry>,
-    collector: &Collector<'_>,
-    attr: &Attr,
-    has_switches: bool,
-) {
+fn weigh_running(entries: &mut Vec<Entry>, collector: &Collector, attr: &Attr, has_switches: bool) {
     let mut by_thread: BTreeMap<u32, Vec<&mut Entry>> = collector
         .ran
         .keys()
@@ -98,7 +93,7 @@ fn weigh_running(
     {
         by_thread.entry(entry.thread).or_default().push(entry);
     }
-    let lossless = collector.gaps.lost_records == 0;
+    let lossless = collector.caveats.lost_records == 0;
     let sees_all = lossless
         && !attr
             .flags
@@ -114,7 +109,7 @@ fn weigh_running(
         let measured = collector.ran.get(&thread).copied().filter(|_| has_switches);
         // Cycles are no time. Their rate gives an estimate, which a full measurement improves on.
         let by_rate = events::interval(attr).map(|interval| interval.saturating_mul(count));
-        let claimed = match events::is_clock(attr) {
+        let claimed = match attr.is_clock() {
             true => period,
             false if period == 0 => 0,
             false if sees_all => measured.or(by_rate).unwrap_or(0),

@@ -1,11 +1,14 @@
 //! The time that a recording spans, and the part of it that was asked for.
 
 use std::ops::Range;
+use std::time::Duration;
+
+use prec_util::time::Timestamp;
 
 use crate::TimeRange;
 
 /// perf stamps its totals of short waits with made-up times from here on.
-const MADE_UP: u64 = 0xffff_ffff_0000_0000;
+const FIRST_FAKE_TIME: u64 = 0xffff_ffff_0000_0000;
 
 pub(super) struct Window {
     asked: Range<u64>,
@@ -38,7 +41,7 @@ impl Window {
 
     /// Takes note of something that ended at `time`. Records about the past have time zero.
     pub(super) fn extend(&mut self, time: u64, length: u64) {
-        if time == 0 || time >= MADE_UP {
+        if time == 0 || time >= FIRST_FAKE_TIME {
             return;
         }
         let start = time.saturating_sub(length);
@@ -60,7 +63,7 @@ impl Window {
     }
 
     pub(super) fn contains(&self, time: u64) -> bool {
-        !self.is_filter || time < MADE_UP && self.range().contains(&time)
+        !self.is_filter || time < FIRST_FAKE_TIME && self.range().contains(&time)
     }
 
     /// The end and the length of the part that was asked for, of something that ended at `time`.
@@ -73,7 +76,7 @@ impl Window {
             time.saturating_sub(length).max(range.start),
             time.min(range.end),
         );
-        (start < end && time < MADE_UP).then(|| (end, end - start))
+        (start < end && time < FIRST_FAKE_TIME).then(|| (end, end - start))
     }
 
     /// The part of `span` that was asked for.
@@ -83,10 +86,9 @@ impl Window {
     }
 
     /// Whether `span` reaches no more than `margin` outside what was asked for.
-    pub(super) fn holds(&self, span: &Range<u64>, margin: u64) -> bool {
+    pub(super) fn holds(&self, span: &Range<u64>, margin: Duration) -> bool {
         let range = self.range();
-        range.start <= span.start.saturating_add(margin)
-            && span.end.saturating_sub(margin) <= range.end
+        range.start <= span.start.plus(margin) && span.end.minus(margin) <= range.end
     }
 
     pub(super) fn is_filter(&self) -> bool {
@@ -103,7 +105,7 @@ impl Window {
     }
 
     pub(super) fn is_real(time: u64) -> bool {
-        time < MADE_UP
+        time < FIRST_FAKE_TIME
     }
 }
 
@@ -116,7 +118,7 @@ mod tests {
         let mut window = Window::new(Some(&TimeRange::Relative(10..30)), None).unwrap();
         window.extend(0, 0);
         window.extend(1100, 100);
-        window.extend(MADE_UP + 1, 5);
+        window.extend(FIRST_FAKE_TIME + 1, 5);
         assert_eq!(window.clip(1100, 100), Some((1030, 20)));
         assert_eq!(window.clip(1015, 100), Some((1015, 5)));
         assert_eq!(window.clip(1100, 70), None);

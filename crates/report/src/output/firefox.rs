@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use crate::Style;
 use crate::abridge::MaxDepth;
 use crate::label::{Label, Role};
-use crate::profile::{Kind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
+use crate::profile::{BinaryKind, Profile, Thread, TimelineEvent, TimelineEventKind, Unit};
 use crate::query::Stack;
 
 /// The most rows in the threads' tables of stacks. Browsers refuse JSON of more than 512 MB.
@@ -110,11 +110,11 @@ pub(super) fn write(
     let no_timeline = || io::Error::other("the profile was read without its timeline");
     let timeline = profile.timeline.as_ref().ok_or_else(no_timeline)?;
     let interval = profile
-        .about
+        .metadata
         .interval
         .unwrap_or(nanos(DEFAULT_INTERVAL))
         .max(1);
-    let began = Duration::from_nanos(profile.about.wall_clock.unwrap_or(0));
+    let began = Duration::from_nanos(profile.metadata.wall_clock.unwrap_or(0));
     let began = fx::ReferenceTimestamp::from_duration_since_unix_epoch(began);
     let depth = MaxDepth::to_fit(profile, MAX_NODES, |stack| stack.entry.thread);
     omissions.extend(depth.note(profile));
@@ -123,7 +123,7 @@ pub(super) fn write(
         began,
         fx::SamplingInterval::from_nanos(interval),
     );
-    fx.set_os_name(profile.about.machine.as_deref().unwrap_or("Linux"));
+    fx.set_os_name(profile.metadata.machine.as_deref().unwrap_or("Linux"));
     fx.set_symbolicated(true);
     // In this order, the plain categories have the numbers 1 to 4.
     let [plain, inferred] =
@@ -277,13 +277,16 @@ impl Builder<'_> {
                     self.categories.map(|pair| pair[usize::from(is_inferred)]);
                 let category = match label.role {
                     Role::Code {
-                        kind: Kind::User, ..
+                        kind: BinaryKind::User,
+                        ..
                     } => user,
                     Role::Code {
-                        kind: Kind::Kernel, ..
+                        kind: BinaryKind::Kernel,
+                        ..
                     } => kernel,
                     Role::Code {
-                        kind: Kind::Jit, ..
+                        kind: BinaryKind::Jit,
+                        ..
                     } => jit,
                     Role::Wait if weight.estimated > weight.total / 2 => estimated,
                     Role::Wait => off_cpu,

@@ -127,7 +127,7 @@ struct Builder {
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     let mut builder = Builder::default();
     builder.string("");
-    let about = &profile.about;
+    let about = &profile.metadata;
     let event = type_name(&about.base_event);
     let (counts, name, unit) = match profile.view {
         View::Cpu if about.event_is_clock => ("samples", "cpu", "nanoseconds"),

@@ -14,7 +14,7 @@ use prec_util::human::{number, percent};
 use crate::Style;
 use crate::fit::{fit, shorter_forms, truncate};
 use crate::label::{Label, Role};
-use crate::profile::{Kind, Profile, Unit};
+use crate::profile::{BinaryKind, Profile, Unit};
 use crate::tree::{Node, Tree};
 
 const WIDTH: f64 = 1200.0;
@@ -319,9 +319,9 @@ fn colours(label: &Label) -> [String; 2] {
             let shade = (rustc_hash::FxBuildHasher.hash_one(&label.text) % 16) as u32;
             let paleness = shade + if inlined { 40 } else { 0 };
             match kind {
-                Kind::User => (USER, OFF_CPU, paleness),
-                Kind::Jit => (JIT, OFF_CPU, paleness),
-                Kind::Kernel => (KERNEL, "#8f9fdc", paleness),
+                BinaryKind::User => (USER, OFF_CPU, paleness),
+                BinaryKind::Jit => (JIT, OFF_CPU, paleness),
+                BinaryKind::Kernel => (KERNEL, "#8f9fdc", paleness),
             }
         }
     };

@@ -23,7 +23,7 @@ pub(super) fn write(
         return Ok(());
     }
     text_functions::write(profile, style, out)?;
-    if profile.about.has_stacks {
+    if profile.metadata.has_stacks {
         let (tree, note) = Tree::abridged(profile, style, MAX_NODES);
         text_tree::write(profile, &tree, style, out)?;
         if let Some(note) = note {
@@ -55,12 +55,12 @@ pub(super) fn write_summary(
         (
             "Command:",
             profile
-                .about
+                .metadata
                 .command
                 .as_ref()
                 .map(|command| truncate(command, room)),
         ),
-        ("Machine:", profile.about.machine.clone()),
+        ("Machine:", profile.metadata.machine.clone()),
         ("Profile:", Some(profile.headline())),
         (
             "Stacks:",

@@ -42,7 +42,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     let mut rows = rows(&all, style);
     let with_self_weight = rows.partition_point(|row| row.self_weight > 0);
     write_table("self", &rows[..with_self_weight])?;
-    if profile.about.has_stacks {
+    if profile.metadata.has_stacks {
         // A function that only passes all of its time on to one callee tells nothing new.
         rows.retain(|row| !row.is_pass_through);
         rows.sort_by_key(|row| (Reverse(row.total), row.self_weight));

@@ -11,7 +11,7 @@ use crate::Style;
 use crate::fit::fit;
 use crate::intern::PathId;
 use crate::label::Role;
-use crate::profile::{Kind, Profile};
+use crate::profile::{BinaryKind, Profile};
 use crate::tree::Tree;
 
 /// The smallest of these limits that keeps the tree within `TARGET_LINES` is used.
@@ -80,10 +80,12 @@ pub(super) fn write(
         let mut end = match label.role {
             Role::Code { inlined: true, .. } => " (inlined)".to_owned(),
             Role::Code {
-                kind: Kind::Kernel, ..
+                kind: BinaryKind::Kernel,
+                ..
             } => " [k]".to_owned(),
             Role::Code {
-                kind: Kind::Jit, ..
+                kind: BinaryKind::Jit,
+                ..
             } => " [jit]".to_owned(),
             _ => String::new(),
         };
@@ -160,7 +162,7 @@ fn abridged(tree: &Tree, run: &[PathId], min_weight: u64) -> Vec<Result<PathId, 
         matches!(
             role(path),
             Some(Role::Code {
-                kind: Kind::Kernel,
+                kind: BinaryKind::Kernel,
                 ..
             })
         )

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::{fmt, ptr};
 
-use crate::profile::{Code, Kind, Profile};
+use crate::profile::{BinaryKind, Code, Profile};
 
 /// A function in one binary of one profile. Functions sort by name.
 ///
@@ -49,7 +49,7 @@ impl<'a> Function<'a> {
     }
 
     pub(super) fn is_kernel(self) -> bool {
-        self.code.binary_of(self.id).kind == Kind::Kernel
+        self.code.binary_of(self.id).kind == BinaryKind::Kernel
     }
 
     fn identity(self) -> (u32, *const Code) {

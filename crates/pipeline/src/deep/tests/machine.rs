@@ -17,9 +17,10 @@ use prec_symbols::Finder;
 use prec_testkit::Scratch;
 use prec_testkit::elf::{CODE, Elf};
 use prec_unwind::Arch;
+use prec_util::time::Timestamp;
 
 use crate::deep::watcher::Rounds;
-use crate::{Live, Options, Pipeline, Recording, StackWatcher, WaitEvents};
+use crate::{Live, Options, Pipeline, Recording, StackWatcher};
 
 pub const US: u64 = 1000;
 pub const MS: u64 = 1000 * US;
@@ -181,7 +182,7 @@ impl Machine {
                 || self.reader_stalls.contains(&elapsed);
             if time >= next_reading && !is_held_up {
                 process.now.store(time + 2, Relaxed);
-                next_reading = time + rounds.read(&watcher).unwrap_or(0);
+                next_reading = time.plus(rounds.read(&watcher).unwrap_or_default());
             }
             if elapsed % (10 * MS) == 0 {
                 sorter.push_records(&kernel.codec, std::mem::take(&mut kernel.records));
@@ -198,7 +199,9 @@ impl Machine {
     fn pipeline(&self, input: &Codec, process: &Arc<Process>, watcher: &StackWatcher) -> Pipeline {
         let mut recording = Recording::new(process.clone());
         recording.watcher = Some(watcher.clone());
-        recording.waits = self.off_cpu.then_some(WaitEvents::new(1, 2, 3));
+        if self.off_cpu {
+            recording.roles = crate::tests::ROLES.into();
+        }
         let mut options = Options::new(Finder::new());
         (options.recording, options.threads) = (Some(recording), NonZeroUsize::MIN);
         let mut features = Features::default();

@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use super::machine::MS;
 use crate::Live;
-use crate::deep::planner::{Extent, Planner};
+use crate::deep::planner::Planner;
+use crate::walk::Extent;
 
 const TID: i32 = 7;
 const KERNEL_TID: u32 = 7007;
@@ -59,7 +60,7 @@ impl Live for Program {
 
 fn start() -> (Planner, Program) {
     let mut planner = Planner::default();
-    planner.introduce(TID, Some(KERNEL_TID));
+    planner.add_thread(TID, Some(KERNEL_TID));
     (planner, Program::default())
 }
 

@@ -4,15 +4,21 @@
 //! stacks every 250 ms, and held the others back, by class of length, for up to 2 s more.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use prec_format::WaitNote;
+use prec_util::time::{Timestamp, nanos};
 
-use super::ledger::Ledger;
+use super::wait_log::WaitLog;
 
-pub(super) const FLUSH_INTERVAL: u64 = 250_000_000;
-const MAX_HOLD: u64 = 2_000_000_000;
+pub(super) const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_HOLD: Duration = Duration::from_secs(2);
 /// The upper bounds of the classes. A longer wait was never merged.
-pub(super) const CLASSES: [u64; 3] = [100_000, 1_000_000, 8_000_000];
+pub(super) const CLASSES: [Duration; 3] = [
+    Duration::from_micros(100),
+    Duration::from_millis(1),
+    Duration::from_millis(8),
+];
 
 /// The last two times at which something was written.
 #[derive(Clone, Copy, Default)]
@@ -36,10 +42,10 @@ pub(super) struct Flushes {
 }
 
 impl Flushes {
-    /// A span that holds all the waits of a sample at `time`, if the ledger has any that fit.
+    /// A span that holds all the waits of a sample at `time`, if the log has any that fit.
     pub(super) fn span(
         &mut self,
-        ledger: &Ledger,
+        log: &WaitLog,
         (time, period): (u64, u64),
         note: WaitNote,
         has_own_stack: bool,
@@ -48,13 +54,15 @@ impl Flushes {
         let mut reach = FLUSH_INTERVAL;
         if !has_own_stack {
             // A small share's longest wait was cut to the share, and does not tell its class.
-            let class = CLASSES.iter().position(|&bound| note.longest < bound);
+            let class = CLASSES
+                .iter()
+                .position(|&bound| note.longest < nanos(bound));
             let class = class.filter(|_| !note.estimated || note.longest < period);
             after = class.map_or(0, |class| self.by_class[class].before(time));
             reach += MAX_HOLD;
         }
-        let end = ledger.last_end(time)?;
-        let start = ledger.next_start(after.max(end.saturating_sub(reach)))?;
+        let end = log.last_end(time)?;
+        let start = log.next_start(after.max(end.minus(reach)))?;
         (start < end).then_some(start..end)
     }
 }

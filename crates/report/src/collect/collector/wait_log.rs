@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
+
+use prec_util::time::Timestamp;
 
 /// The recorder holds merged waits back for a little over 2 s.
-const KEEP: u64 = 3_000_000_000;
+const KEEP_WAITS: Duration = Duration::from_secs(3);
 
 struct Wait {
     start: u64,
@@ -14,12 +17,12 @@ struct Wait {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct WaitLog {
     waits: VecDeque<Wait>,
     total: u64,
 }
 
-impl Ledger {
+impl WaitLog {
     pub(super) fn is_empty(&self) -> bool {
         self.waits.is_empty()
     }
@@ -30,9 +33,12 @@ impl Ledger {
         if start < latest || end < start {
             return false;
         }
-        let old = self.waits.front().filter(|it| latest - it.end > KEEP);
+        let old = self
+            .waits
+            .front()
+            .filter(|it| latest.since(it.end) > KEEP_WAITS);
         if old.is_some() {
-            self.waits.drain(..self.ended_by(latest - KEEP));
+            self.waits.drain(..self.ended_by(latest.minus(KEEP_WAITS)));
         }
         let before = self.total;
         self.waits.push_back(Wait { start, end, before });
@@ -96,18 +102,18 @@ mod tests {
 
     #[test]
     fn a_span_holds_the_parts_of_the_waits_that_overlap_it() {
-        let mut ledger = Ledger::default();
+        let mut log = WaitLog::default();
         for wait in [10..20, 30..34, 50..70, 80..90] {
-            assert!(ledger.push(wait));
+            assert!(log.push(wait));
         }
-        assert!(!ledger.push(85..95) && !ledger.pop(&(50..70)) && ledger.pop(&(80..90)));
-        let measure = |span| (ledger.length(&span), ledger.count(&span));
+        assert!(!log.push(85..95) && !log.pop(&(50..70)) && log.pop(&(80..90)));
+        let measure = |span| (log.length(&span), log.count(&span));
         assert_eq!(
             [0..100, 15..52, 20..30, 55..56].map(measure),
             [(34, 3), (11, 3), (0, 0), (1, 1)]
         );
-        let at = |fraction| ledger.time_at(&(15..52), fraction);
+        let at = |fraction| log.time_at(&(15..52), fraction);
         assert_eq!([0.0, 0.6, 1.0].map(at), [15, 31, 51].map(Some));
-        assert_eq!(ledger.time_at(&(20..30), 0.5), None);
+        assert_eq!(log.time_at(&(20..30), 0.5), None);
     }
 }

@@ -1,57 +1,56 @@
 //! The running system, as the pipeline asks for it.
+//!
+//! Reading a process can block for as long as that process likes, so no lock is held meanwhile.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use prec_format::Codec;
 use prec_pipeline::Live;
 use prec_record::synthesize::Synthesizer;
 use prec_record::{BpfProgram, Recorder, StackReader, read_memory};
 
-use super::code::RecentCode;
+use crate::code_cache::CodeCache;
 
-pub struct System {
+pub struct LiveSystem {
     codec: Codec,
     bpf: Option<Arc<BpfProgram>>,
-    stacks: Mutex<StackReader>,
-    code: Mutex<RecentCode>,
+    stacks: StackReader,
+    code: CodeCache,
     /// Sorted; unset while every thread on record is taken to be followed.
     recorded_threads: OnceLock<Vec<u32>>,
 }
 
-impl System {
+impl LiveSystem {
     pub fn new(codec: Codec, bpf: Option<Arc<BpfProgram>>) -> Self {
         Self {
             codec,
             bpf,
-            stacks: Mutex::default(),
-            code: Mutex::default(),
+            stacks: StackReader::default(),
+            code: CodeCache::default(),
             recorded_threads: OnceLock::new(),
         }
     }
 
     /// Takes note of the threads that are recorded now, for the rest of the recording.
-    pub fn fix_threads(&self, recorder: &Recorder) {
+    pub fn freeze_threads(&self, recorder: &Recorder) {
         if let Some(tids) = recorder.recorded_threads() {
             self.recorded_threads.get_or_init(|| tids);
         }
     }
 }
 
-impl Live for System {
+impl Live for LiveSystem {
     fn now(&self) -> u64 {
         prec_record::now()
     }
 
     fn read(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
         let (len, time) = (read_memory(tid, address, buffer), self.now());
-        let Ok(mut code) = self.code.lock() else {
-            return len;
-        };
         if len == 0 {
-            return code.recall(tid, address, time, buffer);
+            return self.code.read(tid, address, time, buffer);
         }
-        code.keep(tid, address, time, |start, bytes| {
+        self.code.refresh(tid, address, time, |start, bytes| {
             read_memory(tid, start, bytes)
         });
         len
@@ -59,9 +58,7 @@ impl Live for System {
 
     fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
         // Few threads are watched, so each can stand for its process.
-        self.stacks
-            .lock()
-            .map_or(0, |mut stacks| stacks.read(tid, tid, address, buffer))
+        self.stacks.read(tid, tid, address, buffer)
     }
 
     fn prioritise_this_thread(&self) {

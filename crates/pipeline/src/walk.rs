@@ -1,7 +1,7 @@
-//! Unwinding samples, on as many threads as there is work for.
+//! Unwinding one sample.
 //!
-//! A walk depends only on its sample and on the address space of that moment, so the result is
-//! the same however the samples are shared out.
+//! A walk depends on its sample and on the address space of that moment. While recording, it can
+//! also read generated code from the live process.
 
 use std::ops::Range;
 
@@ -12,16 +12,15 @@ use prec_format::{
 use prec_unwind::{AddressSpace, Code, Region, Stack, Stop, Unwinder, Window};
 
 use crate::binaries::Backing;
-use crate::deep::Extent;
 use crate::registers::Machine;
 use crate::{Live, Space};
 
-/// Starting a thread costs about as much as this many walks.
-const LEAST_JOBS_PER_THREAD: usize = 256;
+/// The kernel shortens a dump by the sample's other fields; one within this of the limit is full.
+const DUMP_SLACK: usize = 2048;
 
 /// A sample to unwind.
 pub(crate) struct Job {
-    /// Its place among the due records.
+    /// Its place in the run of records.
     pub index: usize,
     /// The places of the records that extend its dump.
     pub extensions: Vec<usize>,
@@ -32,17 +31,36 @@ pub(crate) struct Job {
     pub outcome: Outcome,
 }
 
+/// Where a walk's frames lay.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// From the sampled stack pointer to that of the last frame.
+    pub stack: Range<u64>,
+    pub large_frames: Vec<Range<u64>>,
+}
+
 /// What a walk gave.
 #[derive(Clone, Debug)]
 pub(crate) struct Outcome {
     pub note: StackNote,
     /// The address that lay beyond the stack bytes.
     pub wanted: Option<u64>,
-    /// The user frames, among those of the worker.
+    /// The user frames, among those of the walker.
     pub frames: Range<usize>,
     pub extent: Extent,
     /// Known if the sample came with extensions.
     pub kernel_tid: Option<u32>,
+    /// The dump is as large as the kernel would make it, so the stack may go on beyond.
+    pub is_dump_full: bool,
+    /// If the walk ran out of stack bytes: where the dump alone does, and after how many frames.
+    pub dump_shortfall: Option<(u64, usize)>,
+}
+
+impl Outcome {
+    /// The address at which the dump of its sample ends.
+    pub fn seam(&self, sample: &Sample<'_>) -> u64 {
+        (self.extent.stack.start).saturating_add(sample.stack_user.len() as u64)
+    }
 }
 
 impl Default for Outcome {
@@ -53,6 +71,8 @@ impl Default for Outcome {
             frames: 0..0,
             extent: Extent::default(),
             kernel_tid: None,
+            is_dump_full: false,
+            dump_shortfall: None,
         }
     }
 }
@@ -67,25 +87,43 @@ pub(crate) enum Beyond<'a> {
     Later(&'a [Window<'a>]),
 }
 
-/// What all walks share.
+/// One run of records, with what all its walks share.
 #[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
+pub(crate) struct Run<'a> {
+    pub codec: &'a Codec,
+    pub records: SortedRecords<'a>,
     pub machine: Machine,
     pub live: Option<&'a dyn Live>,
 }
 
+impl<'a> Run<'a> {
+    /// The sample of `job`, and the attr of its event.
+    pub fn sample(&self, job: &Job) -> Option<(Sample<'a>, &'a Attr)> {
+        let sample = self
+            .codec
+            .decode_sample(self.records.get(job.index)?.1)
+            .ok()?;
+        Some((sample, &self.codec.events()[sample.event].attr))
+    }
+
+    fn extension(&self, index: usize) -> Option<StackExtension<'a>> {
+        StackExtension::from_record(&self.codec.decode(self.records.get(index)?.1).ok()?)
+    }
+}
+
+/// An unwinder with its caches, for one thread at a time.
 #[derive(Default)]
-pub(crate) struct Worker {
+pub(crate) struct Walker {
     unwinder: Unwinder,
     kernel_walk: Vec<u64>,
     pub frames: Vec<u64>,
 }
 
-impl Worker {
+impl Walker {
     /// Appends the sample's user frames to `self.frames`.
     pub fn walk(
         &mut self,
-        context: Context<'_>,
+        run: Run<'_>,
         attr: &Attr,
         sample: &Sample<'_>,
         job: &Job,
@@ -96,7 +134,7 @@ impl Worker {
             frames: first..first,
             ..Outcome::default()
         };
-        let Some(position) = context.machine.position(sample.regs_user) else {
+        let Some(position) = run.machine.position(sample.regs_user) else {
             if was_entering_kernel(sample, job) {
                 outcome.note.end = StackEnd::UnknownRegister;
             }
@@ -133,9 +171,9 @@ impl Worker {
             Beyond::Unchanged(windows) => stack.with_extension(windows),
             Beyond::Later(windows) => stack.with_live(windows),
         };
-        let mut view = View {
+        let mut view = ProcessView {
             space: &job.space,
-            live: context.live,
+            live: run.live,
             tid: sample.tid,
         };
         let walk = self.unwinder.walk(
@@ -179,37 +217,32 @@ impl Worker {
         outcome
     }
 
-    fn run(
-        &mut self,
-        context: Context<'_>,
-        codec: &Codec,
-        due: SortedRecords<'_>,
-        jobs: &mut [Job],
-    ) {
-        self.frames.clear();
-        let mut windows = Vec::new();
-        for job in jobs {
-            let Some(Ok(sample)) = due.get(job.index).map(|(_, raw)| codec.decode_sample(raw))
-            else {
-                continue;
-            };
-            let mut kernel_tid = None;
-            windows.clear();
-            windows.extend(job.extensions.iter().filter_map(|&index| {
-                let extension =
-                    StackExtension::from_record(&codec.decode(due.get(index)?.1).ok()?)?;
-                kernel_tid = Some(extension.kernel_tid);
-                Some(Window {
-                    start: extension.address,
-                    bytes: extension.bytes,
-                })
-            }));
-            let attr = &codec.events()[sample.event].attr;
-            job.outcome = Outcome {
-                kernel_tid,
-                ..self.walk(context, attr, &sample, job, Beyond::Unchanged(&windows))
-            };
+    /// Fills in the outcome of `job`, from its dump and its extensions.
+    pub fn run_job(&mut self, run: Run<'_>, job: &mut Job) {
+        let Some((sample, attr)) = run.sample(job) else {
+            return;
+        };
+        let (mut windows, mut kernel_tid) = (Vec::new(), None);
+        for extension in job.extensions.iter().filter_map(|&it| run.extension(it)) {
+            kernel_tid = Some(extension.kernel_tid);
+            windows.push(Window {
+                start: extension.address,
+                bytes: extension.bytes,
+            });
         }
+        let outcome = self.walk(run, attr, &sample, job, Beyond::Unchanged(&windows));
+        let shortfall = |it: &Outcome| Some((it.wanted?, it.frames.len()));
+        let mut dump_shortfall = shortfall(&outcome);
+        if dump_shortfall.is_some() && !windows.is_empty() {
+            dump_shortfall = shortfall(&self.walk(run, attr, &sample, job, Beyond::Nothing));
+            self.frames.truncate(outcome.frames.end);
+        }
+        job.outcome = Outcome {
+            kernel_tid,
+            is_dump_full: sample.stack_user.len() + DUMP_SLACK > attr.sample_stack_user as usize,
+            dump_shortfall,
+            ..outcome
+        };
     }
 }
 
@@ -238,76 +271,14 @@ fn room_for_frames(sample: &Sample<'_>) -> usize {
     (MAX_RECORD_SIZE / 8).saturating_sub(taken).max(1)
 }
 
-pub(crate) struct Workers {
-    workers: Vec<Worker>,
-    most: usize,
-    jobs_each: usize,
-}
-
-impl Workers {
-    pub fn new(threads: usize) -> Self {
-        Self {
-            workers: Vec::new(),
-            most: threads.max(1),
-            jobs_each: 1,
-        }
-    }
-
-    /// Fills in the outcome of every job.
-    pub fn run(
-        &mut self,
-        context: Context<'_>,
-        codec: &Codec,
-        due: SortedRecords<'_>,
-        jobs: &mut [Job],
-    ) {
-        let threads = (jobs.len() / LEAST_JOBS_PER_THREAD).clamp(1, self.most);
-        if self.workers.len() < threads {
-            self.workers.resize_with(threads, Worker::default);
-        }
-        self.jobs_each = jobs.len().div_ceil(threads).max(1);
-        let mut shares = self.workers.iter_mut().zip(jobs.chunks_mut(self.jobs_each));
-        let Some((own_worker, own_jobs)) = shares.next() else {
-            return;
-        };
-        let (shares, waiting) = {
-            let (sender, waiting) = crossbeam_channel::unbounded();
-            (
-                shares.filter_map(|share| sender.send(share).ok()).count(),
-                waiting,
-            )
-        };
-        let work = || {
-            waiting
-                .try_iter()
-                .for_each(|(worker, jobs)| worker.run(context, codec, due, jobs))
-        };
-        std::thread::scope(|scope| {
-            for _ in 0..shares {
-                // A share whose thread cannot start is done by another.
-                let _ = std::thread::Builder::new()
-                    .name("prec-unwind".into())
-                    .spawn_scoped(scope, work);
-            }
-            own_worker.run(context, codec, due, own_jobs);
-            work();
-        });
-    }
-
-    /// The user frames of the `number`th job of the last run.
-    pub fn frames(&self, number: usize, job: &Job) -> &[u64] {
-        &self.workers[number / self.jobs_each].frames[job.outcome.frames.clone()]
-    }
-}
-
 /// A process as the unwinder sees it.
-struct View<'a> {
+struct ProcessView<'a> {
     space: &'a Space<Backing>,
     live: Option<&'a dyn Live>,
     tid: i32,
 }
 
-impl AddressSpace for View<'_> {
+impl AddressSpace for ProcessView<'_> {
     fn generation(&self) -> u64 {
         self.space.generation()
     }

@@ -1,16 +1,26 @@
 //! What a recording says about the machine and about itself.
 
 use prec_format::{
-    BuildId, BuildIdEntry, ClockData, CpuCount, CpuMap, Feature, Features, Record, ThreadEntry,
-    misc,
+    BuildId, BuildIdEntry, ClockData, Codec, CpuCount, CpuMap, Feature, Features, Record,
+    ThreadEntry, misc,
 };
-use prec_pipeline::Summary;
 use prec_record::Opened;
 use prec_record::synthesize::{Kernel, Machine};
 use prec_symbols::{Cache, kallsyms_checksum, kernel_build_id, module_build_id};
 
 /// More would not fit one record.
-const MOST_LISTED_THREADS: usize = 2500;
+const MAX_LISTED_THREADS: usize = 2500;
+
+/// What a sink needs to know before its first item.
+#[derive(Clone)]
+pub struct Header {
+    /// The events of the items, and the layout of their records.
+    pub codec: Codec,
+    /// The header features that are known at the start.
+    pub features: Features,
+    /// The records that list the threads and the CPUs.
+    pub(crate) maps: [Record<'static>; 2],
+}
 
 /// The features that are known at the start, and so survive a kill.
 pub fn features(
@@ -78,15 +88,10 @@ pub fn features(
     features
 }
 
-/// Adds those that are known only at the end.
-pub fn complete(features: &mut Features, summary: &Summary) {
-    summary
-        .build_ids
-        .iter()
-        .for_each(|entry| features.add_build_id(entry));
-    if let Some((first, last)) = summary.sample_times {
-        features.set_sample_time(first, last);
-    }
+/// `features` with those that are known only at the end.
+pub fn completed(features: &Features, build_ids: &[BuildIdEntry]) -> Features {
+    let mut features = features.clone();
+    build_ids.iter().for_each(|it| features.add_build_id(it));
     let has_kernel = features.build_ids().any(|it| it.misc == misc::KERNEL);
     if has_kernel
         && features.kallsyms_checksum().is_none()
@@ -94,6 +99,7 @@ pub fn complete(features: &mut Features, summary: &Summary) {
     {
         features.set_kallsyms_checksum(checksum);
     }
+    features
 }
 
 fn cached_kallsyms_checksum() -> Option<u64> {
@@ -111,7 +117,7 @@ pub fn maps(cpus: Vec<u32>, threads: &[u32]) -> [Record<'static>; 2] {
         }
     };
     let threads = match threads.len() {
-        1..=MOST_LISTED_THREADS => threads.iter().map(entry).collect(),
+        1..=MAX_LISTED_THREADS => threads.iter().map(entry).collect(),
         _ => vec![ThreadEntry {
             tid: -1,
             name: Vec::new(),

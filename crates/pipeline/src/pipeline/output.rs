@@ -1,0 +1,301 @@
+//! The last pass: in time order, give samples their chains, account for waits, and hand all on.
+
+use prec_format::{
+    ByteOrder, Codec, CounterTotals, FileId, Malformed, Mmap, RawRecord, RawRecords, Record,
+    RecordKind, Sample, SampleType, SortedRecords, StackEnd, StackNote, misc,
+};
+
+use super::chain::with_chain;
+use super::follow::{Plan, Step};
+use crate::deep::Longer;
+use crate::events::{Events, Route, has_dump};
+use crate::offcpu::{Emitter, OffCpu, WaitStack};
+use crate::pool::Pool;
+use crate::resolve::Resolver;
+use crate::walk::Job;
+use crate::{Sink, Summary};
+
+/// What the walks of one run gave.
+pub(super) struct Walks<'a> {
+    pub pool: &'a Pool,
+    /// In the order of their samples.
+    pub longer: Vec<Longer>,
+}
+
+pub(super) struct Output {
+    pub summary: Summary,
+    routes: Vec<Route>,
+    resolver: Resolver,
+    totals: Option<CounterTotals>,
+    off_cpu: Option<OffCpu>,
+    is_live: bool,
+    is_paused: bool,
+    chain: Vec<u64>,
+    last_switch: u64,
+}
+
+impl Output {
+    pub fn new(order: ByteOrder, events: Events, is_live: bool, off_cpu: Option<OffCpu>) -> Self {
+        let Events {
+            routes, mut output, ..
+        } = events;
+        let reads_counters =
+            (output.iter()).any(|it| it.attr.sample_type.contains(SampleType::READ));
+        let totals = (is_live || reads_counters).then(|| CounterTotals::new(&mut output));
+        Self {
+            summary: Summary::default(),
+            routes,
+            resolver: Resolver::new(Codec::new(order, &output)),
+            totals,
+            off_cpu,
+            is_live,
+            is_paused: false,
+            chain: Vec::new(),
+            last_switch: 0,
+        }
+    }
+
+    pub fn codec(&self) -> &Codec {
+        self.resolver.codec()
+    }
+
+    pub fn run(
+        &mut self,
+        input: &Codec,
+        records: SortedRecords<'_>,
+        plan: &mut Plan,
+        walks: Walks<'_>,
+        sink: &mut dyn Sink,
+    ) {
+        let mut steps = plan.steps.iter().peekable();
+        let mut jobs = plan.jobs.iter().enumerate().peekable();
+        let mut longer = walks.longer.into_iter().peekable();
+        for (index, (time, raw)) in records.iter().enumerate() {
+            if raw.kind.is_switch() {
+                self.last_switch = time;
+            }
+            let (mut replacement, mut is_alive) = (None, true);
+            while let Some((_, step)) = steps.next_if(|(at, _)| *at == index) {
+                match step {
+                    Step::Insert(range) => self.records(&plan.bytes[range.clone()], sink),
+                    Step::Replace(range) => replacement = Some(&plan.bytes[range.clone()]),
+                    Step::Unmap { pid, range } => {
+                        self.waits(sink, |it, out| it.unmap(*pid, range, time, out))
+                    }
+                    Step::Exited => is_alive = false,
+                }
+            }
+            if raw.kind != RecordKind::SAMPLE {
+                if self.observe(input, raw, time, is_alive, sink) {
+                    match replacement {
+                        Some(bytes) => self.records(bytes, sink),
+                        None => self.record(raw, sink),
+                    }
+                }
+                continue;
+            }
+            let Ok(sample) = input.decode_sample(raw) else {
+                self.summary.malformed += 1;
+                continue;
+            };
+            if let Some((number, job)) = jobs.next_if(|(_, job)| job.index == index) {
+                let longer = longer.next_if(|it| it.index == index);
+                let frames = walks.pool.frames(number, job);
+                let end = self.unwound(input, &sample, job, frames, longer, sink);
+                if end == StackEnd::Unmapped && self.is_live {
+                    plan.unmapped_pids.push(sample.pid);
+                }
+            } else {
+                self.sample(input, &sample, Some(raw), None, sink);
+            }
+        }
+        if let Some((time, _)) = records.iter().next_back() {
+            self.waits(sink, |it, out| it.tick(time, out));
+        }
+    }
+
+    fn record(&mut self, raw: RawRecord<'_>, sink: &mut dyn Sink) {
+        let result = self.resolver.record(raw, sink);
+        self.count(result);
+    }
+
+    fn records(&mut self, bytes: &[u8], sink: &mut dyn Sink) {
+        RawRecords::new(self.codec().byte_order(), bytes).for_each(|raw| self.record(raw, sink));
+    }
+
+    fn count(&mut self, result: Result<(), Malformed>) {
+        self.summary.malformed += u64::from(result.is_err());
+    }
+
+    fn waits(&mut self, sink: &mut dyn Sink, action: impl FnOnce(&mut OffCpu, &mut Emitter<'_>)) {
+        if let Some(off_cpu) = &mut self.off_cpu {
+            let mut emitter = Emitter {
+                event: off_cpu.event(),
+                is_paused: self.is_paused,
+                resolver: &mut self.resolver,
+                sink,
+                summary: &mut self.summary,
+            };
+            action(off_cpu, &mut emitter);
+        }
+    }
+
+    /// Acts on a record other than a sample, and returns whether it belongs in the output.
+    fn observe(
+        &mut self,
+        input: &Codec,
+        raw: RawRecord<'_>,
+        time: u64,
+        is_alive: bool,
+        sink: &mut dyn Sink,
+    ) -> bool {
+        if self.off_cpu.is_none() && (self.totals.is_none() || raw.kind.is_switch()) {
+            return true;
+        }
+        match input.decode(raw) {
+            Ok(Record::Switch(switch)) => {
+                self.waits(sink, |it, out| it.switch(&switch, is_alive, out))
+            }
+            Ok(Record::Fork(task)) => {
+                self.forget_counters(task.tid);
+                self.waits(sink, |it, out| it.fork(&task, time, out));
+            }
+            Ok(Record::Exit(task)) => {
+                self.forget_counters(task.tid);
+                self.waits(sink, |it, out| it.exit(task.tid, time, out));
+            }
+            Ok(Record::Comm(comm)) if comm.is_exec() => {
+                self.waits(sink, |it, _| it.exec(comm.pid, comm.tid))
+            }
+            Ok(Record::Lost(lost)) if lost.count == 0 => {
+                self.waits(sink, |it, out| it.open_gap(time, out));
+                return false;
+            }
+            Ok(Record::Lost(_)) => self.waits(sink, |it, _| it.close_gap(time)),
+            Ok(_) => {}
+            Err(_) => {
+                self.summary.malformed += 1;
+                return false;
+            }
+        }
+        true
+    }
+
+    fn forget_counters(&mut self, tid: i32) {
+        if let Some(totals) = &mut self.totals {
+            totals.forget_thread(tid);
+        }
+    }
+
+    /// Hands on a sample whose walk gave `frames`, or a `longer` one. Returns how its stack ends.
+    fn unwound(
+        &mut self,
+        input: &Codec,
+        sample: &Sample<'_>,
+        job: &Job,
+        frames: &[u64],
+        longer: Option<Longer>,
+        sink: &mut dyn Sink,
+    ) -> StackEnd {
+        let attr = &input.events()[sample.event].attr;
+        let mut chain = std::mem::take(&mut self.chain);
+        let (joined, if_still_until) =
+            longer.map_or((None, None), |it| (it.joined, it.if_still_until));
+        let is_written = self.routes[sample.event].output.is_some() && !self.is_paused;
+        self.summary.joined += u64::from(joined.is_some() && is_written);
+        let (note, frames) =
+            (joined.as_ref()).map_or((job.outcome.note, frames), |it| (it.note(), &it.frames));
+        let if_still_until = if_still_until.map(|(walk, until)| {
+            let sample = with_chain(sample, attr, walk.note(), &walk.frames, &mut chain);
+            self.summary.saw_chain(sample.callchain);
+            (WaitStack::of(&sample), until)
+        });
+        if note.end == StackEnd::NoBinary
+            && let Some(object) = frames
+                .last()
+                .and_then(|&last| job.space.find(last)?.backing.as_ref())
+        {
+            object.count_cut_stack();
+        }
+        let sample = with_chain(sample, attr, note, frames, &mut chain);
+        self.summary.saw_chain(sample.callchain);
+        self.sample(input, &sample, None, if_still_until, sink);
+        self.chain = chain;
+        note.end
+    }
+
+    /// Hands a sample to the sink or, if it only brings the stack of a wait, to [`OffCpu`].
+    /// `unchanged` is its record if it was not unwound.
+    fn sample(
+        &mut self,
+        input: &Codec,
+        sample: &Sample<'_>,
+        unchanged: Option<RawRecord<'_>>,
+        if_still_until: Option<(WaitStack, u64)>,
+        sink: &mut dyn Sink,
+    ) {
+        let route = self.routes[sample.event];
+        let Some(output_event) = route.output else {
+            // A thread that may not be read is known to be blocked, but not where.
+            let has_stack = sample.ip != 0 || sample.misc & misc::MODE_MASK == misc::KERNEL;
+            let stack = || has_stack.then(|| WaitStack::of(sample));
+            if let Some(off_cpu) = &mut self.off_cpu {
+                off_cpu.stack(sample, route.role, stack, if_still_until);
+            }
+            return;
+        };
+        if self.is_paused {
+            return;
+        }
+        let event = &input.events()[sample.event];
+        self.summary.samples += 1;
+        self.summary.saw_sample_at(sample.time);
+        match StackNote::from_misc(sample.misc).filter(|_| unchanged.is_none()) {
+            Some(note) => self.summary.stacks.add(note, 1),
+            None if has_dump(event) => self.summary.dumps_kept += 1,
+            None => self.summary.saw_chain(sample.callchain),
+        }
+        let reads_counters = event.attr.sample_type.contains(SampleType::READ);
+        let totals = self.totals.as_mut().filter(|_| reads_counters);
+        let result = if totals.is_none() && output_event == sample.event {
+            self.resolver.sample(sample, unchanged, sink)
+        } else {
+            let rewritten = Sample {
+                event: output_event,
+                read: totals.map_or(sample.read, |it| it.rewrite(sample)),
+                ..*sample
+            };
+            self.resolver.sample(&rewritten, None, sink)
+        };
+        self.count(result);
+    }
+
+    pub fn set_paused(&mut self, is_paused: bool, time: u64, sink: &mut dyn Sink) {
+        if is_paused != self.is_paused {
+            self.waits(sink, |it, out| it.split(time, out));
+            self.is_paused = is_paused;
+        }
+    }
+
+    pub fn detach(&mut self, time: u64, sink: &mut dyn Sink) {
+        self.waits(sink, |it, out| it.split(time, out));
+        let result = self.resolver.drain(sink);
+        self.count(result);
+        if let Some(totals) = &mut self.totals {
+            totals.restart();
+        }
+    }
+
+    pub fn synthesize(&mut self, file_id: impl Fn(&Mmap<'_>) -> FileId, sink: &mut dyn Sink) {
+        let result = self.resolver.synthesize(file_id, sink);
+        self.count(result);
+    }
+
+    pub fn finish(mut self, time: u64, sink: &mut dyn Sink) -> Summary {
+        // Switches are recorded for a moment after the recording has ended.
+        let time = time.max(self.last_switch);
+        self.waits(sink, |it, out| it.finish(time, out));
+        self.detach(time, sink);
+        self.summary
+    }
+}

@@ -1,0 +1,278 @@
+//! The sink that makes a profile: it sums items as they come, and names their frames at the end.
+
+use prec_format::{Codec, Event, Feature, Features, Malformed, Reader, SampleType, misc};
+use prec_pipeline::mapped::WallClock;
+use prec_pipeline::{Item, Replay, Sink};
+use prec_symbols::names::escape_control_chars;
+use prec_symbols::{BuildId, Finder};
+use prec_util::human::counted;
+use rustc_hash::FxHashMap;
+
+use super::collector::Collector;
+use super::error::Error;
+use super::jit::Jit;
+use super::naming::Namer;
+use super::window::Window;
+use super::{caveats, events, weigh};
+use crate::profile::{Metadata, Profile, State, Unit};
+use crate::wait_kind::WaitKind;
+use crate::{Options, View};
+
+/// A [`Sink`] that makes a [`Profile`] of a running recording, with no file in between.
+pub struct ProfileBuilder {
+    collector: Collector,
+    finder: Finder,
+    first_error: Option<Malformed>,
+}
+
+impl Profile {
+    /// Reads a recording to its end, unwinding any stack dumps, and names its frames.
+    pub fn read(reader: Reader, finder: Finder, options: &Options) -> Result<Self, Error> {
+        let mut replay = Replay::new(reader, prec_pipeline::Options::new(finder.clone()));
+        let (codec, features) = (replay.codec(), replay.reader().features());
+        let mut builder = ProfileBuilder::start(codec, features, finder, options, false)?;
+        let result = replay.run(&mut builder);
+        builder.check()?;
+        result?;
+        let reader = replay.reader();
+        let warnings = reader.warnings().iter().map(|it| sentence(&it.to_string()));
+        // Those of a pipe are complete only now.
+        let (events, features) = (reader.events(), reader.features());
+        builder.build(events, features, warnings.collect(), replay.late_records())
+    }
+}
+
+impl Sink for ProfileBuilder {
+    fn push(&mut self, item: Item<'_>) -> Result<(), Malformed> {
+        (self.collector.add(item)).inspect_err(|error| {
+            self.first_error.get_or_insert(*error);
+        })
+    }
+}
+
+impl ProfileBuilder {
+    /// For the items of a pipeline with this `codec`. Fails if `options` ask for what they cannot give.
+    pub fn new(
+        codec: &Codec,
+        features: &Features,
+        finder: Finder,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        Self::start(codec, features, finder, options, true)
+    }
+
+    fn start(
+        codec: &Codec,
+        features: &Features,
+        finder: Finder,
+        options: &Options,
+        is_live: bool,
+    ) -> Result<Self, Error> {
+        // A wrong event or view should be refused before a long read.
+        events::choose(codec.events(), &[], options)?;
+        let samples = features.sample_time().map(|(first, last)| first..last);
+        let window =
+            Window::new(options.filter.time.as_ref(), samples).ok_or(Error::UnknownLength)?;
+        let jit = Jit::new(finder.clone(), is_live);
+        Ok(Self {
+            collector: Collector::new(codec.clone(), options.clone(), window, jit),
+            finder,
+            first_error: None,
+        })
+    }
+
+    /// Names the frames. `features` are the recording's, as they were at its end.
+    pub fn into_profile(mut self, features: &Features) -> Result<Profile, Error> {
+        self.check()?;
+        let events = self.collector.codec.events().to_vec();
+        self.build(&events, features, Vec::new(), 0)
+    }
+
+    fn check(&mut self) -> Result<(), Malformed> {
+        self.first_error.take().map_or(Ok(()), Err)
+    }
+
+    fn build(
+        self,
+        events: &[Event],
+        features: &Features,
+        mut notes: Vec<String>,
+        late_records: u64,
+    ) -> Result<Profile, Error> {
+        let Self {
+            mut collector,
+            finder,
+            ..
+        } = self;
+        collector.finish();
+        let options = &collector.options;
+        let (view, chosen) = events::choose(events, &collector.samples, options)?;
+        let metadata = metadata(events, features, &chosen, &collector.window);
+        // At a frequency, the kernel varies the period of every event but a clock.
+        let is_weighed = |&event: &usize| {
+            events::has_period(&events[event].attr) && !metadata.event_is_clock
+                || collector.caveats.read_events.contains(&event)
+        };
+        let by_period = !options.by_count && (options.by_period || chosen.iter().any(is_weighed));
+        let unit = match view {
+            View::Cpu if !by_period => Unit::Samples,
+            View::Cpu if !metadata.event_is_clock => Unit::Events,
+            _ => Unit::Nanoseconds,
+        };
+        let (mut entries, timeline) = weigh::entries(&collector, events, view, &chosen, unit);
+        let is_shown =
+            |i: usize| chosen.contains(&i) || view != View::Cpu && events[i].role().is_waits();
+        let has_samples = |&i: &usize| collector.samples.get(i).is_some_and(|&count| count > 0);
+        let (shown, hidden): (Vec<_>, Vec<_>) = events::real(events)
+            .filter(has_samples)
+            .partition(|&i| is_shown(i));
+        if entries.is_empty() && !shown.is_empty() && !options.filter.keeps_all() {
+            return Err(Error::NothingKept);
+        }
+
+        notes.extend(caveats::notes(&collector, events, &chosen, view));
+        if late_records > 0 {
+            notes.push(format!(
+                "{} came out of order, so some frames may be misplaced.",
+                counted(late_records, "record")
+            ));
+        }
+        if !hidden.is_empty() && options.event.is_none() && options.view.is_none() {
+            notes.push(format!(
+                "The recording also has samples of {} (see --event).",
+                events::names(events, hidden)
+            ));
+        }
+        let namer = namer(&finder, &collector, features);
+        let (code, missing) = namer
+            .name(
+                &collector.stacks,
+                &entries,
+                collector
+                    .locator
+                    .programs
+                    .heaviest(&collector.threads, &entries),
+            )
+            .map_err(Error::Kallsyms)?;
+        notes.extend(missing);
+
+        let mut profile = Profile {
+            metadata,
+            view,
+            unit,
+            code,
+            stacks: collector.stacks,
+            threads: collector.threads.to_vec(),
+            entries: Vec::new(),
+            timeline: options.timeline.then_some(timeline),
+            notes,
+        };
+        let mut kinds = FxHashMap::default();
+        for entry in entries
+            .iter_mut()
+            .filter(|entry| entry.state == State::Waiting(WaitKind::Unknown))
+        {
+            let classify = || {
+                WaitKind::of_stack(
+                    &profile.code,
+                    &profile.frames(entry.stack).collect::<Vec<_>>(),
+                )
+            };
+            entry.state = State::Waiting(*kinds.entry(entry.stack).or_insert_with(classify));
+        }
+        profile.entries = entries;
+        Ok(profile)
+    }
+}
+
+fn sentence(text: &str) -> String {
+    let mut text = escape_control_chars(text.trim_end_matches('.').as_bytes()) + ".";
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
+    text
+}
+
+fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) -> Namer<'a> {
+    let of_host = features.build_ids().filter(|entry| {
+        !matches!(
+            entry.misc & misc::MODE_MASK,
+            misc::GUEST_KERNEL | misc::GUEST_USER
+        )
+    });
+    let mut build_ids = FxHashMap::default();
+    let mut kernel = collector.locator.kernel.recorded.clone();
+    for entry in of_host {
+        let Some(id) = BuildId::new(entry.id.as_bytes()) else {
+            continue;
+        };
+        // perf lists the kernel under the path of its vmlinux, if it found one.
+        let name = entry.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
+        let is_image = name == prec_format::KERNEL_NAME.as_bytes() || name.starts_with(b"vmlinu");
+        if is_image && entry.misc & misc::MODE_MASK == misc::KERNEL {
+            kernel.build_id.get_or_insert(id);
+        }
+        build_ids
+            .entry(entry.path)
+            .and_modify(|known: &mut Option<BuildId>| *known = known.filter(|&known| known == id))
+            .or_insert(Some(id));
+    }
+    kernel.release = features.text(Feature::OSRELEASE);
+    kernel.checksum = features.kallsyms_checksum();
+    kernel.kallsyms = collector.options.kallsyms.clone();
+    Namer {
+        finder,
+        sites: &collector.locator.sites,
+        kernel,
+        // A path that had several builds says nothing metadata any one mapping.
+        build_ids: build_ids
+            .into_iter()
+            .filter_map(|(path, id)| Some((path, id?)))
+            .collect(),
+        detail: collector.options.detail,
+        wall_clock: WallClock::of(features, finder),
+    }
+}
+
+fn metadata(events: &[Event], features: &Features, chosen: &[usize], window: &Window) -> Metadata {
+    let text = |feature| {
+        features
+            .text(feature)
+            .map(|text| escape_control_chars(text.as_bytes()))
+    };
+    let command = features.command_line().map(|mut words| {
+        match words.iter().position(|word| word == "--") {
+            Some(end) => drop(words.drain(..=end)),
+            None => words
+                .iter_mut()
+                .take(1)
+                .for_each(|path| drop(path.drain(..path.rfind('/').map_or(0, |at| at + 1)))),
+        }
+        escape_control_chars(words.join(" ").as_bytes())
+    });
+    let system = text(Feature::OSRELEASE).map(|release| format!("Linux {release}"));
+    let machine: Vec<_> = [text(Feature::HOSTNAME), system, text(Feature::ARCH)]
+        .into_iter()
+        .flatten()
+        .collect();
+    let first = chosen.first().map(|&index| &events[index].attr);
+    let with_stacks = SampleType::CALLCHAIN | SampleType::STACK_USER;
+    Metadata {
+        command: command.filter(|command| !command.is_empty()),
+        machine: (!machine.is_empty()).then(|| machine.join(", ")),
+        event: match chosen {
+            [] => prec_format::OFF_CPU_EVENT.to_owned(),
+            _ => events::names(events, chosen.iter().copied()),
+        },
+        base_event: (chosen.first()).map_or_else(String::new, |&i| {
+            escape_control_chars(events::base_name(&events[i]).as_bytes())
+        }),
+        event_is_clock: first.is_some_and(prec_format::Attr::is_clock),
+        interval: first.and_then(events::interval),
+        duration: window.duration(),
+        wall_clock: features
+            .clock_data()
+            .and_then(|at| at.wall.checked_add(window.origin())?.checked_sub(at.clock)),
+        has_stacks: first.is_none_or(|attr| attr.sample_type.intersects(with_stacks)),
+    }
+}

@@ -1,0 +1,42 @@
+//! Why there is no profile.
+
+use prec_symbols::names::KernelMissing;
+
+/// Why there is no profile.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The recording cannot be read.
+    #[error(transparent)]
+    Read(#[from] prec_format::ReadError),
+    /// A record cannot be decoded.
+    #[error(transparent)]
+    Malformed(#[from] prec_format::Malformed),
+    /// The event that was asked for is not in the recording.
+    #[error("there are no samples of {name} to show in this view; the events are {known}")]
+    NoSuchEvent {
+        /// What was asked for.
+        name: String,
+        /// The names of the events that there are.
+        known: String,
+    },
+    /// The view needs waits.
+    #[error("it has no off-CPU data; record with --off-cpu")]
+    NoWaits,
+    /// The wall view needs an event that follows time.
+    #[error(
+        "the wall view needs a cycles, cpu-clock or task-clock event; try --view cpu or --view off-cpu"
+    )]
+    NoRunningTime,
+    /// A range in percent needs the length of the recording beforehand.
+    #[error(
+        "its header does not say how long it is, so --time cannot take percentages; use --from and --to"
+    )]
+    UnknownLength,
+    /// There are samples, but the filters keep none.
+    #[error("the filters keep none of its samples")]
+    NothingKept,
+    /// The copy of kallsyms that was given is of no use.
+    #[error("cannot use the kernel symbols in {0}")]
+    Kallsyms(KernelMissing),
+}

@@ -1,0 +1,182 @@
+//! Connecting the recorder to the pipeline.
+//!
+//! Everything that can be refused is tried here, before there is a sink and before the command runs.
+
+use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
+
+use prec_format::{AttrFlags, Codec};
+use prec_pipeline::{Options, Pipeline, Recording, Sink, StackWatcher};
+use prec_record::host::HostState;
+use prec_record::launch::Gated;
+use prec_record::synthesize::{Kernel, Synthesizer};
+use prec_record::{DumpHint, Opened, Recorder, Target};
+use prec_symbols::{Cache, CacheWriter, Finder};
+
+use crate::live::LiveSystem;
+use crate::pipeline_thread::Source;
+use crate::session::Control;
+use crate::{Config, Error, Header, Session, header};
+
+/// A recording whose events are open, and that waits for its sink.
+///
+/// A target that already runs is being sampled, so [`start`](Self::start) should follow at once.
+pub struct OpenSession {
+    control: Control,
+    source: Source,
+    command: Option<Gated>,
+}
+
+impl OpenSession {
+    /// Opens what `config` asks for, or the nearest that is permitted.
+    pub fn new(config: Config) -> Result<Self, Error> {
+        let Config {
+            settings,
+            cache,
+            catalog,
+            host,
+            ..
+        } = config;
+        let tracing_data = (catalog.tracing_data(&settings.groups))
+            .map_err(|error| Error::Start("read the tracepoints' formats", error))?;
+        let (cpus, unwinds) = (settings.cpus.as_slice().to_vec(), settings.unwinds);
+        let is_command = matches!(settings.target, Target::Command(_));
+        let is_cgroup = matches!(settings.target, Target::Cgroups(_));
+        let has_deep_stacks = config.deep_stacks && unwinds;
+
+        let mut opened = Opened::new(settings, &catalog, &host)?;
+        let bpf = (has_deep_stacks && config.bpf).then(|| opened.attach_bpf(&host));
+        let (bpf, bpf_refusal) = match bpf.transpose() {
+            Ok(program) => (program, None),
+            Err(refusal) => (None, Some(refusal)),
+        };
+        let input = opened.codec().clone();
+        let excludes_kernel =
+            |it: &prec_format::Event| it.attr.flags.contains(AttrFlags::EXCLUDE_KERNEL);
+        let kernel = (!input.events().iter().all(excludes_kernel)).then(Kernel::read);
+        let features = header::features(&opened, tracing_data, kernel.as_ref());
+        let maps = header::maps(cpus, &opened.threads());
+        let mut warnings = limits(&opened, kernel.as_ref(), &host);
+        let samples_switches = opened.waits().is_some_and(|it| it.samples_switches);
+
+        let live = Arc::new(LiveSystem::new(input.clone(), bpf));
+        let watcher = has_deep_stacks.then(|| StackWatcher::start(live.clone()));
+        let watcher = watcher.transpose().map_err(Error::starting)?;
+        let cache_writer = cache.clone().map(CacheWriter::new);
+        let mut recording = Recording::new(live.clone());
+        recording.roles = opened.roles().to_vec();
+        (recording.watcher, recording.cache_writer) = (watcher.clone(), cache_writer.clone());
+        let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
+        let kallsyms = cache.filter(|_| has_kernel_names).map(store_kallsyms);
+
+        let hint = (watcher.clone())
+            .map(|it| Arc::new(move |tid, time, address| it.hint(tid, time, address)) as DumpHint);
+        let (recorder, batches) = Recorder::start(opened, hint).map_err(Error::starting)?;
+        recording.attached_at = (!is_command).then(|| recorder.started_at());
+        // A cgroup's members are known only at the end.
+        if !is_cgroup {
+            live.freeze_threads(&recorder);
+        }
+        let mut options = Options::new(Finder::new());
+        options.threads = config.unwind_threads.unwrap_or(options.threads);
+        (options.unwind, options.recording) = (unwinds, Some(recording));
+        let pipeline = Pipeline::new(&input, &features, options);
+        let synthesized = synthesize(&recorder, &input, kernel.as_ref(), &mut warnings)?;
+
+        Ok(Self {
+            control: Control {
+                header: Header {
+                    codec: pipeline.codec().clone(),
+                    features: features.clone(),
+                    maps,
+                },
+                recorder,
+                live,
+                kallsyms: kallsyms.transpose()?,
+                warnings,
+                bpf_refusal,
+                samples_switches,
+            },
+            source: Source {
+                input,
+                synthesized,
+                cpus: host.online.as_slice().len(),
+                batches,
+                pipeline,
+                watcher,
+                cache_writer,
+                features,
+            },
+            command: config.command,
+        })
+    }
+
+    /// What a sink is made from.
+    pub fn header(&self) -> &Header {
+        &self.control.header
+    }
+
+    /// What differs from the configuration or will be missing, in sentences for the user. Those that
+    /// are not taken here stay for [`Session::take_warnings`].
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.control.warnings)
+    }
+
+    /// Runs the command, if there is one, and begins to give items to `sink`.
+    pub fn start<S: Sink + Send + 'static>(self, sink: S) -> Result<Session<S>, Error> {
+        let command = self.command.map(Gated::start).transpose()?;
+        Session::start(self.control, self.source, command, sink)
+    }
+}
+
+fn limits(opened: &Opened, kernel: Option<&Kernel>, host: &HostState) -> Vec<String> {
+    let mut warnings = opened.notices().to_vec();
+    if opened.is_user_only() {
+        warnings.push(
+            "only user code is sampled, so time in the kernel is missing; `prec check` tells how to allow more".into(),
+        );
+    }
+    if kernel.is_some_and(Kernel::is_hidden) {
+        warnings.push(host.explain_hidden_kernel().to_string());
+    }
+    warnings
+}
+
+/// On a thread of its own, because the kernel is slow to list its symbols. It may give a warning.
+fn store_kallsyms(cache: Cache) -> Result<JoinHandle<Option<String>>, Error> {
+    let store = move || {
+        let error = cache.store_kallsyms().err()?;
+        Some(format!(
+            "no copy was kept of the kernel's symbols, so they have names only until a reboot: {error}"
+        ))
+    };
+    let builder = Builder::new().name("prec-kallsyms".into());
+    builder.spawn(store).map_err(Error::starting)
+}
+
+/// Records of the kernel, and of the target's processes that already run.
+fn synthesize(
+    recorder: &Recorder,
+    codec: &Codec,
+    kernel: Option<&Kernel>,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<u8>, Error> {
+    let mut records = Vec::new();
+    let mut synthesizer = Synthesizer::new(codec, 0, &mut records);
+    if let Some(kernel) = kernel {
+        synthesizer.kernel(kernel);
+    }
+    (recorder.describe(&mut synthesizer))
+        .map_err(|error| Error::Start("list the processes in /proc", error))?;
+    if let hidden @ 1.. = synthesizer.not_permitted() {
+        let noun = if hidden == 1 { "process" } else { "processes" };
+        let cause = match rustix::process::geteuid().is_root() {
+            true => "even root needs CAP_SYS_PTRACE, and the leave of any security module",
+            false => "that takes root or CAP_SYS_PTRACE",
+        };
+        warnings.push(format!(
+            "the mappings of {hidden} running {noun} may not be read, so stacks there will be cut; {cause}"
+        ));
+    }
+    Ok(records)
+}

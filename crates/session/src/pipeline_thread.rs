@@ -1,0 +1,198 @@
+//! The thread that takes batches through time order and the pipeline to the sink.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use prec_format::{Codec, Features, Sorter};
+use prec_pipeline::{Pipeline, Sink, StackWatcher, Summary};
+use prec_record::Batches;
+use prec_symbols::CacheWriter;
+use prec_util::time::Timestamp;
+
+use crate::header;
+
+/// Runs of records this long are worth sorting, and on a large machine worth sharing out.
+const MIN_RUN: Duration = Duration::from_millis(10);
+/// A tenth of a second of a CPU that is busy with deep stacks.
+const SORT_BYTES_PER_CPU: usize = 24 << 20;
+
+/// Gives this thread, and those that it starts, nice -10 if that is permitted and it has nice 0.
+///
+/// People record busy machines, where a starved pipeline would cost samples. A session does this
+/// for its own threads. A caller that must react quickly can do it too, once its command is forked.
+pub fn raise_priority() {
+    if rustix::process::getpriority_process(None) == Ok(0) {
+        let _ = rustix::process::setpriority_process(None, -10);
+    }
+}
+
+/// All that makes items.
+pub struct Source {
+    pub input: Codec,
+    /// Records of what already ran, which come before all others.
+    pub synthesized: Vec<u8>,
+    pub cpus: usize,
+    pub batches: Batches,
+    pub pipeline: Pipeline,
+    pub watcher: Option<StackWatcher>,
+    pub cache_writer: Option<CacheWriter>,
+    pub features: Features,
+}
+
+/// Something to do once all records up to `time` have gone through.
+pub struct Request<S> {
+    pub time: u64,
+    pub action: Action<S>,
+}
+
+pub enum Action<S> {
+    SetPaused(bool),
+    /// The old sink is sent back, finished.
+    ChangeSink(S, Sender<io::Result<S>>),
+}
+
+/// What the session and this thread tell each other.
+#[derive(Default)]
+pub struct Shared {
+    /// The counts so far, and the bytes that the sink has written.
+    progress: Mutex<(Summary, u64)>,
+    /// When the sampling ended; set before the batches end.
+    pub stopped_at: AtomicU64,
+}
+
+impl Shared {
+    pub fn progress(&self) -> (Summary, u64) {
+        (self.progress.lock().unwrap_or_else(PoisonError::into_inner)).clone()
+    }
+}
+
+pub struct Finished<S> {
+    pub sink: S,
+    pub features: Features,
+    pub summary: Summary,
+    pub late_records: u64,
+}
+
+pub struct PipelineThread<S> {
+    source: Source,
+    sorter: Sorter,
+    sink: S,
+    requests: Receiver<Request<S>>,
+    /// The first request whose time has not come yet.
+    next_request: Option<Request<S>>,
+    /// All records up to this time have gone through.
+    flushed: u64,
+    /// The time of the latest record that has, which is later if the sorter was full.
+    latest: u64,
+}
+
+impl<S: Sink> PipelineThread<S> {
+    pub fn new(mut source: Source, sink: S, requests: Receiver<Request<S>>) -> Self {
+        let max_bytes = SORT_BYTES_PER_CPU * source.cpus.max(3);
+        let mut sorter = Sorter::new(source.input.byte_order(), max_bytes);
+        sorter.push_records(&source.input, std::mem::take(&mut source.synthesized));
+        Self {
+            source,
+            sorter,
+            sink,
+            requests,
+            next_request: None,
+            flushed: 0,
+            latest: 0,
+        }
+    }
+
+    /// Runs until the batches end or the sink fails.
+    pub fn run(mut self, shared: &Shared) -> io::Result<Finished<S>> {
+        raise_priority();
+        while let Some(batch) = self.source.batches.receive() {
+            self.sorter.push_records(&self.source.input, batch.bytes);
+            // At the end it is u64::MAX, while the reader of blocked threads may have more to send.
+            let complete = self.source.batches.complete_until();
+            let lag = self.source.watcher.as_ref().map_or(0, StackWatcher::lag);
+            let until = complete.saturating_sub(lag);
+            if complete != u64::MAX && until >= self.flushed.plus(MIN_RUN) {
+                self.advance(until);
+            } else if self.sorter.is_full() {
+                self.feed(None);
+            } else {
+                continue;
+            }
+            self.sink.flush(self.flushed)?;
+            while let Some(buffer) = self.sorter.spare_buffer() {
+                self.source.batches.recycle(buffer);
+            }
+            let progress = (
+                self.source.pipeline.progress().clone(),
+                self.sink.bytes_written(),
+            );
+            *shared
+                .progress
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner) = progress;
+        }
+        self.advance(u64::MAX);
+        self.finish(shared.stopped_at.load(Relaxed))
+    }
+
+    /// Feeds all records up to `until`, and carries out each request at its time among them.
+    fn advance(&mut self, until: u64) {
+        while let Some(request) =
+            (self.next_request.take()).or_else(|| self.requests.try_recv().ok())
+        {
+            if request.time > until {
+                self.next_request = Some(request);
+                break;
+            }
+            self.feed(Some(request.time));
+            let time = self.flushed.max(self.latest);
+            match request.action {
+                Action::SetPaused(is_paused) => {
+                    (self.source.pipeline).set_paused(is_paused, time, &mut self.sink)
+                }
+                Action::ChangeSink(new, reply) => drop(reply.send(self.change_sink(new, time))),
+            }
+        }
+        self.feed(Some(until));
+    }
+
+    /// Feeds the records up to a time or, with none, as many as make room in the sorter.
+    fn feed(&mut self, until: Option<u64>) {
+        let records = match until {
+            Some(time) => self.sorter.flush_until(time),
+            None => self.sorter.make_room(),
+        };
+        self.flushed = self.flushed.max(until.unwrap_or(0));
+        self.latest =
+            (records.iter().next_back()).map_or(self.latest, |(time, _)| time.max(self.latest));
+        self.source.pipeline.feed(records, &mut self.sink);
+    }
+
+    fn change_sink(&mut self, new: S, time: u64) -> io::Result<S> {
+        let pipeline = &mut self.source.pipeline;
+        let mut old = std::mem::replace(&mut self.sink, new);
+        pipeline.detach(time, &mut old);
+        pipeline.synthesize(&mut self.sink);
+        let features = header::completed(&self.source.features, &pipeline.build_ids());
+        old.finish(&features).map(|()| old)
+    }
+
+    fn finish(mut self, time: u64) -> io::Result<Finished<S>> {
+        let mut summary = self.source.pipeline.finish_into(time, &mut self.sink);
+        let features = header::completed(&self.source.features, &summary.build_ids);
+        self.sink.finish(&features)?;
+        if let Some(writer) = self.source.cache_writer {
+            let copies = writer.finish();
+            (summary.copied, summary.copy_failures) = (copies.copied, copies.failures);
+        }
+        Ok(Finished {
+            sink: self.sink,
+            features,
+            summary,
+            late_records: self.sorter.late_records(),
+        })
+    }
+}
