@@ -85,3 +85,32 @@ impl Pool {
         threads
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::Barrier;
+    use std::thread::{self, ThreadId};
+
+    use super::*;
+
+    #[test]
+    fn much_work_runs_on_the_same_threads_each_time_and_little_on_the_callers() {
+        let mut pool = Pool::new(3);
+        let mut threads = |walks, at_once| -> HashSet<ThreadId> {
+            let (mut seen, barrier) = ([None; 3], Barrier::new(at_once));
+            pool.for_each(&mut seen, walks, |_, slot| {
+                barrier.wait();
+                *slot = Some(thread::current().id());
+            });
+            seen.into_iter().flatten().collect()
+        };
+        assert_eq!(
+            threads(MIN_WALKS_PER_THREAD, 1),
+            [thread::current().id()].into()
+        );
+        let first = threads(100 * MIN_WALKS_PER_THREAD, 3);
+        assert_eq!(first.len(), 3);
+        assert_eq!(threads(100 * MIN_WALKS_PER_THREAD, 3), first);
+    }
+}

@@ -151,6 +151,25 @@ fn counts_per_thread_become_one_total_per_id() {
     assert_eq!(total(&mut totals, 1, 150, 5), [160, 6]);
     totals.forget_thread(2);
     assert_eq!(total(&mut totals, 2, 30, 2), [190, 8]);
+    totals.restart();
+    assert_eq!(total(&mut totals, 1, 170, 6), [20, 1]);
+}
+
+#[test]
+fn counts_of_a_cpu_start_from_zero_in_a_new_file() {
+    let format = ReadFormat::GROUP | ReadFormat::ID;
+    let mut totals = CounterTotals::new(&mut [reading(format)]);
+    let value = |totals: &mut CounterTotals, value| {
+        let words = [1, value, 11];
+        let sample = Sample {
+            read: Counters::new(format, words[..].into()),
+            ..Sample::default()
+        };
+        totals.rewrite(&sample).iter().next().unwrap().value
+    };
+    assert_eq!([100, 130].map(|it| value(&mut totals, it)), [100, 130]);
+    totals.restart();
+    assert_eq!([140, 145].map(|it| value(&mut totals, it)), [10, 15]);
 }
 
 #[test]

@@ -126,6 +126,10 @@ pub struct Machine {
     /// Judge the waits, and not the samples.
     pub off_cpu: bool,
     pub event: u64,
+    /// So many threads do the same, on the same stack.
+    pub threads: i32,
+    /// The threads of the pipeline.
+    pub walkers: usize,
 }
 
 impl Default for Machine {
@@ -139,6 +143,8 @@ impl Default for Machine {
             extends: |_| false,
             off_cpu: false,
             event: software::CPU_CLOCK,
+            threads: 1,
+            walkers: 1,
         }
     }
 }
@@ -163,20 +169,21 @@ impl Machine {
             if last != Some(activity) {
                 *process.stack.lock().unwrap() = activity.stack();
             }
-            if last
-                .replace(activity)
-                .is_none_or(|it| it.is_running() != activity.is_running())
-            {
-                if self.off_cpu && !activity.is_running() {
-                    kernel.sample(1, time - 1, activity, false);
-                    watcher.hint(TID, time - 1, SP + DUMP as u64);
-                }
-                kernel.switch(time, activity.is_running());
-            }
+            let has_switched =
+                (last.replace(activity)).is_none_or(|it| it.is_running() != activity.is_running());
             ran += u64::from(activity.is_running()) * TICK;
-            if activity.is_running() && ran % MS == 0 {
-                kernel.sample(0, time + 1, activity, (self.extends)(elapsed));
-                watcher.hint(TID, time + 1, SP + DUMP as u64);
+            for tid in TID..TID + self.threads {
+                if has_switched && self.off_cpu && !activity.is_running() {
+                    kernel.sample(1, at(tid, time - 1), activity, false);
+                    watcher.hint(tid, time - 1, SP + DUMP as u64);
+                }
+                if has_switched {
+                    kernel.switch(at(tid, time), activity.is_running());
+                }
+                if activity.is_running() && ran % MS == 0 {
+                    kernel.sample(0, at(tid, time + 1), activity, (self.extends)(elapsed));
+                    watcher.hint(tid, time + 1, SP + DUMP as u64);
+                }
             }
             let is_held_up = self.reads_only_in_sleep && activity.is_running()
                 || self.reader_stalls.contains(&elapsed);
@@ -203,7 +210,8 @@ impl Machine {
             recording.roles = crate::tests::ROLES.into();
         }
         let mut options = Options::new(Finder::new());
-        (options.recording, options.threads) = (Some(recording), NonZeroUsize::MIN);
+        (options.recording, options.threads) =
+            (Some(recording), NonZeroUsize::new(self.walkers).unwrap());
         let mut features = Features::default();
         features.set_text(Feature::ARCH, "x86_64");
         Pipeline::new(input, &features, options)
@@ -312,32 +320,32 @@ impl Kernel {
         self.codec.encode(record, &mut self.records).unwrap();
     }
 
-    fn switch(&mut self, time: u64, comes_in: bool) {
+    fn switch(&mut self, trailer: Trailer, comes_in: bool) {
         if self.has_switches {
             self.put(&Record::Switch(Switch {
                 misc: if comes_in { 0 } else { misc::SWITCH_OUT },
                 other: None,
-                trailer: at(time),
+                trailer,
             }));
         }
     }
 
-    fn sample(&mut self, event: usize, time: u64, activity: Activity, is_extended: bool) {
+    fn sample(&mut self, event: usize, at: Trailer, activity: Activity, is_extended: bool) {
         let (stack, ip) = (activity.stack(), TEXT + LEAVES + activity.caller());
         // In two pieces, as the program writes a long one.
         let pieces = [DUMP..2 * DUMP, 2 * DUMP..stack.len()];
         for piece in pieces.into_iter().filter(|_| is_extended) {
             let address = (SP + piece.start as u64).to_ne_bytes();
             let body = [&[0; 16][..], &address, &stack[piece]].concat();
-            self.put(&StackExtension::record(&body, at(time)));
+            self.put(&StackExtension::record(&body, at));
         }
         self.put(&Record::Sample(Sample {
             event,
             misc: misc::USER,
             ip,
             pid: TID,
-            tid: TID,
-            time,
+            tid: at.tid,
+            time: at.time,
             regs_user: Regs {
                 abi: Regs::ABI_64,
                 mask: 0b11 << 7,
@@ -349,10 +357,10 @@ impl Kernel {
     }
 }
 
-fn at(time: u64) -> Trailer {
+fn at(tid: i32, time: u64) -> Trailer {
     Trailer {
         pid: TID,
-        tid: TID,
+        tid,
         time,
         ..Trailer::default()
     }

@@ -49,6 +49,27 @@ fn a_steady_stack_is_joined_on_both_sides_of_a_change() {
 }
 
 #[test]
+fn many_threads_are_joined_alike_on_any_number_of_walkers() {
+    // Steady at first. Readings show the caller that comes and goes 50 ms before its samples do.
+    let program = |time| {
+        Runs(u64::from(
+            time > 200 * MS && random(time / (300 * US)).is_multiple_of(4),
+        ))
+    };
+    let [one, several] = [1, 4].map(|walkers| {
+        let machine = Machine {
+            duration: 300 * MS,
+            threads: 12,
+            walkers,
+            ..Machine::default()
+        };
+        machine.record(program)
+    });
+    assert_eq!(one, several);
+    assert!(one.inferred >= 12 * 140 && one.cut >= 12 * 90, "{one:?}");
+}
+
+#[test]
 fn callers_that_take_slow_turns_are_joined() {
     assert_mostly_joined(Machine::default().record(|time| Runs(time / (190 * MS) % 3)));
 }

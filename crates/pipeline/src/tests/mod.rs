@@ -1,5 +1,7 @@
 //! The pipeline on constructed records, for cases that a real kernel gives rarely or never.
 
+mod sinks;
+
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
