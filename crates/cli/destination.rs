@@ -105,7 +105,9 @@ impl Destination {
             };
             let kind = file.metadata()?.file_type();
             if kind.is_block_device() || kind.is_file() && !is_descriptor {
-                return Err(io::Error::other("it is a disk, or has just been replaced"));
+                return Err(io::Error::other(
+                    "it is a block device, or was replaced while being opened",
+                ));
             }
             return Ok((file, Kind::Stream));
         }

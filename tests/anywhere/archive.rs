@@ -273,7 +273,7 @@ fn an_archive_past_a_limit_is_refused_before_anything_is_written() {
         "cat it | $PREC archive --unpack /dev/stdin -o run --max-gib 0",
     )
     .failure()
-    .says("the limit that was given");
+    .says("the limit set by --max-gib");
     shell(&dir, "cat it | $PREC archive --unpack /dev/stdin -o run").success();
     assert_eq!(
         dir.join("run/perf.data").metadata().unwrap().len(),
@@ -291,7 +291,10 @@ fn an_archive_does_not_fill_the_disk() {
         [header_frame(Regular, "perf.data", 2 << 20), data].concat(),
     );
     let unpack = "mount -t tmpfs -o size=1m none home; $PREC archive --unpack it -o home/run";
-    for (flag, cause) in [("", "all that is free"), ("--max-gib 1", "No space left")] {
+    for (flag, cause) in [
+        ("", "the free space on this disk"),
+        ("--max-gib 1", "No space left"),
+    ] {
         let script = format!("unshare -m sh -c '{unpack} {flag}; ls -A home'");
         assert_eq!(shell(&dir, &script).says(cause).stdout, "");
     }

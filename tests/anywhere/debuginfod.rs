@@ -204,7 +204,7 @@ fn an_error_costs_neither_this_file_nor_the_next() {
     });
     let report = case.report(&format!("http://{}", flaky.address), &[]);
     assert!(
-        is_named(&report) && !report.stderr.contains("given up"),
+        is_named(&report) && !report.stderr.contains("Downloads from"),
         "{report:?}"
     );
 
@@ -213,7 +213,7 @@ fn an_error_costs_neither_this_file_nor_the_next() {
         reply(stream, if before < 3 { 503 } else { 200 }, program)
     });
     let report = case.report(&format!("http://{}", down_at_first.address), &[]);
-    assert!(is_named(&report.says("for 1 file, it answered 503")));
+    assert!(is_named(&report.says("for 1 file: it answered 503")));
 
     let down = case.serve(|stream, _, _, _| reply(stream, 503, b""));
     case.report(&format!("http://{}", down.address), &[]);

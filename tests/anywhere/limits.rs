@@ -28,7 +28,7 @@ fn the_descriptors_that_a_refusal_counts_are_those_used_and_enough() {
             shell(&dir, &format!("set +B; ulimit -n {limit}; {record}"))
         };
         let refusal = attach(64).failure().says("of 102 threads").stderr;
-        let needed = number_after(&refusal, "it takes ");
+        let needed = number_after(&refusal, "it needs ");
         assert!(number_after(&refusal, "ulimit -Hn ") >= needed);
         attach(needed - 1).failure().says("ulimit -Hn");
 

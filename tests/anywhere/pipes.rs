@@ -57,7 +57,7 @@ fn one_signal_ends_a_recording_whose_reader_has_stalled() {
     for (recorder, pid) in stopped {
         recorder.wait_until("it has ended", || recorder.has_ended());
         shell(&dir, &format!("kill -0 {pid}")).failure();
-        recorder.wait().failure().says("its reader took nothing");
+        recorder.wait().failure().says("nothing was read from it");
     }
 }
 
@@ -71,7 +71,7 @@ fn one_signal_ends_a_recording_that_cannot_begin() {
     full.write_all(&vec![0; size]).unwrap();
     for (output, stdout, cause) in [
         ("fifo", None, "no reader had opened it"),
-        ("-", Some(full.into()), "its reader took nothing"),
+        ("-", Some(full.into()), "nothing was read from it"),
     ] {
         let recorder = start(&dir, output, stdout, "");
         recorder.wait_until("it catches signals", || catches_sigterm(&recorder));

@@ -221,7 +221,7 @@ fn a_storm_of_exits_is_no_error() {
         .run()
         .success();
     assert!(
-        !outcome.stderr.contains("made no sense") && !outcome.stderr.contains("Dropped"),
+        !outcome.stderr.contains("could not be parsed") && !outcome.stderr.contains("Dropped"),
         "{}",
         outcome.stderr
     );

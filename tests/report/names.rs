@@ -211,7 +211,11 @@ fn debuginfod_serves_a_binary_that_is_gone() {
         prec.env("DEBUGINFOD_URLS", URL)
             .env_remove("DEBUGINFOD_CACHE_PATH");
         let outcome = prec.args(["report", "--format", "folded"]).run().success();
-        assert!(!outcome.stderr.contains("given up"), "{}", outcome.stderr);
+        assert!(
+            !outcome.stderr.contains("Downloads from"),
+            "{}",
+            outcome.stderr
+        );
         Folded::parse(&outcome.stdout).with("main;shapes::Grid<long>::sum;shapes::Grid<long>::row")
     };
     assert!(expected > 20);

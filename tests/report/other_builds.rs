@@ -222,7 +222,9 @@ fn a_bad_answer_from_debuginfod_is_a_failure_and_is_not_cached() {
         (b"<html>log in</html>", "not an ELF file"),
         (&other, "a file of another build"),
     ] {
-        report(answer).says("given up on").says(cause);
+        report(answer)
+            .says("Downloads from the debuginfod server")
+            .says(cause);
         let cached = fs::read_dir(dir.join(format!("cache/{id}"))).unwrap();
         assert_eq!(cached.count(), 0, "{cause}");
     }

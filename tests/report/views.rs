@@ -266,7 +266,7 @@ fn mistakes_are_refused_with_the_fix() {
         ("--view wall", "record with --off-cpu"),
         ("--view waits -o x.svg", "use --view off-cpu"),
         ("-e cycles", "the events are cpu-clock"),
-        ("--pid 1", "the filters keep none"),
+        ("--pid 1", "none of its samples match the filters"),
         ("--from 2 --to 1", "later than --from"),
         ("--symfs nowhere", "nowhere is not a directory"),
         ("-o perf.data", "to read it, use -i"),

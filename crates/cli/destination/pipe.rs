@@ -29,7 +29,7 @@ pub fn open_unless(
             Err(RecvTimeoutError::Timeout) if !is_stopping.load(Relaxed) => {}
             Err(_) => {
                 return Err(io::Error::other(
-                    "no reader had opened it when the signal to stop came",
+                    "no reader had opened it when the stop signal arrived",
                 ));
             }
         }
@@ -59,7 +59,7 @@ impl Write for Pipe {
                 && stalled_since.get_or_insert_with(Instant::now).elapsed() >= STALL_LIMIT
             {
                 return Err(io::Error::other(format!(
-                    "its reader took nothing for {} s after the signal to stop, so the rest is lost",
+                    "nothing was read from it for {} s after the stop signal, so the rest is lost",
                     STALL_LIMIT.as_secs()
                 )));
             }

@@ -32,7 +32,7 @@ pub enum Error {
     #[error("the recording has already ended")]
     Ended,
     /// The pipeline's thread has panicked.
-    #[error("the thread that writes has failed")]
+    #[error("the writer thread failed")]
     Panicked,
 }
 

@@ -133,7 +133,7 @@ fn limits(opened: &Opened, kernel: Option<&Kernel>, host: &HostState) -> Vec<Str
     let mut warnings = opened.notices().to_vec();
     if opened.is_user_only() {
         warnings.push(
-            "only user code is sampled, so time in the kernel is missing; `prec check` tells how to allow more".into(),
+            "only user code is sampled, so time in the kernel is missing; `prec check` shows how to allow more".into(),
         );
     }
     if kernel.is_some_and(Kernel::is_hidden) {
@@ -171,11 +171,11 @@ fn synthesize(
     if let hidden @ 1.. = synthesizer.not_permitted() {
         let noun = if hidden == 1 { "process" } else { "processes" };
         let cause = match rustix::process::geteuid().is_root() {
-            true => "even root needs CAP_SYS_PTRACE, and the leave of any security module",
-            false => "that takes root or CAP_SYS_PTRACE",
+            true => "even root needs CAP_SYS_PTRACE, and a security module can still deny access",
+            false => "that needs root or CAP_SYS_PTRACE",
         };
         warnings.push(format!(
-            "the mappings of {hidden} running {noun} may not be read, so stacks there will be cut; {cause}"
+            "no permission to read the mappings of {hidden} running {noun}, so stacks there will be cut; {cause}"
         ));
     }
     Ok(records)

@@ -243,7 +243,7 @@ impl<S: Sink + Send + 'static> Session<S> {
         let online = CpuSet::online();
         if online != self.online {
             self.control.warnings.push(format!(
-                "the online CPUs are now {online}, not {}; one that comes online is not recorded",
+                "the online CPUs are now {online}, not {}; CPUs that come online during a recording are not recorded",
                 self.online
             ));
             self.online = online;

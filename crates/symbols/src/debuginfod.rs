@@ -74,7 +74,7 @@ impl Debuginfod {
             };
             (
                 server.clone(),
-                format!("for {files}, {}", failed.last_reason),
+                format!("for {files}: {}", failed.last_reason),
             )
         };
         self.failed().iter().map(describe).collect()
@@ -165,7 +165,7 @@ impl Debuginfod {
 /// Status 200 also comes with a proxy's login page, and with a body of unstated length that broke off.
 fn open(path: &Path, id: BuildId) -> Result<Binary, Failure> {
     let binary = Binary::open(path, Origin::Debuginfod)
-        .map_err(|why| Failure::Permanent(format!("its answer is of no use: {why}")))?;
+        .map_err(|why| Failure::Permanent(format!("its response is unusable: {why}")))?;
     if !is_whole(binary.bytes()) {
         return Err(Failure::Transient(
             "it sent a truncated or malformed ELF file".into(),

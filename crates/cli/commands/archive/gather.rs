@@ -66,7 +66,7 @@ impl Gatherer<'_> {
     fn kernel(&mut self, id: Option<BuildId>) -> io::Result<()> {
         let name = Path::new(KERNEL_NAME);
         let Some((id, text)) = id.and_then(|id| Some((id, self.finder.kallsyms(id)?))) else {
-            self.note_missing(name, "not in the build-id cache, and the running kernel is another or hides its addresses");
+            self.note_missing(name, "not in the build-id cache, and the running kernel is a different build or hides its addresses");
             return Ok(());
         };
         if let Some(copy) = self.check_stored(name, self.cache.store_kallsyms_text(id, &text))? {
@@ -153,7 +153,10 @@ impl Gatherer<'_> {
             .any(|name| relative.starts_with(name));
         let copy = self.root.join(relative);
         let Some(parent) = copy.parent().filter(|_| is_plain && !is_reserved) else {
-            self.note_missing(recorded, "its path has no place in the archive");
+            self.note_missing(
+                recorded,
+                "its path is reserved or not allowed in an archive",
+            );
             return Ok(None);
         };
         match fs::create_dir_all(parent).and_then(|()| File::create_new(&copy)) {

@@ -31,7 +31,8 @@ pub struct Limits {
 impl Limits {
     /// For an archive that is unpacked into `directory`. The user's `max_gib` overrides all limits on bytes.
     pub fn new(archive: &Metadata, directory: &Path, max_gib: Option<u64>) -> Self {
-        let chosen = max_gib.map(|it| (it.saturating_mul(GIB), "the limit that was given".into()));
+        let chosen =
+            max_gib.map(|it| (it.saturating_mul(GIB), "the limit set by --max-gib".into()));
         let by_ratio = archive.is_file().then(|| {
             let bytes = archive
                 .len()
@@ -49,7 +50,7 @@ impl Limits {
         let free = disk.map(|it| {
             (
                 it.f_bavail.saturating_mul(it.f_frsize),
-                "all that is free on this disk".into(),
+                "the free space on this disk".into(),
             )
         });
         let lowest = [by_ratio, free].into_iter().flatten();

@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", default_value = RECORDING)]
     input: PathBuf,
 
-    /// The same as --input, as perf takes it
+    /// The same as --input, for compatibility with perf archive
     #[arg(value_name = "FILE", conflicts_with_all = ["input", "unpack"])]
     file: Option<PathBuf>,
 
@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "ARCHIVE", conflicts_with_all = ["input", "symfs"])]
     unpack: Option<PathBuf>,
 
-    /// Unpack up to so many GiB [default: 128, and less for a very small archive or a full disk]
+    /// Unpack at most N GiB [default: 128, and less for a very small archive or a full disk]
     #[arg(long, value_name = "N", requires = "unpack")]
     max_gib: Option<u64>,
 

@@ -163,7 +163,7 @@ impl<R: Read> Read for LimitedReader<'_, R> {
         let count = self.inner.read(buffer)?;
         let left = self.remaining.get().checked_sub(count as u64);
         self.remaining
-            .set(left.ok_or_else(|| io::Error::other("a header is absurdly long"))?);
+            .set(left.ok_or_else(|| io::Error::other("a tar header is too long"))?);
         Ok(count)
     }
 }

@@ -71,8 +71,8 @@ fn has_record(codec: &Codec, records: &[u8], wanted: impl Fn(&Record<'_>) -> boo
 
 fn no_records() -> Refusal {
     Refusal::new(
-        "the event opens, but yields nothing",
-        "look in `dmesg`; a hypervisor or a security module may be withholding it",
+        "the event opens, but produces no records",
+        "look in `dmesg`; a hypervisor or a security module may be blocking it",
     )
 }
 
@@ -208,8 +208,7 @@ pub fn off_cpu(host: &HostState) -> Outcome {
                 Verdict::Works("every wait is timed, with user and kernel stacks".into())
             }
             (Err(why), Ok(())) => Verdict::Partly(
-                "every wait is timed, but only long ones get a stack, and none a kernel stack"
-                    .into(),
+                "every wait is timed, but only long ones get a stack, without kernel frames".into(),
                 why,
             ),
             (Err(why), Err(_)) => {

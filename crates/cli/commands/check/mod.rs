@@ -11,7 +11,7 @@ use prec_record::host::{HostState, Refusal};
 
 use verdict::Verdict;
 
-/// Try what can be recorded here, and say how to allow the rest
+/// Test what can be recorded here, and show how to enable the rest
 #[derive(clap::Args)]
 #[command(
     after_help = "The exit status is 1 if not even your own processes can be recorded.

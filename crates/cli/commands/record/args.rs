@@ -1,4 +1,4 @@
-//! The arguments of `prec record`, and the configuration that they come to.
+//! The arguments of `prec record`, and the configuration that they produce.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(short = 'C', long, help_heading = "Target", value_name = "LIST")]
     cpu: Option<String>,
 
-    /// Stop after this long, such as 10, 0.5, 200ms or 5m. A command that still runs is ended
+    /// Stop after this long, such as 10, 0.5, 200ms or 5m. A command that is still running is terminated
     #[arg(long, help_heading = "Target", value_name = "SECS", value_parser = duration)]
     pub duration: Option<Duration>,
 
@@ -65,7 +65,7 @@ pub struct Args {
     #[arg(short = 'F', long, help_heading = "Sampling", value_name = "HZ", value_parser = frequency)]
     freq: Option<Frequency>,
 
-    /// Sample once in this many events
+    /// Take one sample every N events
     #[arg(
         short,
         long,
@@ -80,15 +80,16 @@ pub struct Args {
     #[arg(long, help_heading = "Sampling", conflicts_with = "no_switch_events")]
     pub off_cpu: bool,
 
-    /// Leave out the records of context switches
+    /// Do not record context switches
     #[arg(long, help_heading = "Sampling", overrides_with = "switch_events")]
     pub no_switch_events: bool,
 
-    /// What perf needs to record them
+    /// The default; accepted for compatibility with perf
     #[arg(long, hide = true)]
     switch_events: bool,
 
-    /// Each CPU's ring of samples, and that of switch records, in pages or with a unit, such as 2048 or 8M [default: follows the rate]
+    /// Size of each CPU's ring buffers for samples and for switch records, in pages or with a unit,
+    /// such as 2048 or 8M [default: depends on the sample rate]
     #[arg(short, long, help_heading = "Sampling", value_name = "SIZE", value_parser = ring_size)]
     pub mmap_pages: Option<usize>,
 
@@ -96,7 +97,8 @@ pub struct Args {
     #[arg(short = 'g', help_heading = "Stacks")]
     stacks: bool,
 
-    /// dwarf, or dwarf,BYTES, copies the stack and unwinds it; fp leaves the kernel to follow frame pointers; none
+    /// How to get stacks: dwarf or dwarf,BYTES copies the stack and unwinds it; fp has the kernel
+    /// follow frame pointers; none records no stacks
     #[arg(long, help_heading = "Stacks", value_name = "MODE", default_value = "dwarf", value_parser = call_graph)]
     pub call_graph: CallGraph,
 
@@ -104,11 +106,12 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks")]
     pub no_unwind: bool,
 
-    /// Do not continue stacks beyond their dump from the live process
+    /// Unwind only the stack dump (at most 64 KiB), so that deeper stacks are cut
     #[arg(long, help_heading = "Stacks")]
     pub no_deep_stacks: bool,
 
-    /// Load no BPF program. Stacks beyond their dump are then inferred where that is safe, and else cut
+    /// Do not use BPF. Stacks deeper than the stack dump are then inferred where that is safe, and
+    /// otherwise cut
     #[arg(long, help_heading = "Stacks")]
     pub no_bpf: bool,
 
@@ -116,8 +119,9 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,
 
-    /// Where to write; - is standard output. A recording of that name is kept as FILE.old. A name that ends
-    /// in .svg or another of `prec report`'s extensions gives that report, in place of any earlier one
+    /// Where to write; - is standard output. An existing recording is kept as FILE.old. With .svg or
+    /// another extension that `prec report` knows, that report is written instead, and replaces any
+    /// existing file
     #[arg(
         short,
         long,
@@ -130,7 +134,7 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Output")]
     pub compression: Compression,
 
-    /// Copy nothing to the build-id cache in ~/.debug, and no container's JIT names
+    /// Do not copy binaries to the build-id cache in ~/.debug, or JIT symbol files out of containers
     #[arg(short = 'N', long, help_heading = "Output")]
     pub no_buildid_cache: bool,
 
@@ -175,7 +179,7 @@ impl Args {
     fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
         anyhow::ensure!(
             !self.off_cpu || self.cpu.is_none(),
-            "--off-cpu needs the switches of every CPU, or running on another would look like waiting; leave out -C"
+            "--off-cpu needs the switches of every CPU, since time on the other CPUs would look like waiting; leave out -C"
         );
         let target = if !self.pid.is_empty() || !self.tid.is_empty() {
             Target::Running {

@@ -56,7 +56,7 @@ pub fn print(args: &Args, file: Option<&Path>, events: &[Event], outcome: &Outco
     }
     if summary.copied > 0 {
         say(format_args!(
-            "Copied to the build-id cache: {} whose path will not serve later",
+            "Copied to the build-id cache: {} that a report could not find by path",
             counted(summary.copied, "file")
         ));
     }
@@ -91,11 +91,11 @@ fn print_stacks(args: &Args, outcome: &Outcome<PerfDataSink>) {
     let uncertain = summary.joined + summary.stacks.ending(StackEnd::OutOfStack);
     if let Some(fix) = bpf_fix.filter(|_| uncertain * 100 > summary.samples) {
         say(format_args!(
-            "  Stacks that go on beyond their dump are inferred or cut. To copy them by BPF, {fix}"
+            "  Stacks deeper than the stack dump are inferred or cut. To copy them with BPF, {fix}"
         ));
     }
     if args.call_graph == CallGraph::FramePointers {
-        say("Stacks: from frame pointers, so whether they are whole is not known");
+        say("Stacks: from frame pointers, so prec cannot tell whether they are whole");
     }
 }
 
@@ -173,16 +173,16 @@ fn loss_lines(args: &Args, losses: Losses, summary: &Summary) -> Vec<String> {
             "run",
             "of samples that the kernel throttled; lower -F".into(),
         ),
-        (losses.unreadable, "record", "that made no sense".into()),
+        (losses.unreadable, "record", "that could not be parsed".into()),
         (
             summary.waits.dropped,
             "wait",
-            "whose end was not on record".into(),
+            "whose end was not recorded".into(),
         ),
         (
             losses.waits_not_permitted,
             "stack",
-            "of blocked threads that we may not read; it takes root or CAP_SYS_PTRACE".into(),
+            "of blocked threads that prec has no permission to read; that needs root or CAP_SYS_PTRACE".into(),
         ),
     ];
     let lost = kinds.into_iter().filter(|(number, ..)| *number > 0);

@@ -15,11 +15,11 @@ pub struct Args {
     /// Write to this file, not to standard output
     #[arg(short, long, value_name = "FILE")]
     pub(super) output: Option<PathBuf>,
-    /// By default, what the extension of -o says (.svg, .folded, .collapsed, .pprof, .pb, .pb.gz, .json,
-    /// .json.gz, .txt), or text
+    /// The output format. By default, it follows the extension of -o (.svg, .folded, .collapsed,
+    /// .pprof, .pb, .pb.gz, .json, .json.gz, .txt), and is otherwise text
     #[arg(long, value_enum)]
     format: Option<FormatName>,
-    /// By default, wall for a recording made with --off-cpu and otherwise cpu
+    /// What to show. The default is wall for a recording made with --off-cpu and otherwise cpu
     #[arg(long, value_enum)]
     view: Option<ViewName>,
 
@@ -64,13 +64,13 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = NAMES)]
     kallsyms: Option<PathBuf>,
 
-    /// What the root of each stack names
+    /// What to group stacks by, as their root frame
     #[arg(long, value_enum, default_value = "comm", help_heading = LAYOUT)]
     group_by: GroupName,
-    /// Gather stacks with inferred frames under the root `[inferred]`
+    /// Group stacks with inferred frames under the root `[inferred]`
     #[arg(long, help_heading = LAYOUT)]
     mark_inferred: bool,
-    /// Weigh each sample by its period; the default for every event but cpu-clock and task-clock
+    /// Weight each sample by its period; the default for every event but cpu-clock and task-clock
     #[arg(long, help_heading = LAYOUT)]
     by_period: bool,
     /// Count each sample once, whatever its period

@@ -80,7 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     for (server, why) in servers.iter().flat_map(Debuginfod::failures) {
         say(&format!(
-            "Note: The debuginfod server {server} was given up on: {why}"
+            "Note: Downloads from the debuginfod server {server} failed {why}"
         ));
     }
     Ok(ExitCode::SUCCESS)

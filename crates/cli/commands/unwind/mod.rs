@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 
-    /// Look for binaries under DIR, as if it were the root of the machine that recorded
+    /// Look for binaries under DIR, as if it were the root of the recording machine
     #[arg(long, value_name = "DIR")]
     symfs: Option<PathBuf>,
 
@@ -152,7 +152,7 @@ fn summarise(args: &Args, summary: &Summary, bytes: u64, is_stream: bool) {
     stack_lines(summary, usize::MAX).iter().for_each(say);
     if !summary.missing.is_empty() {
         say(
-            "  Bring them with `prec archive` on the machine that recorded, or point --symfs at a copy of its files.",
+            "  Pack them with `prec archive` on the recording machine, or point --symfs at a copy of its files.",
         );
     }
     if !is_stream {

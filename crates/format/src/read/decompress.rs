@@ -63,7 +63,7 @@ impl Decompressor {
             if let Some(header) = Header::parse(self.order, plain) {
                 if header.kind.is_compressed() || header.kind.is_never_compressed() {
                     return Err(Malformed::Invalid(
-                        "a compressed record holds one that must stand on its own",
+                        "a compressed record contains a record type that cannot be compressed",
                     ));
                 }
                 if header.checked()?.size <= plain.len() {

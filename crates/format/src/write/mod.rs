@@ -153,7 +153,9 @@ impl Writer {
             let raw = RawRecord::parse(self.codec.byte_order(), records)?;
             records = &records[raw.bytes.len()..];
             if raw.kind.is_compressed() {
-                return Err(Malformed::Invalid("records must be inflated before writing").into());
+                return Err(
+                    Malformed::Invalid("records must be decompressed before writing").into(),
+                );
             }
             match &mut self.compressor {
                 _ if raw.kind == RecordKind::FINISHED_INIT => {}

@@ -36,7 +36,7 @@ impl TracefsError {
             Self::NotPermitted(at) => Refusal::new(
                 format!("not permitted to read tracefs at {at}"),
                 format!(
-                    "`sudo mount -o remount,mode=750,gid=$(id -g) {at}` opens it to your group; or run as root"
+                    "`sudo mount -o remount,mode=750,gid=$(id -g) {at}` gives your group access; or run as root"
                 ),
             ),
             Self::Unsupported => Refusal::new(

@@ -39,7 +39,7 @@ fn check(proc: &Path) -> Result<(), Refusal> {
     match ["pid", "time"].iter().find(|it| is_unentered(&own, it)) {
         Some(kind) => Err(Refusal::new(
             format!(
-                "prec is outside the {kind} namespace of its children, so it may not start threads"
+                "prec is outside the {kind} namespace of its children, so it cannot start threads"
             ),
             "give `unshare` --fork, or leave --no-fork out of `nsenter`",
         )),

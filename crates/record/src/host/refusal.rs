@@ -76,7 +76,7 @@ impl HostState {
                     "the limit of {} open descriptors is reached",
                     self.descriptor_limit
                 ),
-                "raise the hard limit (`ulimit -Hn`), which takes root",
+                "raise the hard limit (`ulimit -Hn`), which needs root",
             ),
             (libc::ENODEV, Scope::Cpu(cpu) | Scope::Cgroup(cpu)) if !self.online.contains(cpu) => {
                 Refusal::new(
@@ -111,9 +111,9 @@ impl HostState {
                 "the CPU cannot sample this event that precisely",
                 match attr.flags.contains(AttrFlags::EXCLUDE_KERNEL) {
                     true => {
-                        "use `:P` for the most that it can; on AMD, precise events must include the kernel"
+                        "use `:P` for the highest precision available; on AMD, precise events must include the kernel"
                     }
-                    false => "use fewer `p` modifiers, or `:P` for the most that it can",
+                    false => "use fewer `p` modifiers, or `:P` for the highest precision available",
                 },
             ),
             (libc::ENOENT | libc::ENODEV, _) if is_cpu_counter => Refusal::new(
@@ -252,7 +252,7 @@ impl HostState {
             _ if self.seccomp && !self.has(Capability::SysAdmin) => self.denied_by_seccomp(),
             _ => Refusal::new(
                 "not permitted, although kernel.perf_event_paranoid allows it",
-                "look in `dmesg` and the audit log for SELinux, AppArmor or lockdown; some events are for root alone",
+                "look in `dmesg` and the audit log for SELinux, AppArmor or lockdown; some events need root",
             ),
         }
     }

@@ -46,15 +46,15 @@ impl Descriptors {
             0 | 1 => (String::new(), "record fewer events"),
             _ => (
                 format!(", {} for each of {threads} threads", self.per_subject),
-                "record with -a or -G, which take none for threads",
+                "record with -a or -G, which need no descriptors per thread",
             ),
         };
         // Threads come and go.
         let suggested = (needed + needed / 8).next_multiple_of(64);
         Err(Refusal::new(
-            format!("it takes {needed} open descriptors{each}, and the limit is {limit}"),
+            format!("it needs {needed} open descriptors{each}, and the limit is {limit}"),
             format!(
-                "raise the hard limit with `ulimit -Hn {suggested}`, which takes root, or {fewer}"
+                "raise the hard limit with `ulimit -Hn {suggested}`, which needs root, or {fewer}"
             ),
         ))
     }

@@ -162,7 +162,7 @@ impl<'a> Opener<'a> {
                 Ok(fallbacks) => {
                     self.is_user_only |= fallbacks.user_only;
                     if fallbacks.no_inherit {
-                        self.notices.push("this kernel cannot follow new threads with :S (Linux 6.12 can), so only the present ones are sampled".into());
+                        self.notices.push("this kernel cannot follow new threads with :S (Linux 6.12 can), so only existing threads are sampled".into());
                     }
                     break;
                 }

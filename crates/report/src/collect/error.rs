@@ -34,7 +34,7 @@ pub enum Error {
     )]
     UnknownLength,
     /// There are samples, but the filters keep none.
-    #[error("the filters keep none of its samples")]
+    #[error("none of its samples match the filters")]
     NothingKept,
     /// The copy of kallsyms that was given is of no use.
     #[error("cannot use the kernel symbols in {0}")]

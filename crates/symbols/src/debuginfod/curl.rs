@@ -52,7 +52,9 @@ pub(super) fn download(url: &str, to: &mut File, settings: &Settings) -> Result<
     let output = curl.wait_with_output();
     match copied.and_then(|bytes| Ok((bytes, output?))) {
         Ok((bytes, output)) => classify_exit(bytes, &output, settings),
-        Err(error) => Err(Failure::Permanent(format!("cannot keep its file: {error}"))),
+        Err(error) => Err(Failure::Permanent(format!(
+            "cannot save the download: {error}"
+        ))),
     }
 }
 
