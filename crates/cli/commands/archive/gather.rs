@@ -14,6 +14,7 @@ use prec_symbols::names::{JitNames, escape_control_chars};
 use prec_symbols::{Binary, BuildId, Cache, Finder, StoreError, Wanted};
 
 use super::needs::Needs;
+use super::paths::RECORDING;
 
 /// A link to the kernel's symbols. Under `--symfs`, perf takes them only from `--kallsyms`.
 pub const KALLSYMS: &str = "kallsyms";
@@ -148,7 +149,7 @@ impl Gatherer<'_> {
         let is_plain = relative
             .components()
             .all(|part| matches!(part, Component::Normal(_)));
-        let is_reserved = [CACHE, KALLSYMS, super::RECORDING]
+        let is_reserved = [CACHE, KALLSYMS, RECORDING]
             .iter()
             .any(|name| relative.starts_with(name));
         let copy = self.root.join(relative);

@@ -3,24 +3,23 @@
 mod gather;
 mod limits;
 mod needs;
+mod paths;
 mod unpack;
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use prec_format::Reader;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 
 use crate::destination::with_suffix;
 use crate::input;
 use crate::messages::{quoted, say, size, warn};
-
-/// The recording's name in every archive.
-const RECORDING: &str = "perf.data";
+use paths::{RECORDING, parent, stage_beside};
 
 /// Pack a recording with its binaries and symbols, to report it on another machine
 #[derive(clap::Args)]
@@ -156,21 +155,4 @@ fn say_how_to_report(directory: &Path) {
         )),
         false => say(format_args!("  or: perf {report}")),
     }
-}
-
-/// A private directory on the file system of `path`, since /tmp may be small.
-fn stage_beside(path: &Path) -> Result<TempDir> {
-    let mut builder = tempfile::Builder::new();
-    builder
-        .prefix(".prec-")
-        .permissions(PermissionsExt::from_mode(0o700));
-    builder
-        .tempdir_in(parent(path))
-        .with_context(|| format!("cannot create {}", path.display()))
-}
-
-fn parent(path: &Path) -> &Path {
-    path.parent()
-        .filter(|parent| *parent != Path::new(""))
-        .unwrap_or(".".as_ref())
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tar::{Archive, Entry, EntryType};
 
 use super::limits::Limits;
+use super::paths::{RECORDING, stage_beside};
 
 /// Room for an entry's headers. The tar reader holds those in memory, however long they claim to be.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -28,7 +29,7 @@ pub fn unpack(archive: &Path, directory: &Path, max_gib: Option<u64>) -> Result<
         directory.display()
     );
     // Only its owner can enter this, so nobody can swap a directory for a link meanwhile.
-    let mut stage = super::stage_beside(directory)?;
+    let mut stage = stage_beside(directory)?;
     extract(&file, stage.path(), max_gib)
         .with_context(|| format!("cannot unpack {}", archive.display()))?;
     fs::rename(stage.path(), directory)
@@ -46,11 +47,7 @@ fn extract(mut file: &File, root: &Path, max_gib: Option<u64>) -> Result<()> {
         file.rewind()?;
     }
     read_entries(file, limits, Some(root))?;
-    ensure!(
-        root.join(super::RECORDING).is_file(),
-        "it holds no {}",
-        super::RECORDING
-    );
+    ensure!(root.join(RECORDING).is_file(), "it holds no {RECORDING}");
     Ok(())
 }
 
