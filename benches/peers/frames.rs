@@ -34,7 +34,7 @@ struct Dumps {
     samples: Vec<([u64; 17], Vec<u8>)>,
 }
 
-pub fn race(bench: &Bench) {
+pub fn against_framehop(bench: &Bench) {
     if !cfg!(target_arch = "x86_64") {
         return println!("only on x86-64");
     }
@@ -97,8 +97,8 @@ fn load(mut reader: Reader, program: &str) -> Dumps {
         }
         _ => {}
     };
-    while let Some(due) = sorter.next_from(&mut reader).unwrap() {
-        due.iter().for_each(|(_, raw)| visit(raw));
+    while let Some(sorted) = sorter.next_from(&mut reader).unwrap() {
+        sorted.iter().for_each(|(_, raw)| visit(raw));
     }
     dumps
 }

@@ -1,6 +1,6 @@
 //! Measures prec beside its peers: `cargo bench --bench peers [-- NAME...]`, as root.
 //!
-//! Contestants take turns, so that each meets the same noise, and a result is a ratio of medians.
+//! The profilers take turns, so that each sees the same noise, and a result is a ratio of medians.
 //! `SAMPLY` names a samply that is not in `PATH`.
 
 mod frames;
@@ -23,7 +23,7 @@ const MEASURES: [(&str, Measure); 12] = [
     ("off-cpu", recording::off_cpu),
     ("deep", recording::deep),
     ("unwind", offline::unwind),
-    ("frames", frames::race),
+    ("frames", frames::against_framehop),
     ("many-cpus", scale::many_cpus),
     ("growth", scale::growth),
 ];

@@ -1,4 +1,4 @@
-//! What recording costs, the recorder and the recorded.
+//! The overhead of recording, in the recorder and in the recorded program.
 
 use std::process::Stdio;
 use std::thread::sleep;

@@ -128,8 +128,8 @@ impl Destination {
         Ok((file, Kind::Temporary(name)))
     }
 
-    /// Refuses to lose `input` by keeping the previous file under its name.
-    pub fn spare(&self, input: &Path) -> anyhow::Result<()> {
+    /// Fails if renaming the previous file to NAME.old would overwrite `input`.
+    pub fn check_keeps_input(&self, input: &Path) -> anyhow::Result<()> {
         let identity = |it: Metadata| (it.dev(), it.ino());
         let read = match input == Path::new("-") {
             true => File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata(),
@@ -224,7 +224,7 @@ fn is_trusted(file: &Metadata) -> bool {
     [0, geteuid().as_raw()].contains(&file.uid())
 }
 
-/// The renaming comes after a command has started, which is too late for a refusal.
+/// Checks now that `path` can be renamed over, since the rename happens after the command has started.
 fn check_replaceable(path: &Path) -> io::Result<()> {
     let Ok(found) = fs::symlink_metadata(path) else {
         return Ok(());

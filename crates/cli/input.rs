@@ -39,8 +39,8 @@ fn modified(path: &Path) -> Option<SystemTime> {
     status.ok().filter(|it| it.is_file())?.modified().ok()
 }
 
-/// The number that [`dated`] has put into `features`.
-fn carried_end(features: &Features) -> Option<u64> {
+/// The number that [`with_end_time`] has put into `features`.
+fn stored_end_time(features: &Features) -> Option<u64> {
     let mut windows = features.get(Feature::VERSION)?.windows(END_TAG.len() + 8);
     let bytes = windows.find_map(|it| it.strip_prefix(END_TAG))?;
     Some(u64::from_le_bytes(bytes.try_into().ok()?))
@@ -48,9 +48,9 @@ fn carried_end(features: &Features) -> Option<u64> {
 
 /// The features for a copy of a recording that was over by `end`. The copy's own modification time
 /// would hide that a binary was overwritten in between.
-pub fn dated(features: &Features, end: Option<SystemTime>) -> Features {
+pub fn with_end_time(features: &Features, end: Option<SystemTime>) -> Features {
     let mut features = features.clone();
-    if features.clock_data().is_none() && carried_end(&features).is_none() {
+    if features.clock_data().is_none() && stored_end_time(&features).is_none() {
         if features.text(Feature::VERSION).is_none() {
             features.set_text(Feature::VERSION, "");
         }
@@ -80,14 +80,14 @@ pub fn finder(
             dir.display()
         );
     }
-    let carried = carried_end(reader.features());
-    let end = match carried {
+    let stored = stored_end_time(reader.features());
+    let end = match stored {
         Some(end @ 1..) => Some(SystemTime::UNIX_EPOCH + Duration::from_nanos(end)),
         _ => modified(path),
     };
     let finder = Finder::new()
         .with_same_kernel(is_from_this_kernel(reader.features()))
-        .with_undated(carried == Some(0));
+        .with_undated(stored == Some(0));
     let finder = end.into_iter().fold(finder, Finder::with_recording_end);
     let finder = symfs.into_iter().fold(finder, Finder::with_symfs);
     Ok(debug_dirs.iter().fold(finder, Finder::with_debug_dir))

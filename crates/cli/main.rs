@@ -58,13 +58,13 @@ fn main() -> ExitCode {
         if is_closed_pipe(&error) {
             return ExitCode::SUCCESS;
         }
-        // With stderr gone too, the exit status is all that is left to say.
+        // If stderr is closed too, only the exit status reports the error.
         let _ = writeln!(io::stderr(), "prec: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-/// A reader such as `head` has seen enough. `prec record` reports this itself, as there it costs data.
+/// A reader such as `head` has seen enough. `prec record` reports this itself, since there it loses data.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error
         .chain()

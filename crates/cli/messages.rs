@@ -8,7 +8,7 @@ use std::path::Path;
 use indicatif::HumanBytes;
 use prec_symbols::names::escape_control_chars;
 
-/// A line for the user. With stderr closed there is nobody to tell, and the work goes on.
+/// A line for the user. Write errors are ignored, so that a closed stderr does not stop the work.
 pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

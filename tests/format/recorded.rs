@@ -40,7 +40,7 @@ fn count_with_crate(dir: &Scratch, file: &str) -> usize {
 }
 
 /// Each sample's time, event, period and functions within the test program.
-fn essence(samples: &[Sample]) -> Vec<(u64, &str, u64, Vec<&str>)> {
+fn compared_fields(samples: &[Sample]) -> Vec<(u64, &str, u64, Vec<&str>)> {
     fn functions(sample: &Sample) -> Vec<&str> {
         let own = sample
             .frames
@@ -65,8 +65,8 @@ pub fn assert_loads(dir: &Scratch, file: &str, perfs: &[Perf]) -> Vec<Sample> {
     for perf in perfs {
         assert_eq!(count_with_perf(dir, perf, file), count, "{file} in {perf}");
         assert_eq!(
-            essence(&dir.samples(perf, file)),
-            essence(&expected),
+            compared_fields(&dir.samples(perf, file)),
+            compared_fields(&expected),
             "{file} in {perf}"
         );
     }
@@ -91,7 +91,10 @@ fn every_reader_agrees_on_chains_dumps_and_unwound_dumps() {
             .filter(|it| it.has("touch"))
             .collect::<Vec<_>>()
     };
-    assert_eq!(essence(&in_touch(dumps)), essence(&in_touch(unwound)));
+    assert_eq!(
+        compared_fields(&in_touch(dumps)),
+        compared_fields(&in_touch(unwound))
+    );
 }
 
 #[test]
@@ -129,8 +132,8 @@ fn a_pipe_opens_in_every_perf_and_converts_to_a_file() {
     let expected = assert_loads(&dir, "file", &Perf::all());
     for perf in Perf::all() {
         assert_eq!(
-            essence(&dir.samples(&perf, "pipe")),
-            essence(&expected),
+            compared_fields(&dir.samples(&perf, "pipe")),
+            compared_fields(&expected),
             "{perf}"
         );
     }

@@ -244,8 +244,9 @@ fn one_stream_gives_the_same_chains_live_and_offline() {
     let mut pipeline = Pipeline::new(reader.codec(), &Features::default(), options);
     let mut sorter = Sorter::new(reader.byte_order(), usize::MAX);
     let mut records = Vec::new();
-    while let Some(due) = sorter.next_from(&mut reader).unwrap() {
-        due.chunks(7)
+    while let Some(sorted) = sorter.next_from(&mut reader).unwrap() {
+        sorted
+            .chunks(7)
             .for_each(|batch| records.extend(pipeline.process(batch)));
     }
     let records = RawRecords::new(reader.byte_order(), &records);

@@ -1,4 +1,4 @@
-//! Every kind of file that a release wrote still opens, whole. See fixtures/released/README.md.
+//! Every kind of file that a release wrote can still be read in full. See fixtures/released/README.md.
 
 mod expected;
 

@@ -25,8 +25,8 @@ impl Stacks {
         let mut notes = HashMap::new();
         let mut reader = Reader::open(dir.join("perf.data")).unwrap();
         let mut sorter = Sorter::new(reader.byte_order(), 64 << 20);
-        while let Some(due) = sorter.next_from(&mut reader).unwrap() {
-            for (time, raw) in due.iter() {
+        while let Some(sorted) = sorter.next_from(&mut reader).unwrap() {
+            for (time, raw) in sorted.iter() {
                 if let Record::Sample(sample) = reader.codec().decode(raw).unwrap() {
                     notes.insert(time, StackNote::from_misc(sample.misc).unwrap());
                 }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 /// How often a wait looks for the signal, which may have gone to any thread.
 const TICK: Duration = Duration::from_millis(100);
-/// After the signal, a reader that takes nothing for this long has stalled.
+/// After the signal, a reader that reads nothing for this long has stalled.
 const STALL_LIMIT: Duration = Duration::from_secs(2);
 
 /// Runs `open`, which on a FIFO blocks until there is a reader.
@@ -36,7 +36,7 @@ pub fn open_unless(
     }
 }
 
-/// A pipe or socket whose writes never block. O_NONBLOCK would reach all who share our stdout.
+/// A pipe or socket whose writes never block. O_NONBLOCK would affect every process that shares our stdout.
 pub struct Pipe {
     pub file: File,
     pub is_stopping: Arc<AtomicBool>,

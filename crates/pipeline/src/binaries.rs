@@ -1,4 +1,4 @@
-//! The files behind mappings: found once, shared by all processes, let go when none maps them.
+//! The files behind mappings: found once, shared by all processes, released when none maps them.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::mapped::{WallClock, is_anonymous, is_memfd, listed_name, wanted};
 use crate::tasks::range_of;
 use crate::{Live, Mapping, MissingBinary, Space, Summary};
 
-/// A compiler is gone between two runs, and its rules are worth keeping for the next.
+/// How many unmapped binaries stay cached. Programs such as compilers are run again and again.
 const MAX_IDLE: usize = 256;
 /// A build machine can run new programs and delete them for days on end.
 const MAX_MISSING: usize = 4096;
@@ -152,7 +152,7 @@ impl Object {
     fn is_reusable(self: &Arc<Self>) -> bool {
         let is_mapped = Arc::strong_count(self) > 1;
         let Some(binary) = self.found() else {
-            // A JIT compiler maps its memfd again and again, and a failed search is the longest.
+            // A JIT compiler maps its memfd again and again, and a search that fails takes the longest.
             return is_mapped && self.is_generated();
         };
         let id = prec_symbols::BuildId::of_elf(binary.bytes());
@@ -323,7 +323,7 @@ impl Binaries {
         }
     }
 
-    /// Lets go of files that no process maps, so that deleted ones give their space back.
+    /// Releases files that no process maps, so that the disk space of deleted ones is freed.
     pub fn sweep(&mut self) {
         let is_idle = |object: &Arc<Object>| Arc::strong_count(object) == 1;
         let mut retired: Vec<_> = self.displaced.extract_if(.., |it| is_idle(it)).collect();
@@ -385,7 +385,7 @@ impl Binaries {
         }
     }
 
-    /// Those of all binaries that were sampled so far.
+    /// The build ids of all binaries that were sampled so far.
     pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
         let present: Vec<_> = self
             .objects

@@ -41,7 +41,7 @@ impl Encoder {
         Ok(())
     }
 
-    /// A full dump leaves no room for the note, and gives up its last bytes.
+    /// A full dump leaves no room for the note, so its last bytes are dropped.
     fn wait(&mut self, stored: Stored<'_>) -> Result<(), Malformed> {
         match (self.sample(stored), stored) {
             (Err(_), Stored::Fields(sample)) => {

@@ -28,8 +28,8 @@ pub trait Live: Send + Sync {
         let _ = (kernel_tid, ranges, max_guess);
     }
 
-    /// Whether the events follow thread `tid`. A thread's children are on record even when they
-    /// are not followed, and a thread can leave a cgroup without a trace.
+    /// Whether the events follow thread `tid`. A thread's children appear in FORK records even when they
+    /// are not followed, and a thread can leave a cgroup without any record of that.
     fn is_recorded(&self, tid: i32) -> bool {
         let _ = tid;
         true

@@ -91,7 +91,7 @@ pub struct Summary {
     pub recovered: u64,
     /// Records that could not be decoded or encoded, and were dropped.
     pub malformed: u64,
-    /// The binaries that cut stacks, the costliest first.
+    /// The binaries that cut stacks, those that cut the most first.
     pub missing: Vec<MissingBinary>,
     /// The build ids of the binaries that samples touched. Only when recording.
     pub build_ids: Vec<BuildIdEntry>,

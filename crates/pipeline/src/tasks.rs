@@ -111,7 +111,7 @@ impl<T: Clone> Tasks<T> {
         all
     }
 
-    /// Whether the thread has exited; `None` if it was never heard of, or long ago.
+    /// Whether the thread has exited; `None` if it is unknown, or exited long ago.
     pub(crate) fn has_exited(&self, tid: i32) -> Option<bool> {
         self.threads
             .get(&tid)

@@ -58,7 +58,7 @@ pub(crate) struct Outcome {
 
 impl Outcome {
     /// The address at which the dump of its sample ends.
-    pub fn seam(&self, sample: &Sample<'_>) -> u64 {
+    pub fn dump_end(&self, sample: &Sample<'_>) -> u64 {
         (self.extent.stack.start).saturating_add(sample.stack_user.len() as u64)
     }
 }

@@ -18,8 +18,8 @@ fn each_caller_gets_its_time_whatever_the_cycle() {
         Need::Cpus(2)
     );
     // Other load would stretch a few waits by chance, and its noise would hide a bias.
-    let may_hurry = Command::new("chrt").args(["-f", "1", "true"]).status();
-    if !may_hurry.is_ok_and(|it| it.success()) {
+    let allows_realtime = Command::new("chrt").args(["-f", "1", "true"]).status();
+    if !allows_realtime.is_ok_and(|it| it.success()) {
         return skip("needs real-time priority");
     }
     let dir = Scratch::alone();

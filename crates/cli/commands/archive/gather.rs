@@ -29,8 +29,8 @@ pub struct Gathered {
     has_kernel: bool,
     /// Names, each with a reason.
     pub missing: BTreeMap<String, String>,
-    /// Those that were packed, but may not be what was recorded.
-    pub doubted: BTreeMap<String, &'static str>,
+    /// Files that were packed, but may not be what was recorded.
+    pub unverified: BTreeMap<String, &'static str>,
 }
 
 struct Gatherer<'a> {
@@ -102,7 +102,7 @@ impl Gatherer<'_> {
         };
         self.gathered.binaries.extend(copy);
         let doubt = binary.doubt().map(|why| (printable(path), why));
-        self.gathered.doubted.extend(doubt);
+        self.gathered.unverified.extend(doubt);
 
         let debug = self.finder.debug_file(&binary, path);
         let shared = self

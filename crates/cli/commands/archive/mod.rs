@@ -104,7 +104,7 @@ fn pack(input: &Path, output: &Path, symfs: Option<&Path>) -> Result<()> {
     for (name, why) in &gathered.missing {
         say(format_args!("Not packed: {name}: {why}"));
     }
-    for (name, why) in &gathered.doubted {
+    for (name, why) in &gathered.unverified {
         warn(format_args!(
             "{name} is the wrong file if it was overwritten after it ran: no build id was recorded, and {why}"
         ));

@@ -1,4 +1,4 @@
-//! Works out which files a recording's samples lead into.
+//! Works out which files a recording's stacks have frames in.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -47,7 +47,7 @@ struct FirstMapping {
 
 /// Code that a process made while it ran.
 pub struct Generated {
-    /// Somewhere in it.
+    /// Any address in that code.
     pub address: u64,
     /// The jitdump that the process mapped.
     pub dump: Option<PathBuf>,
@@ -65,7 +65,7 @@ pub struct Needs {
     pub generated: BTreeMap<u32, Generated>,
     pub has_kernel_frames: bool,
     pub kernel_id: Option<BuildId>,
-    /// What the reader found amiss.
+    /// The reader's warnings about the recording.
     pub warnings: Vec<String>,
 }
 

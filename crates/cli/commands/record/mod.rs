@@ -44,7 +44,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             say(format_args!("prec: {launch}"));
             Ok(launch.exit_code().into())
         }
-        // Flattened, so that a closed pipe stays an error: here it costs data.
+        // Flattened, so that a closed pipe stays an error: here it loses data.
         _ => Err(anyhow!("{error:#}")),
     })
 }
@@ -129,7 +129,7 @@ fn wait_for_end(session: &mut Session, args: &Args, signals: &StopSignals) -> Op
     end
 }
 
-/// Waits for the file to be finished. False if the user would rather not.
+/// Waits for the file to be finished. False if another signal interrupts the wait.
 fn wait_for_sink(session: &mut Session, signals: &StopSignals) -> bool {
     let begun = Instant::now();
     loop {

@@ -1,4 +1,4 @@
-//! What would have kept the mapping, task and switch records that a recording lost.
+//! Advice on how to avoid losing mapping, task and switch records.
 
 use prec_record::synthesize::Machine;
 use rustix::process::{Resource, getrlimit};
@@ -7,13 +7,13 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::args::Args;
 
 const MIB: u64 = 1 << 20;
-/// Switch records are what comes in storms. Each takes this much, or less.
+/// The largest size of a switch record, the kind that comes in large bursts.
 const RECORD_BYTES: u64 = 48;
 /// Without -m the ring holds this much.
 const DEFAULT_RING: u64 = 2 * MIB;
 /// -m sizes the ring of samples too, which should not shrink.
 const MIN_ADVISED_RING: u64 = 16 * MIB;
-/// A recorder that needs more is not late but too slow, and no ring helps with that.
+/// A recorder that needs more cannot keep up at all, and a larger ring does not help.
 const MAX_ADVISED_RING: u64 = 256 * MIB;
 /// The rings that -m leaves alone, and header pages.
 const OTHER_RINGS: u64 = 16 * MIB;

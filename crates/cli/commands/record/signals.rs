@@ -55,7 +55,7 @@ impl Drop for StopSignals {
     }
 }
 
-/// As nohup leaves SIGHUP.
+/// Whether `signal` is ignored, as SIGHUP is under nohup.
 fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status

@@ -11,7 +11,7 @@ use prec_pipeline::{Options, Replay, Summary};
 use prec_util::human::counted;
 
 use crate::destination::{Compression, Destination};
-use crate::input::{dated, finder, open};
+use crate::input::{finder, open, with_end_time};
 use crate::messages::{quoted, say, size, warn};
 use crate::summary::{late, next_step, stack_lines, warn_of_omissions};
 
@@ -70,13 +70,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut options = Options::new(finder);
     options.threads = args.unwind_threads.unwrap_or(options.threads);
     let destination = Destination::open(&args.output)?;
-    destination.spare(&args.input)?;
+    destination.check_keeps_input(&args.input)?;
     let progress = progress_bar(reader.size(), args.quiet)?;
 
     let mut replay = Replay::new(reader, options);
     let mut writer = destination.writer(
         replay.codec().events(),
-        &dated(replay.reader().features(), end),
+        &with_end_time(replay.reader().features(), end),
         args.compression.level,
     )?;
     let mut in_round = 0;
@@ -91,9 +91,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     writer.finish_round().with_context(writing)?;
     let written = writer
-        .finish(&dated(replay.reader().features(), end))
+        .finish(&with_end_time(replay.reader().features(), end))
         .with_context(writing)?;
-    // The input may be the file that is about to lose its name.
+    // The input may be the file that is about to be renamed to FILE.old.
     if args.output.exists() {
         destination.sync().with_context(writing)?;
     }

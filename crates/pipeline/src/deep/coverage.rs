@@ -16,7 +16,7 @@ const RECENT_READINGS: usize = 12;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Running,
-    /// Stopped at a moment that it did not choose, so one reading shows it as it ran.
+    /// Stopped at an arbitrary point of its work, so one reading counts as a reading of it running.
     Preempted,
     /// Blocked, or not known to run.
     Stopped,
@@ -43,7 +43,7 @@ impl Coverage {
         }
     }
 
-    /// The time up to which it has been told of readings.
+    /// The time up to which readings have been counted.
     pub fn until(&self) -> u64 {
         self.until
     }
@@ -88,7 +88,7 @@ impl Coverage {
 
     /// The most running time that may lie between readings, on average.
     ///
-    /// A caller that comes and goes between readings gets about this much time wrong before one of
+    /// A caller that comes and goes between readings is misattributed for about this long before one of
     /// them catches it. So the bound is a thousandth of the running time so far.
     pub fn max_spacing(&self) -> Duration {
         (self.running_time / 1000).max(MIN_SPACING)

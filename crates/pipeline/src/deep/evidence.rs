@@ -16,7 +16,7 @@ use crate::walk::Walker;
 pub(super) const MAX_FLICKER: Duration = Duration::from_millis(20);
 /// The readings on each side of a sample that are searched for a briefer caller.
 pub(super) const NEIGHBOURS: usize = 12;
-/// Those of them that must agree.
+/// How many of the nearest readings on each side must agree.
 const MUST_AGREE: usize = 2;
 
 pub(super) struct Evidence {
@@ -95,7 +95,7 @@ impl Search {
         let readings = watcher.readings(tid, time, NEIGHBOURS, self.searched_until);
         let before = readings.partition_point(|it| it.ended <= time);
         let after = readings.partition_point(|it| it.begun < time);
-        // Bytes that lead nowhere are more likely stale than the thread's own.
+        // If the walk does not complete, the reading is probably stale.
         let walk = Some(query.walk(walker, readings.get(after)?)).filter(Walk::is_complete)?;
         let near = before.saturating_sub(NEIGHBOURS)..after + NEIGHBOURS;
         let next_to = before

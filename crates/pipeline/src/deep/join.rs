@@ -1,9 +1,9 @@
 //! Deciding whether readings from other moments justify continuing a sample's stack.
 //!
-//! Frames that match at the seam prove nothing, since two callers with frames of one size look
-//! alike. Nor do two readings that agree, since another caller may have come and gone between them.
-//! But readings come at random moments and more often than samples, so they nearly always catch such
-//! a caller first. The frames that it displaced are then no longer joined on.
+//! Frames that match where the dump ends prove nothing, since two callers with frames of the same size
+//! look alike. Nor do two readings that agree, since another caller may have come and gone between
+//! them. But readings come at random moments and more often than samples, so they nearly always catch
+//! such a caller first. The frames that it displaced are then no longer joined on.
 
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ struct Thread {
 }
 
 impl Thread {
-    /// Since the last call, as far as that can have been on the stack of the present sample.
+    /// The progress since the last call, capped at what can be credited to the present sample's stack.
     fn progress(&mut self) -> Progress {
         let now = Progress {
             running_time: self.coverage.running_time(),
@@ -99,7 +99,7 @@ impl Joiner {
         self.threads.remove(&tid);
     }
 
-    /// Lets go of what has not been of use for a long time.
+    /// Forgets threads and frames that have not been seen for a long time.
     pub fn sweep(&mut self, time: u64) {
         self.threads
             .retain(|_, it| time < it.last_sample.plus(KEEP_FRAME));

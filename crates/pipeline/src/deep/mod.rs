@@ -1,9 +1,10 @@
 //! Continuing a stack beyond its dump.
 //!
-//! There are three ways, the surest first:
+//! A reading is a copy of a thread's outer stack, made from the live process. To join is to append the
+//! frames that it gives to a sample's stack. There are three ways, the most reliable first:
 //! - The BPF program copies the rest at the moment of the sample. The first walk takes those
 //!   extensions, and [`planner`] steers the program.
-//! - A thread that waits is read while it stands still.
+//! - A thread that waits is read while it is off the CPU.
 //! - A thread that runs is read again and again by the [`watcher`]. If the [`evidence`] of those
 //!   readings is enough for [`join`], the stack is inferred.
 //!
@@ -44,7 +45,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const WALKS_PER_SEARCH: usize = 16;
 const WALKS_PER_SURVEY: usize = 256;
 
-/// Longer walks than a sample gave by itself.
+/// Walks that go further than the sample's own bytes allowed.
 pub(crate) struct Longer {
     /// The sample's place in the run of records.
     pub index: usize,
@@ -134,7 +135,7 @@ impl DeepStacks {
             it.longer.joined = it.evidence.take().and_then(decide);
         }
         self.survey(&mut samples, pool);
-        // Only now, since their last samples needed their readings.
+        // Exited threads are forgotten only now, since their last samples needed their readings.
         (batches.exited.into_iter()).for_each(|tid| self.watcher.exited(tid));
         samples.into_iter().map(|it| it.longer).collect()
     }
@@ -210,14 +211,15 @@ impl DeepStacks {
         if outcome.kernel_tid.is_some() || outcome.wanted.is_some() {
             self.planner.add_thread(tid, outcome.kernel_tid);
         }
-        let (stack, seam) = (&outcome.extent.stack, outcome.seam(&sample));
+        let (stack, dump_end) = (&outcome.extent.stack, outcome.dump_end(&sample));
         let top = (outcome.note.end == StackEnd::Root).then_some(stack.end);
         match outcome.wanted {
-            Some(wanted) => self.planner.missed(tid, time, seam, wanted, live),
-            None if stack.end > seam && top.is_some() => {
-                self.planner.needed(tid, time, seam, &outcome.extent, live)
+            Some(wanted) => self.planner.missed(tid, time, dump_end, wanted, live),
+            None if stack.end > dump_end && top.is_some() => {
+                self.planner
+                    .needed(tid, time, dump_end, &outcome.extent, live)
             }
-            None if stack.end > seam => {}
+            None if stack.end > dump_end => {}
             None => {
                 if outcome.kernel_tid.is_some() {
                     self.planner.wasted(tid, time, top, live);
@@ -279,8 +281,8 @@ impl DeepStacks {
                 continue;
             };
             if it.has_gaps() {
-                let seam = it.query.job.outcome.seam(sample);
-                (self.planner).needed(sample.tid, sample.time, seam, &found.extent, live);
+                let dump_end = it.query.job.outcome.dump_end(sample);
+                (self.planner).needed(sample.tid, sample.time, dump_end, &found.extent, live);
             }
             if was_cut {
                 watcher.focus(sample.tid, found.ranges());

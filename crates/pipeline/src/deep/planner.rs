@@ -1,6 +1,6 @@
 //! Telling the BPF program what to copy for each thread.
 //!
-//! Left alone, it copies on from the end of the dump until memory cannot be read. That is right for
+//! With no plan, it copies from the end of the dump until memory cannot be read. That is right for
 //! most stacks, from their first deep sample. It wastes time where other memory follows a stack,
 //! and it cannot afford to cross very large frames. Walks show both, and the plan corrects them.
 
@@ -77,7 +77,7 @@ impl Thread {
     }
 
     fn went_deep(&mut self, depth: u64, time: u64) {
-        // With room for a deeper one, and in few sizes.
+        // Leave room for a deeper stack, and round up so that the size seldom changes.
         let rounded = (depth.min(MAX_CONTIGUOUS) * 5 / 4).next_multiple_of(2 * BLOCK);
         (self.depth, self.deep_at) = (self.depth.max(rounded), time);
     }
@@ -151,8 +151,8 @@ impl Planner {
         thread.replan(live);
     }
 
-    /// A walk went beyond the dump, which ended at `seam`, and reached the root.
-    pub fn needed(&mut self, tid: i32, time: u64, seam: u64, extent: &Extent, live: &dyn Live) {
+    /// A walk went beyond `dump_end` and reached the root.
+    pub fn needed(&mut self, tid: i32, time: u64, dump_end: u64, extent: &Extent, live: &dyn Live) {
         let Some(thread) = self.0.get_mut(&tid) else {
             return;
         };
@@ -161,7 +161,7 @@ impl Planner {
         if start >= end {
             return;
         }
-        thread.went_deep(end.saturating_sub(seam), time);
+        thread.went_deep(end.saturating_sub(dump_end), time);
         if !thread.is_top(end) {
             thread.has_many_stacks |= !thread.needed.is_empty();
             if !thread.needed.is_empty() && time < thread.moved_at.plus(MIN_PLAN_AGE) {
@@ -176,17 +176,16 @@ impl Planner {
             start = frame.end.clamp(start, end);
         }
         thread.need(start..end);
-        thread.skips_gaps |= end.saturating_sub(seam) > MAX_CONTIGUOUS;
+        thread.skips_gaps |= end.saturating_sub(dump_end) > MAX_CONTIGUOUS;
         thread.replan(live);
     }
 
-    /// A walk needed memory at `wanted`, and neither the dump, which ended at `seam`, nor its
-    /// extensions had it.
-    pub fn missed(&mut self, tid: i32, time: u64, seam: u64, wanted: u64, live: &dyn Live) {
+    /// A walk needed memory at `wanted`, and neither the dump nor its extensions had it.
+    pub fn missed(&mut self, tid: i32, time: u64, dump_end: u64, wanted: u64, live: &dyn Live) {
         let Some(thread) = self.0.get_mut(&tid) else {
             return;
         };
-        if let depth @ ..MAX_CONTIGUOUS = wanted.wrapping_sub(seam) {
+        if let depth @ ..MAX_CONTIGUOUS = wanted.wrapping_sub(dump_end) {
             thread.went_deep((2 * depth).max(BLOCK * 3), time);
         }
         match (thread.needed.first(), thread.top) {

@@ -91,7 +91,7 @@ pub(super) fn fill_holes(live: &dyn Live, tid: i32, range: Range<u64>) {
 pub(super) fn fill_holes_near_dump(live: &dyn Live, query: &Query<'_>) {
     const MAX_DUMP: u64 = prec_format::MAX_RECORD_SIZE as u64;
     let outcome = &query.job.outcome;
-    let (sp, seam) = (outcome.extent.stack.start, outcome.seam(&query.sample));
-    let range = sp.saturating_sub(MAX_DUMP)..seam.saturating_add(MAX_DUMP);
+    let (sp, dump_end) = (outcome.extent.stack.start, outcome.dump_end(&query.sample));
+    let range = sp.saturating_sub(MAX_DUMP)..dump_end.saturating_add(MAX_DUMP);
     fill_holes(live, query.sample.tid, range);
 }

@@ -1,9 +1,10 @@
 //! Which outer frames may be joined on, by how they have behaved in readings.
 //!
-//! A frame is trusted from the start, and distrusted once another is seen to have taken its place
-//! for a moment. Until then that other caller's samples go wrong, for about one interval between
-//! readings. That is little once, but a program can bring new frames without end. So the cost of
-//! each is counted, and while the sum is too high, a new frame must first prove itself.
+//! A frame is trusted from the start, and distrusted once another is seen to have taken its place for a
+//! moment. Until then that other caller's samples go wrong, for about one interval between readings.
+//! That error is small for one frame, but a program can keep producing new frames. So the errors are
+//! summed, and while the sum is over budget, a new frame is trusted only after `READINGS_TO_TRUST`
+//! readings.
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use rustc_hash::FxHashMap;
 pub(super) const KEEP_FRAME: Duration = Duration::from_secs(30);
 /// The running time that may be spent on wrong frames is one part in this many.
 const ERROR_BUDGET: u32 = 2000;
-/// A caller that escapes this many readings costs under a thousandth of the samples, at any share.
+/// A caller that this many readings miss makes under a thousandth of the samples wrong, whatever its share.
 const READINGS_TO_TRUST: u64 = 400;
 
 #[derive(Default)]
@@ -30,7 +31,7 @@ struct Frame {
 pub(super) struct Trust {
     /// By process and address.
     frames: FxHashMap<(i32, u64), Frame>,
-    /// Of all threads with deep stacks.
+    /// The total running time of all threads with deep stacks.
     running_time: Duration,
     wrong_time: Duration,
 }

@@ -66,7 +66,7 @@ struct Watch {
 }
 
 impl Watch {
-    /// A guess that serves until the joiner has found out what the walk needs.
+    /// A guess that is used until the joiner has found out what the walk needs.
     fn cover(&mut self, address: u64) {
         let start = page_of_frame(address);
         if self.ranges.is_empty() {
@@ -341,13 +341,13 @@ impl Rounds {
         watcher.read_all(&mut self.buffer);
         let ended = watcher.live().now();
         let (stacks, interval) = watcher.active()?;
-        // The least of a few, since one that was preempted says nothing about the cost.
+        // Use the shortest recent round, since one that was preempted says nothing about the cost.
         self.costs = [self.costs[1], self.costs[2], ended.since(begun)];
         let cost = self.costs.into_iter().min().unwrap_or_default();
         let pause = interval
             .min(MAX_INTERVAL.max(SLEEP_RATIO * cost / stacks))
             .max(cost);
-        // An uneven pace cannot fall into step with the program's own.
+        // Random intervals keep the readings from synchronising with a cycle in the program.
         let jitter = BuildHasherDefault::<DefaultHasher>::new().hash_one(ended);
         Some(pause / 2 + Duration::from_nanos(jitter % nanos(pause)))
     }

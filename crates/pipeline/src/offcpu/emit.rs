@@ -28,7 +28,7 @@ pub(crate) struct WaitStack {
 }
 
 impl WaitStack {
-    /// Nobody knows where a dump leads until it is unwound.
+    /// Whether the stack may have a frame in the range. A dump may, since it has not been unwound.
     pub(super) fn may_run_through(&self, code: &Range<u64>) -> bool {
         !self.dump.is_empty() || self.chain.iter().any(|it| code.contains(it))
     }

@@ -1,9 +1,10 @@
 //! Sharing out a thread's waits that got no stack among those that were sampled by chance.
 //!
-//! Every wait's length is known, so only waits of one kind and nearly one length stand for each
-//! other. That leaves little to chance where callers wait for different times. A class with no
-//! example in a span takes the one that is nearest in time, before or after. Looking at other
-//! classes first would favour the common caller, whose examples are always at hand.
+//! Every wait's length is known, so a sampled wait (an example) is used only for its class: waits of
+//! the same kind and nearly the same length. The error is then small if callers wait for different
+//! lengths of time. A class with no example in a span takes the one that is nearest in time, before or
+//! after. Looking at other classes first would favour the common caller, whose examples are always
+//! available.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -139,9 +140,9 @@ impl Estimator {
 
     /// Sorts the examples by the length that each would have had unsampled, which comes with it.
     ///
-    /// A sample delays its switch. If the thread waits for this CPU's next task, the wait is just
-    /// as long. If it waits for a timer or another CPU, the delay comes off the wait. Nothing on
-    /// record tells which, so the lengths are taken that better match the unsampled waits.
+    /// A sample delays its switch. If the thread waits for this CPU's next task, the wait is just as
+    /// long. If it waits for a timer or another CPU, the delay comes off the wait. No record says
+    /// which, so the lengths are taken that better match the unsampled waits.
     fn classify(&mut self) -> BTreeMap<Class, Vec<(u64, Example)>> {
         /// An example's weight halves over some 70 later ones.
         const DECAY: f64 = 0.99;

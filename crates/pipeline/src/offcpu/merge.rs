@@ -50,9 +50,9 @@ impl AddAssign for Total {
 #[derive(PartialEq, Eq, Hash)]
 pub(super) enum Attribution {
     Own(Arc<WaitStack>),
-    /// That of a like wait, in the span or close to it.
+    /// The stack of a similar wait, in the span or close to it.
     Estimated(Arc<WaitStack>),
-    /// That of a like wait at another time.
+    /// The stack of a similar wait at another time.
     Borrowed(Arc<WaitStack>),
     Unknown,
 }
@@ -66,7 +66,7 @@ impl Merged {
         *self.0.entry((attribution, preempted)).or_default() += total;
     }
 
-    /// The stacks that waits brought themselves.
+    /// The stacks that were taken for these waits themselves, not estimated.
     pub fn own_stacks(&self) -> impl Iterator<Item = &WaitStack> {
         self.0.keys().filter_map(|(it, _)| match it {
             Attribution::Own(stack) => Some(&**stack),

@@ -31,7 +31,7 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
-    /// Nothing was heard of the thread since the start, or since records were lost.
+    /// There has been no record of the thread since the start, or since records were lost.
     Unseen {
         since: u64,
     },
@@ -47,7 +47,7 @@ enum State {
     },
 }
 
-/// How a wait came by its stack.
+/// Where a wait's stack came from.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Source {
     /// Every switch was being sampled, or the thread was read because it waited long.
@@ -203,7 +203,7 @@ impl OffCpu {
         self.thread(task.pid, task.tid).state = state;
     }
 
-    /// A launched command is first heard of here.
+    /// This is the first record of a launched command.
     pub fn exec(&mut self, pid: i32, tid: i32) {
         // A thread that execs takes the id of the main thread, which has exited. Its own id gets no
         // EXIT record, and the dying main thread may have switched out under it.
@@ -222,7 +222,7 @@ impl OffCpu {
         }
     }
 
-    /// A thread that is gone still switches out, so only one that `is_alive` is taken up anew.
+    /// An exited thread still switches out, so the switch is ignored unless the thread `is_alive`.
     pub fn switch(&mut self, switch: &Switch, is_alive: bool, out: &mut Emitter<'_>) {
         let at = switch.trailer;
         if !is_alive || !self.follows(at.pid, at.tid) {

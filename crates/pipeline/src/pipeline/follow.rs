@@ -287,7 +287,7 @@ impl Follower {
 
     /// Reads the sample's process from /proc if records of it may be missing: they were lost, or
     /// it joined the cgroup late, or it moved code with mremap, which leaves no record.
-    /// Returns whether that told anything new.
+    /// Returns whether that found anything new.
     fn recover(
         &mut self,
         codec: &Codec,

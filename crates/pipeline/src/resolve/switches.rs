@@ -109,7 +109,8 @@ impl Switches {
         }
     }
 
-    /// Forgets every thread, because records were lost or have ended. What is certain goes to `ended`.
+    /// Forgets every thread, because records were lost or have ended. The known parts of open intervals
+    /// go to `ended`.
     pub fn reset(&mut self, ended: &mut Vec<Ended>) {
         for (pid, threads) in std::mem::take(&mut self.0) {
             let threads = threads.into_iter();

@@ -224,7 +224,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) 
         finder,
         sites: &collector.locator.sites,
         kernel,
-        // A path that had several builds says nothing metadata any one mapping.
+        // A path that had several builds says nothing about any one mapping.
         build_ids: build_ids
             .into_iter()
             .filter_map(|(path, id)| Some((path, id?)))

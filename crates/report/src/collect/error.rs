@@ -36,7 +36,7 @@ pub enum Error {
     /// There are samples, but the filters keep none.
     #[error("none of its samples match the filters")]
     NothingKept,
-    /// The copy of kallsyms that was given is of no use.
+    /// The copy of kallsyms that was given cannot be used.
     #[error("cannot use the kernel symbols in {0}")]
     Kallsyms(KernelMissing),
 }

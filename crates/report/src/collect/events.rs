@@ -54,7 +54,7 @@ pub(super) fn real(events: &[Event]) -> impl Iterator<Item = usize> {
     (0..events.len()).filter(|&i| events[i].role() != EventRole::Sideband)
 }
 
-/// Settles the view, and the events other than waits that it shows. `samples` has each one's count.
+/// Chooses the view, and the events other than waits that it shows. `samples` has each one's count.
 pub(super) fn choose(
     events: &[Event],
     samples: &[u64],

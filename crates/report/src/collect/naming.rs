@@ -301,7 +301,8 @@ impl Namer<'_> {
         }
     }
 
-    /// What stands for a name: the binary and an offset that the right build would explain.
+    /// The placeholder for a missing name: the binary, and an offset that can be looked up in the right
+    /// build.
     fn unnamed(&self, source: &Source, binary: &Binary, offset: u64, into_function: u64) -> String {
         let anchor = self
             .kernel

@@ -12,7 +12,7 @@ use crate::profile::{Entry, State, TimelineEvent, TimelineEventKind, Totals, Uni
 use crate::wait_kind::WaitKind;
 
 /// The entries of the events `chosen` and, unless the view is [`View::Cpu`], of the waits. Also the
-/// timeline, which refers to them. Blocked threads wait for an unknown reason until frames have names.
+/// timeline, which refers to them. The kind of a blocked wait stays unknown until frames have names.
 pub(super) fn entries(
     collector: &Collector,
     events: &[Event],
@@ -24,7 +24,7 @@ pub(super) fn entries(
     let mut numbers = Vec::new();
     for (key, &totals) in collector.keys.values().iter().zip(&collector.totals) {
         let is_wait = events[key.event].role().is_waits();
-        // An idle CPU is nobody's elapsed time.
+        // The idle task's time is not part of any thread's elapsed time.
         let is_idle = view != View::Cpu && collector.threads[key.thread].tid == 0;
         let kept = !is_idle
             && if is_wait {
@@ -107,7 +107,7 @@ fn weigh_running(entries: &mut Vec<Entry>, collector: &Collector, attr: &Attr, h
         };
         let (count, period) = (sum(|totals| totals.count), sum(|totals| totals.period));
         let measured = collector.ran.get(&thread).copied().filter(|_| has_switches);
-        // Cycles are no time. Their rate gives an estimate, which a full measurement improves on.
+        // Cycles are not a unit of time. Their rate gives an estimate, which a full measurement improves on.
         let by_rate = events::interval(attr).map(|interval| interval.saturating_mul(count));
         let claimed = match attr.is_clock() {
             true => period,

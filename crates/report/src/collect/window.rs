@@ -47,7 +47,7 @@ impl Window {
         let start = time.saturating_sub(length);
         let span = self.span.get_or_insert(start..time);
         span.end = span.end.max(time);
-        // A relative range must stay where it was once samples have been judged by it.
+        // A relative range must stay where it was once samples have been filtered by it.
         if !self.is_relative {
             span.start = span.start.min(start);
         }

@@ -37,7 +37,7 @@ struct Waiter {
     claimed: Option<u64>,
     /// The part of the log's waits that lies in the range.
     in_range: Totals,
-    /// What the samples that lie wholly in the range make of that, and those that cross its ends.
+    /// How much of that is covered by samples wholly in the range, and by samples that cross its ends.
     inside: Totals,
     crossing: Totals,
     /// Where time goes that no sample accounts for. The recorder did not follow a thread that has
@@ -54,7 +54,7 @@ struct Share {
     crosses_an_end: bool,
     /// When it waited, if its stack is from another time.
     borrowed_for: Option<Range<u64>>,
-    /// Nothing tells closely enough when the stack waited for it to go on a timeline.
+    /// The time of the waits is too uncertain to put them on a timeline.
     lacks_time: bool,
     /// The end and the length of each piece on the timeline.
     pieces: Vec<(u64, u64)>,
@@ -228,7 +228,7 @@ impl Collector {
                 0 => lengths,
                 whole => (log.count(&part), whole),
             };
-            // Which of a span's stacks waited on which side of the end is not on record.
+            // Which of a span's stacks waited on which side of the end is not recorded.
             if lengths.0 < lengths.1 && sample.period != lengths.1 {
                 totals.estimated = totals.period;
             }
