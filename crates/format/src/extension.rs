@@ -21,6 +21,11 @@ impl<'a> StackExtension<'a> {
     /// The last of the kernel's numbers, which it is far from using.
     pub const KIND: RecordKind = RecordKind(63);
 
+    /// Whether the bytes are no stack, but what was read for a language runtime: a *capture*.
+    pub fn is_capture(&self) -> bool {
+        self.address == 0
+    }
+
     /// The record of `body`: 4 bytes to ignore, the thread's id, 8 more to ignore, the address, and
     /// whole words of memory, in native byte order.
     pub fn record(body: &'a [u8], trailer: Trailer) -> Record<'a> {

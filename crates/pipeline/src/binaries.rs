@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use prec_format::{BuildId, BuildIdEntry, Features, FileId, Mmap, misc};
+use prec_runtimes::{Build, Exports};
 use prec_symbols::{Binary, CacheWriter, Finder, Inode, Missing};
 use prec_unwind::{Code, FileOffset, Module};
 use prec_util::time::Timestamp;
@@ -44,6 +45,7 @@ pub(crate) struct Object {
     finder: Arc<Finder>,
     binary: OnceLock<Result<Binary, Missing>>,
     module: OnceLock<Result<Arc<Module>, String>>,
+    runtime: OnceLock<Option<Arc<dyn Build>>>,
     is_sampled: AtomicBool,
     is_overwritten: AtomicBool,
     stacks_cut: AtomicU64,
@@ -80,6 +82,14 @@ impl Object {
             let debug_file = move || Some(finder.debug_file(&binary, &path)?.shared_bytes());
             Ok(Arc::new(module.with_debug_file(debug_file)))
         })
+    }
+
+    /// The language runtime that the file holds, and its bias in the process of `mmap`.
+    pub fn runtime(&self, mmap: &Mmap<'_>) -> Option<(Arc<dyn Build>, u64)> {
+        let exports = || Exports::parse(self.found()?.bytes());
+        let recognise = || prec_runtimes::recognise(&exports()?);
+        let build = self.runtime.get_or_init(recognise).clone()?;
+        Some((build, exports()?.bias(mmap.start, mmap.offset)?))
     }
 
     /// JIT compilers map a memfd twice, to write and to run; loaders put whole ELF files in one.
@@ -272,6 +282,7 @@ impl Binaries {
             finder: self.finder.clone(),
             binary: OnceLock::new(),
             module: OnceLock::new(),
+            runtime: OnceLock::new(),
             is_sampled: AtomicBool::new(false),
             is_overwritten: AtomicBool::new(false),
             stacks_cut: AtomicU64::new(0),

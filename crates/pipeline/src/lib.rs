@@ -48,6 +48,7 @@ mod pool;
 mod registers;
 mod replay;
 mod resolve;
+mod runtimes;
 mod sink;
 mod space;
 mod summary;

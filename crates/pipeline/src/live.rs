@@ -18,6 +18,13 @@ pub trait Live: Send + Sync {
         0
     }
 
+    /// Like [`read`](Self::read), for a runtime's data, of which no copy should be kept. The thread
+    /// may have exited.
+    fn read_data(&self, pid: i32, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+        let _ = pid;
+        self.read(tid, address, buffer)
+    }
+
     /// Called once on the thread that reads stacks, which should get a CPU as soon as it wakes.
     fn prioritise_this_thread(&self) {}
 

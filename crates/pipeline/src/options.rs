@@ -56,6 +56,8 @@ pub struct Recording {
     pub roles: Vec<EventRole>,
     /// When recording began for threads that already ran, to which their waits are clipped.
     pub attached_at: Option<u64>,
+    /// Whether to add the frames of language runtimes.
+    pub runtimes: bool,
     /// Stands for a [`CacheWriter`] that the pipeline waits for when it finishes.
     #[deprecated(note = "set `cache_writer`")]
     pub cache: Option<Cache>,
@@ -73,6 +75,7 @@ impl Recording {
             cache_writer: None,
             roles: Vec::new(),
             attached_at: None,
+            runtimes: false,
             cache: None,
             waits: None,
         }

@@ -87,6 +87,8 @@ pub struct Summary {
     pub sample_times: Option<(u64, u64)>,
     /// Time off the CPU.
     pub waits: WaitTotals,
+    /// Sentences on the frames of language runtimes that are missing, and why.
+    pub notes: Vec<String>,
     /// Processes whose mappings were read again because records of them were missing.
     pub recovered: u64,
     /// Records that could not be decoded or encoded, and were dropped.

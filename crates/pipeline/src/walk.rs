@@ -1,7 +1,7 @@
 //! Unwinding one sample.
 //!
 //! A walk depends on its sample and on the address space of that moment. While recording, it can
-//! also read generated code from the live process.
+//! also read generated code and the data of language runtimes from the live process.
 
 use std::ops::Range;
 
@@ -9,10 +9,12 @@ use prec_format::{
     Attr, Codec, MAX_RECORD_SIZE, Sample, SortedRecords, StackEnd, StackExtension, StackNote,
     context, misc,
 };
-use prec_unwind::{AddressSpace, Code, Region, Stack, Stop, Unwinder, Window};
+use prec_runtimes::{Memory, Walked};
+use prec_unwind::{AddressSpace, Code, JitFrame, JitStep, Region, Stack, Stop, Unwinder, Window};
 
 use crate::binaries::Backing;
 use crate::registers::Machine;
+use crate::runtimes::{Attached, Named, ProcessRuntimes};
 use crate::{Live, Space};
 
 /// The kernel shortens a dump by the sample's other fields; one within this of the limit is full.
@@ -22,9 +24,10 @@ const DUMP_SLACK: usize = 2048;
 pub(crate) struct Job {
     /// Its place in the run of records.
     pub index: usize,
-    /// The places of the records that extend its dump.
+    /// The places of the records that extend its dump, or hold captures.
     pub extensions: Vec<usize>,
     pub space: Space<Backing>,
+    pub runtimes: ProcessRuntimes,
     pub has_exited: bool,
     /// The mappings were read from /proc after the sample was taken.
     pub space_is_inferred: bool,
@@ -47,6 +50,8 @@ pub(crate) struct Outcome {
     pub wanted: Option<u64>,
     /// The user frames, among those of the walker.
     pub frames: Range<usize>,
+    /// What the runtimes of its process made of them.
+    pub named: Option<Box<Named>>,
     pub extent: Extent,
     /// Known if the sample came with extensions.
     pub kernel_tid: Option<u32>,
@@ -69,6 +74,7 @@ impl Default for Outcome {
             note: StackNote::new(StackEnd::NoUserStack),
             wanted: None,
             frames: 0..0,
+            named: None,
             extent: Extent::default(),
             kernel_tid: None,
             is_dump_full: false,
@@ -106,8 +112,10 @@ impl<'a> Run<'a> {
         Some((sample, &self.codec.events()[sample.event].attr))
     }
 
-    fn extension(&self, index: usize) -> Option<StackExtension<'a>> {
-        StackExtension::from_record(&self.codec.decode(self.records.get(index)?.1).ok()?)
+    fn extensions(self, job: &Job) -> impl Iterator<Item = StackExtension<'a>> {
+        job.extensions.iter().filter_map(move |&index| {
+            StackExtension::from_record(&self.codec.decode(self.records.get(index)?.1).ok()?)
+        })
     }
 }
 
@@ -171,7 +179,14 @@ impl Walker {
             Beyond::Unchanged(windows) => stack.with_extension(windows),
             Beyond::Later(windows) => stack.with_live(windows),
         };
+        let runtimes = job.runtimes.as_deref().unwrap_or_default();
+        let captures = run.extensions(job).filter(StackExtension::is_capture);
+        let captures: Vec<_> = captures.map(|it| it.bytes).collect();
+        let detail = runtimes.iter().map(|it| it.runtime.detail(&captures));
+        self.unwinder.keep(detail.max().unwrap_or_default());
         let mut view = ProcessView {
+            runtimes,
+            pid: sample.pid,
             space: &job.space,
             live: run.live,
             tid: sample.tid,
@@ -214,6 +229,31 @@ impl Walker {
             Stop::TooDeep => StackEnd::TooDeep,
             _ => StackEnd::BadRule,
         };
+        if let (Some(live), [_, ..]) = (run.live, runtimes) {
+            let (states, frame_registers) = self.unwinder.kept();
+            let native = &self.frames[outcome.frames.clone()];
+            let walked = Walked {
+                frames: &states[..native.len()],
+                registers: frame_registers,
+                sampled: &registers,
+                is_whole: walk.stop == Stop::Root,
+                stack: &stack,
+                captures: &captures,
+                memory: &view,
+                tid: sample.tid,
+                time: sample.time,
+                now: live.now(),
+            };
+            let mut named = Named::of(runtimes, &walked, native);
+            if let Some(chain) = &mut named.chain
+                && chain.len() > room_for_frames(sample)
+            {
+                chain.truncate(room_for_frames(sample));
+                outcome.note.end = StackEnd::TooDeep;
+            }
+            outcome.note.inferred |= named.is_inferred;
+            outcome.named = Some(Box::new(named));
+        }
         outcome
     }
 
@@ -223,7 +263,7 @@ impl Walker {
             return;
         };
         let (mut windows, mut kernel_tid) = (Vec::new(), None);
-        for extension in job.extensions.iter().filter_map(|&it| run.extension(it)) {
+        for extension in run.extensions(job).filter(|it| !it.is_capture()) {
             kernel_tid = Some(extension.kernel_tid);
             windows.push(Window {
                 start: extension.address,
@@ -275,7 +315,17 @@ fn room_for_frames(sample: &Sample<'_>) -> usize {
 struct ProcessView<'a> {
     space: &'a Space<Backing>,
     live: Option<&'a dyn Live>,
+    runtimes: &'a [Attached],
+    pid: i32,
     tid: i32,
+}
+
+impl Memory for ProcessView<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        (self.live).map_or(0, |live| {
+            live.read_data(self.pid, self.tid, address, buffer)
+        })
+    }
 }
 
 impl AddressSpace for ProcessView<'_> {
@@ -299,5 +349,12 @@ impl AddressSpace for ProcessView<'_> {
     fn read_jit_code(&mut self, address: u64, buffer: &mut [u8]) -> usize {
         self.live
             .map_or(0, |live| live.read(self.tid, address, buffer))
+    }
+
+    fn step_jit_frame(&mut self, frame: &JitFrame<'_>) -> JitStep {
+        let mut steps = self.runtimes.iter().map(|it| it.runtime.step(frame, self));
+        steps
+            .find(|&it| it != JitStep::Unknown)
+            .unwrap_or(JitStep::Unknown)
     }
 }

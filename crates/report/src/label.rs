@@ -47,9 +47,14 @@ impl Label {
         let binary = profile.code.binary_of(frame.function);
         Self {
             text: profile.code.label(frame),
-            role: Role::Code {
-                kind: binary.kind,
-                inlined: frame.inlined,
+            role: match binary.kind {
+                BinaryKind::Runtime(_) if !profile.code.functions[frame.function].is_named => {
+                    Role::Pseudo
+                }
+                kind => Role::Code {
+                    kind,
+                    inlined: frame.inlined,
+                },
             },
             binary: binary.name().to_owned(),
         }

@@ -68,6 +68,8 @@ pub struct Options {
     pub filter: Filter,
     /// Whether to look up inlined functions and source lines.
     pub detail: Detail,
+    /// Keep an interpreter's own frames in the stacks that have those of the program that it runs.
+    pub interpreter_frames: bool,
     /// A copy of the recorded machine's /proc/kallsyms.
     pub kallsyms: Option<PathBuf>,
     /// Keep each sample's time, as [`Format::Firefox`] needs. Memory then grows with the samples.

@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use prec_format::StackNote;
+use prec_format::{Language, StackNote};
 use prec_symbols::BuildId;
 use prec_util::human::{counted, duration, number};
 
@@ -106,6 +106,8 @@ pub(crate) enum BinaryKind {
     User,
     Kernel,
     Jit,
+    /// A source file, of a language whose functions the recording names.
+    Runtime(Language),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -237,13 +239,18 @@ impl Code {
     /// A frame's function, with its source line if that is known.
     pub(crate) fn label(&self, frame: Frame) -> String {
         let name = &self.functions[frame.function].name;
+        let is_runtime = matches!(self.binary_of(frame.function).kind, BinaryKind::Runtime(_));
         match frame.source {
+            Some((_, 0)) if is_runtime => name.clone(),
             Some((file, line)) => {
                 let file = &self.files[file];
-                format!(
-                    "{name} ({}:{line})",
-                    file.rsplit('/').next().unwrap_or(file)
-                )
+                let file = file.rsplit('/').next().unwrap_or(file);
+                // A name that says where its function starts says where it stands instead.
+                let start = format!("{file}:{})", frame.start_line);
+                match name.strip_suffix(&start).filter(|_| is_runtime) {
+                    Some(head) => format!("{head}{file}:{line})"),
+                    None => format!("{name} ({file}:{line})"),
+                }
             }
             None => name.clone(),
         }

@@ -19,6 +19,8 @@ pub struct Config {
     pub deep_stacks: bool,
     /// Whether to do that with BPF, where it is permitted. On by default.
     pub bpf: bool,
+    /// Whether to add the frames of Python, Java and JavaScript. On by default.
+    pub runtimes: bool,
     /// Gets copies of binaries and JIT files that a later report would not find. By default perf's.
     pub cache: Option<Cache>,
     /// The most threads to unwind on; by default one for each CPU.
@@ -36,6 +38,7 @@ impl Config {
             settings,
             deep_stacks: true,
             bpf: true,
+            runtimes: true,
             cache: Cache::of_user(),
             unwind_threads: None,
             catalog,

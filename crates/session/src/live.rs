@@ -56,6 +56,13 @@ impl Live for LiveSystem {
         len
     }
 
+    fn read_data(&self, pid: i32, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
+        match read_memory(tid, address, buffer) {
+            0 if pid != tid => read_memory(pid, address, buffer),
+            len => len,
+        }
+    }
+
     fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
         // Few threads are watched, so each can stand for its process.
         self.stacks.read(tid, tid, address, buffer)

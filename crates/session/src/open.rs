@@ -64,6 +64,7 @@ impl OpenSession {
         let watcher = watcher.transpose().map_err(Error::starting)?;
         let cache_writer = cache.clone().map(CacheWriter::new);
         let mut recording = Recording::new(live.clone());
+        recording.runtimes = config.runtimes;
         recording.roles = opened.roles().to_vec();
         (recording.watcher, recording.cache_writer) = (watcher.clone(), cache_writer.clone());
         let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 use crate::kallsyms::Kallsyms;
 use crate::open::{plain_components, read_regular, without_deleted};
-use crate::{Binary, BuildId, Origin, kernel, vdso};
+use crate::{Binary, BuildId, Origin, SymbolFile, kernel, vdso};
 
 const KERNEL: &str = "[kernel.kallsyms]";
 /// Beside `kallsyms`: the boot and the modules that the copy describes.
@@ -126,6 +126,15 @@ impl Cache {
         })?;
         self.make_link(id, &relative)?;
         Ok(copy)
+    }
+
+    /// Keeps `file` for the mapping `name`, in place of an earlier one with its build id.
+    pub(crate) fn store_symbols(&self, name: &Path, file: &SymbolFile) -> Result<(), StoreError> {
+        let bytes = file.to_bytes()?;
+        self.reserve(bytes.len() as u64)?;
+        let (entry, relative) = self.make_entry(name, file.id)?;
+        replace_file(&entry, "elf".as_ref(), |copy| copy.write_all(&bytes))?;
+        Ok(self.make_link(file.id, &relative)?)
     }
 
     /// Keeps the running kernel's symbols, and returns the path of the copy.

@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use rustc_hash::FxHashSet;
 
 use crate::jit_keeper::{JitFile, JitTracker};
-use crate::{Binary, Cache, StoreError, vdso};
+use crate::{Binary, Cache, StoreError, SymbolFile, vdso};
 
 /// Each holds a mapping, of which a process may have 65,530 by default. The end of a recording
 /// queues the sampled binaries of all containers at once.
@@ -64,6 +64,14 @@ impl CacheWriter {
         let job = Job::Binary(recorded_path.to_owned(), binary.clone());
         if let Err(error) = self.queue(job, &self.state.queued_binaries, MAX_QUEUED_BINARIES) {
             lock(&self.state.results).add(recorded_path, Err(error.into()));
+        }
+    }
+
+    /// Queues `file`, by which perf names the functions of the made-up mapping `name`.
+    pub fn store_symbols(&self, name: &Path, file: SymbolFile) {
+        let job = Job::Symbols(name.to_owned(), file);
+        if let Err(error) = self.queue(job, &self.state.queued_binaries, MAX_QUEUED_BINARIES) {
+            lock(&self.state.results).add(name, Err(error.into()));
         }
     }
 
@@ -136,6 +144,7 @@ impl CacheWriter {
 
 enum Job {
     Binary(PathBuf, Binary),
+    Symbols(PathBuf, SymbolFile),
     Jit(u32, JitFile),
     /// Signals that all earlier jobs are done.
     Barrier(SyncSender<()>),
@@ -157,6 +166,12 @@ impl State {
             Job::Binary(path, binary) => {
                 let result = self.cache.store(&path, &binary);
                 lock(&self.results).add(&path, result);
+                self.queued_binaries.fetch_sub(1, Relaxed);
+            }
+            Job::Symbols(name, file) => {
+                if let Err(error) = self.cache.store_symbols(&name, &file) {
+                    lock(&self.results).add(&name, Err(error));
+                }
                 self.queued_binaries.fetch_sub(1, Relaxed);
             }
             Job::Jit(pid, file) => {

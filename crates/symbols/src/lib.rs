@@ -21,6 +21,7 @@ pub mod names;
 mod open;
 mod process;
 mod sigbus;
+mod symbol_file;
 mod vdso;
 
 pub use binary::{Binary, Origin, SharedBytes};
@@ -33,3 +34,4 @@ pub use jit_keeper::JitKeeper;
 pub use kernel::{kallsyms_checksum, kernel_build_id, module_build_id};
 use mapped::MappedFile;
 pub use missing::Missing;
+pub use symbol_file::SymbolFile;

@@ -52,6 +52,6 @@ pub use arch::Arch;
 pub use elf::{FileOffset, ModuleError};
 pub use module::{Bytes, Module};
 pub use registers::Registers;
-pub use space::{AddressSpace, Code, Region};
+pub use space::{AddressSpace, Code, JitFrame, JitStep, Region};
 pub use stack::{Stack, Window};
-pub use walk::{Stop, Unwinder, Walk};
+pub use walk::{FrameDetail, FrameState, Stop, Unwinder, Walk};

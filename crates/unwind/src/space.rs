@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use crate::elf::FileOffset;
 use crate::module::Module;
+use crate::registers::Registers;
+use crate::stack::Stack;
+use crate::walk::Stop;
 
 /// The executable mappings of one process at the time of a sample.
 pub trait AddressSpace {
@@ -24,6 +27,47 @@ pub trait AddressSpace {
         let _ = (address, buffer);
         0
     }
+
+    /// Finds the caller of a frame in JIT code, if the process has a runtime that can tell.
+    fn step_jit_frame(&mut self, frame: &JitFrame<'_>) -> JitStep {
+        let _ = frame;
+        JitStep::Unknown
+    }
+}
+
+/// A frame in JIT code, whose caller is wanted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct JitFrame<'a> {
+    /// For a caller, often only the pc, the stack pointer and the frame pointer are known.
+    pub registers: &'a Registers,
+    /// It was interrupted at its pc, rather than making a call just before it.
+    pub is_exact: bool,
+    /// The stack memory.
+    pub stack: &'a Stack<'a>,
+}
+
+/// What a runtime knows of the caller of a [`JitFrame`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JitStep {
+    /// Nothing, so the frame is walked by its frame pointer.
+    Unknown,
+    /// The caller's registers. The others become unknown.
+    Caller {
+        /// The return address.
+        pc: u64,
+        /// The stack pointer after the return.
+        sp: u64,
+        /// The frame pointer register after it.
+        fp: Option<u64>,
+        /// They come from a heuristic.
+        is_inferred: bool,
+    },
+    /// The stack lacks this address.
+    OutOfStack(u64),
+    /// The walk ends here.
+    Stop(Stop),
 }
 
 /// A range of executable addresses in a process.

@@ -92,6 +92,12 @@ impl<'a> Stack<'a> {
         Self { chain, ..self }
     }
 
+    /// The 64-bit word at `address`, from the dump or the memory that was added.
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let mut windows = std::iter::once(&self.dump).chain(self.live);
+        windows.find_map(|window| window.read(address, 8))
+    }
+
     /// The first live window that holds `address`, if the dump ends at or before it.
     pub(crate) fn live_window_after_dump(&self, address: u64) -> Option<Window<'a>> {
         let within = address.checked_sub(self.dump.start)?;

@@ -4,6 +4,7 @@
 
 #[doc(hidden)]
 pub mod human;
+pub mod language;
 #[doc(hidden)]
 pub mod maps;
 #[doc(hidden)]

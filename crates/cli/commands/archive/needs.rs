@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use indexmap::IndexMap;
 use prec_format::{
-    BuildIdEntry, FileId, KERNEL_NAME, Malformed, Mmap, Reader, Record, context, misc,
+    BuildIdEntry, FileId, KERNEL_NAME, Malformed, Mmap, NamedFrame, Reader, Record, context, misc,
 };
 use prec_pipeline::mapped::{WallClock, is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
 use prec_pipeline::{Item, Options, Replay, ResolvedSample, Sink};
@@ -143,7 +143,8 @@ impl Needs {
             let path = OsStr::from_bytes(mmap.path).into();
             self.dumps.insert(mmap.pid as u32, path);
         }
-        if mmap.is_executable() {
+        // The recording itself names what is in a language's mapping.
+        if mmap.is_executable() && NamedFrame::at(mmap.start).is_none() {
             let key = FileKey::new(mmap.path.into(), mmap.file, mmap.start);
             self.files.entry(key).or_insert(FirstMapping {
                 range: mmap.start..mmap.start.saturating_add(mmap.len),

@@ -81,6 +81,15 @@ fn describe(record: &Record<'_>) -> String {
         Record::EventUpdate { id, update } => match update {
             EventUpdate::Name(name) => format!("id={id} name={}", quoted(name)),
             EventUpdate::Unit(unit) => format!("id={id} unit={}", quoted(unit)),
+            EventUpdate::Function { number, function } => format!(
+                "{} function {number} name={} parameters={} file={} line={}",
+                function.language.name(),
+                quoted(&function.name),
+                quoted(&function.parameters),
+                quoted(&function.file),
+                function.start_line
+            ),
+            EventUpdate::Note(note) => format!("note={}", quoted(note)),
             EventUpdate::Scale(scale) => format!("id={id} scale={scale:e}"),
             EventUpdate::Cpus(map) => format!("id={id} {}", describe_cpus(map)),
             _ => format!("id={id}"),

@@ -115,6 +115,10 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks")]
     pub no_bpf: bool,
 
+    /// Record only native frames, and none of Python, Java or JavaScript
+    #[arg(long, help_heading = "Stacks")]
+    pub no_runtimes: bool,
+
     /// Unwind on at most N threads [default: as the load needs, up to one for each CPU]
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,
@@ -164,6 +168,7 @@ impl Args {
         let (host, catalog) = (HostState::read(), Catalog::system());
         let mut config = Config::new(self.settings(&catalog, &host)?, catalog, host)?;
         (config.deep_stacks, config.bpf) = (!self.no_deep_stacks, !self.no_bpf);
+        config.runtimes = !self.no_runtimes;
         config.cache.take_if(|_| self.no_buildid_cache);
         config.unwind_threads = self.unwind_threads;
         if !self.command.is_empty() {

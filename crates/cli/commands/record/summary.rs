@@ -84,6 +84,8 @@ pub fn print(args: &Args, file: Option<&Path>, events: &[Event], outcome: &Outco
 fn print_stacks(args: &Args, outcome: &Outcome<PerfDataSink>) {
     let summary = &outcome.summary;
     stack_lines(summary, MAX_BINARIES).iter().for_each(say);
+    (summary.notes.iter())
+        .for_each(|note| say(format_args!("  {}", escape_control_chars(note.as_bytes()))));
     let bpf_fix = match args.no_bpf && !args.no_deep_stacks && !args.no_unwind {
         true => Some("leave out --no-bpf"),
         false => outcome.bpf_refusal.as_ref().map(|it| it.fix.as_str()),

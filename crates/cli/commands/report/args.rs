@@ -54,6 +54,9 @@ pub struct Args {
     /// Leave out inlined functions
     #[arg(long, help_heading = NAMES)]
     no_inline: bool,
+    /// Keep the interpreter's own frames among those of Python
+    #[arg(long, help_heading = NAMES)]
+    interpreter_frames: bool,
     /// Look for binaries, debug files and JIT maps under this directory
     #[arg(long, value_name = "DIR", help_heading = NAMES)]
     pub(super) symfs: Option<PathBuf>,
@@ -168,6 +171,7 @@ impl Args {
         options.event = self.event.clone();
         (options.by_period, options.by_count) = (self.by_period, self.by_count);
         options.detail.inlined = !self.no_inline;
+        options.interpreter_frames = self.interpreter_frames;
         options.detail.lines = self.lines;
         options.detail.user_lines = format == Format::Pprof;
         options.kallsyms = self.kallsyms.clone();

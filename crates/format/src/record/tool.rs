@@ -1,6 +1,6 @@
 //! The records that perf's tools add. They have no trailer and no time.
 
-use crate::CpuMap;
+use crate::{CpuMap, NamedFunction};
 
 /// A thread that was recorded, in a THREAD_MAP.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,4 +36,14 @@ pub enum EventUpdate {
     Name(String),
     /// The CPUs that it is confined to.
     Cpus(CpuMap),
+    /// What [`NamedFrame`](crate::NamedFrame)s with this number stand for, in the samples of any
+    /// event. perf ignores it.
+    Function {
+        /// The number.
+        number: u32,
+        /// The function.
+        function: NamedFunction,
+    },
+    /// A sentence from the recorder on what the recording lacks. perf ignores it.
+    Note(String),
 }

@@ -2,9 +2,12 @@
 
 use super::tool::{EventUpdate, IdEntry, ThreadEntry};
 use crate::bytes::{Cursor, Sink, text_until_nul, until_nul};
-use crate::{BuildIdEntry, CpuMap, Malformed, Record, RecordKind as Kind};
+use crate::{BuildIdEntry, CpuMap, Language, Malformed, NamedFunction, Record, RecordKind as Kind};
 
 const THREAD_NAME_SIZE: usize = 16;
+/// prec's own kinds of EVENT_UPDATE, far from perf's.
+const FUNCTION: u64 = 0x7072_6563_0001;
+const NOTE: u64 = 0x7072_6563_0002;
 
 /// Decodes a tool record. `None` leaves it uninterpreted: these records only describe, and their
 /// layouts have grown over time, so one that is not understood is no reason to refuse a file.
@@ -43,12 +46,23 @@ pub(crate) fn parse(kind: Kind, misc: u16, mut body: Cursor<'_>) -> Option<Recor
                 1 => EventUpdate::Scale(f64::from_bits(body.u64()?)),
                 2 => EventUpdate::Name(text_until_nul(body.rest)),
                 3 => EventUpdate::Cpus(CpuMap::parse(&mut body)?),
+                FUNCTION => parse_function(body)?,
+                NOTE => EventUpdate::Note(text_until_nul(body.rest)),
                 _ => return None,
             };
             Record::EventUpdate { id, update }
         }
         _ => return None,
     })
+}
+
+fn parse_function(mut body: Cursor<'_>) -> Option<EventUpdate> {
+    let (number, language, start_line) = (body.u32()?, body.u32()?, body.u32()?);
+    let language = *Language::ALL.iter().find(|&&it| it as u32 == language)?;
+    let mut texts = body.rest.split(|&byte| byte == 0).map(text_until_nul);
+    let mut function = NamedFunction::new(language, texts.next()?, texts.next()?, start_line);
+    function.parameters = texts.next()?;
+    Some(EventUpdate::Function { number, function })
 }
 
 /// Writes the body of a tool record.
@@ -77,12 +91,25 @@ pub(crate) fn write(record: &Record<'_>, sink: &mut Sink<'_>) -> Result<(), Malf
                 EventUpdate::Scale(_) => 1,
                 EventUpdate::Name(_) => 2,
                 EventUpdate::Cpus(_) => 3,
+                EventUpdate::Function { .. } => FUNCTION,
+                EventUpdate::Note(_) => NOTE,
             });
             sink.u64(*id);
             match update {
-                EventUpdate::Unit(text) | EventUpdate::Name(text) => sink.c_string(text.as_bytes()),
+                EventUpdate::Unit(text) | EventUpdate::Name(text) | EventUpdate::Note(text) => {
+                    sink.c_string(text.as_bytes())
+                }
                 EventUpdate::Scale(scale) => sink.u64(scale.to_bits()),
                 EventUpdate::Cpus(map) => map.write(sink)?,
+                EventUpdate::Function { number, function } => {
+                    sink.u32(*number);
+                    sink.u32(function.language as u32);
+                    sink.u32(function.start_line);
+                    for text in [&function.name, &function.file, &function.parameters] {
+                        sink.bytes(until_nul(text.as_bytes()));
+                        sink.zeros(1);
+                    }
+                }
             }
         }
         Record::Other(other) => sink.bytes(other.body),

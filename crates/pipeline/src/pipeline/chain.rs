@@ -1,6 +1,6 @@
 //! Putting a sample's user frames together with what the kernel gave.
 
-use prec_format::{Attr, AttrFlags, Regs, Sample, StackNote, context, misc};
+use prec_format::{Attr, AttrFlags, NamedFrame, Regs, Sample, StackNote, context, misc};
 
 /// `sample` with a chain in place of its dump: the kernel's or the guest's part, then `frames`.
 pub(super) fn with_chain<'a>(
@@ -24,6 +24,8 @@ pub(super) fn with_chain<'a>(
         }
         // Without a chain of the kernel's, perf would show no frame for the sampled address.
         (misc::KERNEL, _) if chain.is_empty() => chain.extend([context::KERNEL, ip]),
+        // A runtime has named the sampled address.
+        (misc::USER, Some(&frame)) if NamedFrame::at(frame).is_some() => ip = frame,
         // The registers are those of the host's thread, which waits in `ioctl` for the guest.
         (misc::GUEST_KERNEL, _) => drop(chain.splice(0..0, [context::GUEST_KERNEL, ip])),
         (misc::GUEST_USER, _) => drop(chain.splice(0..0, [context::GUEST_USER, ip])),

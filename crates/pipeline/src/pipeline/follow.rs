@@ -14,6 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::binaries::{Backing, Binaries};
 use crate::events::has_dump;
 use crate::mapped::{is_anonymous, is_jitdump};
+use crate::runtimes::Runtimes;
 use crate::tasks::range_of;
 use crate::walk::{Job, Outcome};
 use crate::{Live, Summary, Tasks};
@@ -56,6 +57,8 @@ struct Recovery {
 pub(super) struct Follower {
     tasks: Tasks<Backing>,
     binaries: Binaries,
+    /// `None` unless their frames are wanted.
+    runtimes: Option<Runtimes>,
     cache_writer: Option<CacheWriter>,
     follows_switches: bool,
     plan: Plan,
@@ -77,12 +80,14 @@ pub(super) struct Follower {
 impl Follower {
     pub fn new(
         binaries: Binaries,
+        runtimes: Option<Runtimes>,
         cache_writer: Option<CacheWriter>,
         follows_switches: bool,
     ) -> Self {
         Self {
             tasks: Tasks::default(),
             binaries,
+            runtimes,
             cache_writer,
             follows_switches,
             plan: Plan::default(),
@@ -147,6 +152,9 @@ impl Follower {
                 {
                     self.extensions
                         .extend(other.trailer.map(|it| (it.tid, time, index)));
+                    if let (Some(runtimes), Some(trailer)) = (&self.runtimes, other.trailer) {
+                        runtimes.learn(trailer.pid, &Record::Other(other));
+                    }
                     self.plan.steps.push((index, Step::Replace(0..0)));
                 }
                 Ok(Record::BuildId(entry)) => self.binaries.declare(&entry),
@@ -169,6 +177,7 @@ impl Follower {
             index,
             extensions: own.map(|(.., index)| index).collect(),
             space,
+            runtimes: self.runtimes.as_ref().and_then(|it| it.of(sample.pid)),
             has_exited: sample.stack_user.is_empty()
                 && self.tasks.has_exited(sample.tid) == Some(true),
             space_is_inferred: recovery.is_some_and(|it| sample.time < it.inferred_until),
@@ -189,6 +198,9 @@ impl Follower {
 
     fn task(&mut self, record: &Record<'_>, index: usize) {
         self.tasks.apply(record, |_| None);
+        if let Some(runtimes) = &mut self.runtimes {
+            runtimes.task(record);
+        }
         let renewed = match record {
             Record::Comm(comm) if comm.is_exec() => {
                 self.plan.steps.push((
@@ -246,6 +258,9 @@ impl Follower {
         });
         if !is_live || mmap.misc & misc::MODE_MASK != misc::USER {
             return false;
+        }
+        if let (Some(runtimes), Some(object)) = (&mut self.runtimes, &backing) {
+            runtimes.mapped(&mmap, object);
         }
         let (mut better, pid, dump_copy) = (mmap, mmap.pid as u32, self.jit_dump_copy(&mmap));
         match backing {
@@ -381,6 +396,9 @@ impl Follower {
         if self.now >= self.next_sweep {
             self.next_sweep = self.now.plus(SWEEP_INTERVAL);
             self.binaries.sweep();
+            if let Some(runtimes) = &mut self.runtimes {
+                runtimes.sweep(|pid| self.tasks.is_alive(pid));
+            }
             let now = self.now;
             self.recoveries.retain(|&pid, it| {
                 self.tasks.is_alive(pid) || now < it.asked.plus(RECOVERY_INTERVAL)

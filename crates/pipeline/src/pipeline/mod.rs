@@ -5,6 +5,7 @@
 
 mod chain;
 mod follow;
+mod names;
 mod output;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ mod tests;
 use std::sync::Arc;
 
 use prec_format::{AttrFlags, BuildIdEntry, Codec, Event, Feature, Features, SortedRecords};
+use prec_runtimes::Functions;
 use prec_symbols::CacheWriter;
 
 use crate::binaries::Binaries;
@@ -20,9 +22,11 @@ use crate::events::Events;
 use crate::offcpu::OffCpu;
 use crate::pool::Pool;
 use crate::registers::Machine;
+use crate::runtimes::Runtimes;
 use crate::walk::Run;
 use crate::{Encoder, Live, Options, Sink, Summary};
 use follow::Follower;
+use names::Names;
 use output::{Output, Walks};
 
 /// Takes records in time order, and gives out [`Item`](crate::Item)s.
@@ -62,14 +66,18 @@ impl Pipeline {
             let roles = events.routes.iter().map(|it| it.role).collect();
             DeepStacks::new(watcher, roles, input.events().iter().any(has_switches))
         });
+        let functions = Arc::new(Functions::default());
+        let names = Names::new(functions.clone(), cache_writer.clone());
+        let has_runtimes = machine.is_some() && recording.is_some_and(|it| it.runtimes);
+        let runtimes = has_runtimes.then(|| Runtimes::new(functions));
         let binaries = Binaries::new(options.finder, features, live.clone(), cache_writer.clone());
         Self {
             input: input.clone(),
             machine,
-            follower: Follower::new(binaries, cache_writer, off_cpu.is_some()),
+            follower: Follower::new(binaries, runtimes, cache_writer, off_cpu.is_some()),
             pool: Pool::new(options.threads.get()),
             deep,
-            output: Output::new(input.byte_order(), events, live.is_some(), off_cpu),
+            output: Output::new(input.byte_order(), events, live.is_some(), off_cpu, names),
             live,
             encoder: None,
             own_cache_writer,
@@ -145,13 +153,19 @@ impl Pipeline {
     /// The build ids of the binaries that samples have touched so far, for a file's header. The cache
     /// writer is told of those that need a copy. It is empty unless recording.
     pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
-        self.follower.binaries().build_ids()
+        [
+            self.follower.binaries().build_ids(),
+            self.output.names.build_ids(),
+        ]
+        .concat()
     }
 
     /// Ends the recording at `time`, and gives the last items to `sink`. Returns the counts.
     pub fn finish_into(self, time: u64, sink: &mut dyn Sink) -> Summary {
+        let made_up = self.output.names.build_ids();
         let mut summary = self.output.finish(time, sink);
         self.follower.finish(&mut summary);
+        summary.build_ids.extend(made_up);
         if let Some(writer) = self.own_cache_writer {
             let copies = writer.finish();
             (summary.copied, summary.copy_failures) = (copies.copied, copies.failures);

@@ -1,18 +1,19 @@
 //! The last pass: in time order, give samples their chains, account for waits, and hand all on.
 
 use prec_format::{
-    ByteOrder, Codec, CounterTotals, FileId, Malformed, Mmap, RawRecord, RawRecords, Record,
-    RecordKind, Sample, SampleType, SortedRecords, StackEnd, StackNote, misc,
+    ByteOrder, Codec, CounterTotals, EventUpdate, FileId, Malformed, Mmap, RawRecord, RawRecords,
+    Record, RecordKind, Sample, SampleType, SortedRecords, StackEnd, StackNote, misc,
 };
 
 use super::chain::with_chain;
 use super::follow::{Plan, Step};
+use super::names::Names;
 use crate::deep::Longer;
 use crate::events::{Events, Route, has_dump};
 use crate::offcpu::{Emitter, OffCpu, WaitStack};
 use crate::pool::Pool;
 use crate::resolve::Resolver;
-use crate::walk::Job;
+use crate::walk::{Job, Outcome};
 use crate::{Sink, Summary};
 
 /// What the walks of one run gave.
@@ -24,6 +25,7 @@ pub(super) struct Walks<'a> {
 
 pub(super) struct Output {
     pub summary: Summary,
+    pub names: Names,
     routes: Vec<Route>,
     resolver: Resolver,
     totals: Option<CounterTotals>,
@@ -35,7 +37,13 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn new(order: ByteOrder, events: Events, is_live: bool, off_cpu: Option<OffCpu>) -> Self {
+    pub fn new(
+        order: ByteOrder,
+        events: Events,
+        is_live: bool,
+        off_cpu: Option<OffCpu>,
+        names: Names,
+    ) -> Self {
         let Events {
             routes, mut output, ..
         } = events;
@@ -44,6 +52,7 @@ impl Output {
         let totals = (is_live || reads_counters).then(|| CounterTotals::new(&mut output));
         Self {
             summary: Summary::default(),
+            names,
             routes,
             resolver: Resolver::new(Codec::new(order, &output)),
             totals,
@@ -67,6 +76,7 @@ impl Output {
         walks: Walks<'_>,
         sink: &mut dyn Sink,
     ) {
+        self.announce_functions(sink);
         let mut steps = plan.steps.iter().peekable();
         let mut jobs = plan.jobs.iter().enumerate().peekable();
         let mut longer = walks.longer.into_iter().peekable();
@@ -121,6 +131,47 @@ impl Output {
 
     fn records(&mut self, bytes: &[u8], sink: &mut dyn Sink) {
         RawRecords::new(self.codec().byte_order(), bytes).for_each(|raw| self.record(raw, sink));
+    }
+
+    /// Gives out records that are not in the input.
+    fn add(&mut self, records: Vec<Record<'_>>, sink: &mut dyn Sink) {
+        let mut bytes = Vec::new();
+        for record in records {
+            let result = self.codec().encode(&record, &mut bytes);
+            self.count(result);
+        }
+        self.records(&bytes, sink);
+    }
+
+    /// perf refuses an EVENT_UPDATE that is not about some event.
+    fn any_event_id(&self) -> u64 {
+        let mut ids = self.codec().events().iter().flat_map(|it| &it.ids);
+        ids.next().copied().unwrap_or(0)
+    }
+
+    fn announce_functions(&mut self, sink: &mut dyn Sink) {
+        let records = self.names.new_functions(self.any_event_id());
+        self.add(records, sink);
+    }
+
+    /// The user frames of a walk, with those of its runtimes. Their mappings go to the sink first.
+    fn with_runtimes<'a>(
+        &mut self,
+        sample: &Sample<'_>,
+        (outcome, native): (&'a Outcome, &'a [u64]),
+        is_counted: bool,
+        sink: &mut dyn Sink,
+    ) -> &'a [u64] {
+        let Some(named) = &outcome.named else {
+            return native;
+        };
+        let frames = named.chain.as_deref().unwrap_or(native);
+        if is_counted {
+            self.names.count(frames, named.problem.as_ref());
+        }
+        let mappings = (self.names).new_mappings(sample, frames, self.resolver.space(sample.pid));
+        self.add(mappings, sink);
+        frames
     }
 
     fn count(&mut self, result: Result<(), Malformed>) {
@@ -203,15 +254,17 @@ impl Output {
             longer.map_or((None, None), |it| (it.joined, it.if_still_until));
         let is_written = self.routes[sample.event].output.is_some() && !self.is_paused;
         self.summary.joined += u64::from(joined.is_some() && is_written);
-        let (note, frames) =
-            (joined.as_ref()).map_or((job.outcome.note, frames), |it| (it.note(), &it.frames));
+        let walk = (joined.as_ref()).map_or((&job.outcome, frames), |it| (&it.outcome, &it.frames));
+        let (note, native) = (walk.0.note, walk.1);
+        let frames = self.with_runtimes(sample, walk, !self.is_paused, sink);
         let if_still_until = if_still_until.map(|(walk, until)| {
-            let sample = with_chain(sample, attr, walk.note(), &walk.frames, &mut chain);
+            let frames = self.with_runtimes(sample, (&walk.outcome, &walk.frames), false, sink);
+            let sample = with_chain(sample, attr, walk.note(), frames, &mut chain);
             self.summary.saw_chain(sample.callchain);
             (WaitStack::of(&sample), until)
         });
         if note.end == StackEnd::NoBinary
-            && let Some(object) = frames
+            && let Some(object) = native
                 .last()
                 .and_then(|&last| job.space.find(last)?.backing.as_ref())
         {
@@ -284,11 +337,22 @@ impl Output {
         if let Some(totals) = &mut self.totals {
             totals.restart();
         }
+        let (id, notes) = (self.any_event_id(), self.names.take_notes());
+        let updates = notes.iter().cloned().map(EventUpdate::Note);
+        self.add(
+            updates
+                .map(|update| Record::EventUpdate { id, update })
+                .collect(),
+            sink,
+        );
+        self.summary.notes = notes;
     }
 
     pub fn synthesize(&mut self, file_id: impl Fn(&Mmap<'_>) -> FileId, sink: &mut dyn Sink) {
         let result = self.resolver.synthesize(file_id, sink);
         self.count(result);
+        self.names.restart();
+        self.announce_functions(sink);
     }
 
     pub fn finish(mut self, time: u64, sink: &mut dyn Sink) -> Summary {

@@ -18,7 +18,7 @@ use prec_util::time::Timestamp;
 
 use crate::item::Stored;
 use crate::{
-    Interval, Item, MappedFile, PassedRecord, ResolvedSample, Sink, TaskView, Tasks, Wait,
+    Interval, Item, MappedFile, PassedRecord, ResolvedSample, Sink, Space, TaskView, Tasks, Wait,
 };
 use kernel::KernelRecords;
 use perf_wait::PerfWait;
@@ -60,6 +60,11 @@ impl Resolver {
 
     pub fn codec(&self) -> &Codec {
         &self.codec
+    }
+
+    /// The code of a process, as far as the sink has been told.
+    pub fn space(&self, pid: i32) -> Option<&Space<Arc<MappedFile>>> {
+        self.tasks.space(pid)
     }
 
     /// Gives out a sample or a wait. `unchanged` is its record, if that is still right.

@@ -13,7 +13,7 @@ use super::error::Error;
 use super::jit::Jit;
 use super::naming::Namer;
 use super::window::Window;
-use super::{caveats, events, weigh};
+use super::{caveats, events, fold, weigh};
 use crate::profile::{Metadata, Profile, State, Unit};
 use crate::wait_kind::WaitKind;
 use crate::{Options, View};
@@ -180,6 +180,13 @@ impl ProfileBuilder {
             };
             entry.state = State::Waiting(*kinds.entry(entry.stack).or_insert_with(classify));
         }
+        // Only now, since an interpreter's frames can tell what a wait is for.
+        fold::fold(
+            &profile.code,
+            &mut profile.stacks,
+            &mut entries,
+            &collector.options,
+        );
         profile.entries = entries;
         Ok(profile)
     }

@@ -16,7 +16,7 @@ pub(super) fn notes(
     view: View,
 ) -> Vec<String> {
     let caveats = &collector.caveats;
-    let mut notes = Vec::new();
+    let mut notes = caveats.notes.clone();
     if caveats.lost_records > 0 {
         notes.push(format!(
             "The recorder lost {}, so totals are low and names may be missing. Record with larger rings, such as -m 64M.",

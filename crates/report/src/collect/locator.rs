@@ -1,6 +1,6 @@
 //! Turns the addresses of a sample into sites, while the mappings of its time are known.
 
-use prec_format::{AttrFlags, Ksymbol, Mmap, StackEnd, StackNote, context, misc};
+use prec_format::{AttrFlags, Ksymbol, Mmap, NamedFrame, StackEnd, StackNote, context, misc};
 use prec_pipeline::ResolvedSample;
 use prec_pipeline::mapped::{is_anonymous, is_jitdump, is_memfd};
 use rustc_hash::FxHashMap;
@@ -50,6 +50,9 @@ impl Locator {
             }
             misc::GUEST_KERNEL | misc::GUEST_USER => return,
             _ => {}
+        }
+        if NamedFrame::at(mmap.start).is_some() {
+            return;
         }
         self.programs.map(mmap);
         self.sites.saw_mapping(mmap.file, mmap.trailer.time);
@@ -115,6 +118,10 @@ impl Locator {
         let Some(mapping) = task.space().and_then(|space| space.find(address)) else {
             return self.sites.add(Source::Nowhere("[unknown]"), 0);
         };
+        if let Some(frame) = NamedFrame::at(address) {
+            let site = self.sites.add(Source::Runtime(frame.language), address);
+            return *cache.entry(address).or_insert(site);
+        }
         let (file, offset) = (&mapping.backing, mapping.offset);
         let in_file = |sites: &mut Sites| {
             let source = Source::File {

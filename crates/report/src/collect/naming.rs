@@ -15,6 +15,7 @@ use prec_util::human::{counted, percent};
 use rustc_hash::FxHashMap;
 
 use super::kernel::module_name;
+use super::named;
 use super::programs::Program;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
@@ -67,6 +68,15 @@ impl Namer<'_> {
         let mut doubted = BTreeMap::<_, BTreeSet<_>>::new();
         for batch in &batches {
             let source = self.sites.source(batch.source);
+            if let &Source::Runtime(language) = source {
+                let (functions, addresses) = (&self.sites.functions, (language, &*batch.offsets));
+                let frames =
+                    named::frames(functions, addresses, self.detail, &mut code, &mut binaries);
+                for (&site, frame) in batch.sites.iter().zip(frames) {
+                    code.locations[site as usize].frames = vec![frame];
+                }
+                continue;
+            }
             let binary = binaries.intern(self.binary(source));
             for (index, (&site, &offset)) in batch.sites.iter().zip(&batch.offsets).enumerate() {
                 let unnamed = |into| self.unnamed(source, &binaries[binary], offset, into);
@@ -289,9 +299,10 @@ impl Namer<'_> {
                 BinaryKind::Kernel,
             ),
             Source::KernelMade(_) => ("[bpf]".into(), None, BinaryKind::Kernel),
-            Source::Jit | Source::UnnamedJit { .. } | Source::PendingJit(_) => {
-                ("[jit]".into(), None, BinaryKind::Jit)
-            }
+            Source::Jit
+            | Source::UnnamedJit { .. }
+            | Source::PendingJit(_)
+            | Source::Runtime(_) => ("[jit]".into(), None, BinaryKind::Jit),
             Source::Nowhere(name) => ((*name).into(), None, BinaryKind::User),
         };
         Binary {

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use prec_format::FileId;
+use prec_format::{FileId, Language};
 use prec_symbols::BuildId;
 use rustc_hash::FxHashMap;
 
+use super::named::NamedFunctions;
 use crate::intern::Interner;
 
 /// Where some code comes from, which also says what a [`Site`]'s offset means.
@@ -37,6 +38,8 @@ pub(super) enum Source {
     },
     /// Generated code of a running process, by its number. The offset is an address.
     PendingJit(usize),
+    /// The offset is the address of a [`NamedFrame`](prec_format::NamedFrame).
+    Runtime(Language),
     /// No mapping is known. It holds what to show instead.
     Nowhere(&'static str),
 }
@@ -50,6 +53,7 @@ pub(super) struct Site {
 /// Every distinct place that was sampled.
 #[derive(Default)]
 pub(super) struct Sites {
+    pub(super) functions: NamedFunctions,
     sources: Interner<Source>,
     sites: Interner<Site>,
     jit_names: Interner<String>,

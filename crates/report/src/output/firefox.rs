@@ -285,7 +285,7 @@ impl Builder<'_> {
                         ..
                     } => kernel,
                     Role::Code {
-                        kind: BinaryKind::Jit,
+                        kind: BinaryKind::Jit | BinaryKind::Runtime(_),
                         ..
                     } => jit,
                     Role::Wait if weight.estimated > weight.total / 2 => estimated,

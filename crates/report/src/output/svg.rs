@@ -11,6 +11,8 @@ use serde_json::json;
 
 use prec_util::human::{number, percent};
 
+use prec_format::Language;
+
 use crate::Style;
 use crate::fit::{fit, shorter_forms, truncate};
 use crate::label::{Label, Role};
@@ -219,7 +221,14 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
         ("cut or unknown", PSEUDO_FRAME),
     ];
     let mut x = MARGIN;
-    for (name, fill) in legend {
+    let has = |&&language: &&Language| {
+        (profile.code.binaries.iter()).any(|it| it.kind == BinaryKind::Runtime(language))
+    };
+    let languages = Language::ALL.iter().filter(has);
+    for (name, fill) in languages
+        .map(|&it| (it.name(), colour_of(it)))
+        .chain(legend)
+    {
         write!(
             out,
             r#"<rect x="{x:.0}" y="52" width="11" height="11" fill="{fill}"/>"#
@@ -308,6 +317,15 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
     writeln!(out, "]}}</metadata>")
 }
 
+fn colour_of(language: Language) -> &'static str {
+    match language {
+        Language::Python => "#6fcfc0",
+        Language::Java => "#b5d46a",
+        Language::JavaScript => "#f0df5e",
+        _ => JIT,
+    }
+}
+
 /// A frame's colour, and its colour when most of its time is waiting. The shade follows the name, so
 /// that neighbours differ and a function looks the same everywhere.
 fn colours(label: &Label) -> [String; 2] {
@@ -321,6 +339,7 @@ fn colours(label: &Label) -> [String; 2] {
             match kind {
                 BinaryKind::User => (USER, OFF_CPU, paleness),
                 BinaryKind::Jit => (JIT, OFF_CPU, paleness),
+                BinaryKind::Runtime(language) => (colour_of(language), OFF_CPU, paleness),
                 BinaryKind::Kernel => (KERNEL, "#8f9fdc", paleness),
             }
         }

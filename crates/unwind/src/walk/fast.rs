@@ -2,7 +2,7 @@
 
 use super::regions::Keys;
 use super::steps::{Base, Step};
-use super::{Stop, Walker};
+use super::{FrameDetail, FrameState, Stop, Walker};
 use crate::arch::Arch;
 use crate::cfi::Detail;
 use crate::plan::{self, Plan};
@@ -34,6 +34,7 @@ impl Walker<'_> {
         let mut frames = std::mem::take(self.frames);
         let (first, limit) = (frames.len(), self.limit);
         let mut result = Ok(());
+        let keeps_states = self.states.detail != FrameDetail::Nothing;
 
         loop {
             let step = match self.caches.steps.get(key) {
@@ -83,6 +84,14 @@ impl Walker<'_> {
             self.large_frames.note(sp..at(step.cfa));
             sp = at(step.cfa);
             fp = std::hint::select_unpredictable(step.restores_fp, Some(saved_fp), fp);
+            if keeps_states {
+                self.states.frames.push(FrameState {
+                    address,
+                    is_exact: false,
+                    sp: Some(sp),
+                    fp,
+                });
+            }
         }
 
         if frames.len() > first {

@@ -34,7 +34,7 @@ impl Walker<'_> {
             None => self.out_of_jit_code()?,
         };
         self.check_progress(&caller)?;
-        self.push(caller.address)?;
+        self.push(caller.address, caller.exact, &caller.registers)?;
         self.inferred |= caller.inferred;
         if let (Some(start), Some(end)) = (self.registers.sp(), caller.registers.sp()) {
             self.large_frames.note(start..end);
@@ -60,11 +60,17 @@ impl Walker<'_> {
         }
     }
 
-    pub(super) fn push(&mut self, address: u64) -> Result<(), Stop> {
+    /// Adds a caller of which only the address is known.
+    pub(super) fn push_address(&mut self, address: u64) -> Result<(), Stop> {
+        self.push(address, false, &Registers::new(self.registers.arch()))
+    }
+
+    fn push(&mut self, address: u64, exact: bool, registers: &Registers) -> Result<(), Stop> {
         if self.frames.len() >= self.limit {
             return Err(Stop::TooDeep);
         }
         self.frames.push(address);
+        self.states.push(address, exact, registers);
         self.address = address;
         Ok(())
     }

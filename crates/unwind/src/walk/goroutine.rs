@@ -87,7 +87,7 @@ impl<'a> Walker<'a> {
         let found = module.resolve_go_site(&site);
         let address = found.map(|found| found.0.wrapping_add(bias).wrapping_sub(1));
         let address = address.filter(|&address| self.regions.find(address).is_some());
-        self.push(address.ok_or(Stop::NoUnwindInfo)?)?;
+        self.push_address(address.ok_or(Stop::NoUnwindInfo)?)?;
         self.inferred = true;
         Ok(())
     }
@@ -96,7 +96,7 @@ impl<'a> Walker<'a> {
         for pc in chain {
             let address = pc.wrapping_sub(1);
             let plan = self.plan_at(address, false)?.ok_or(Stop::NoUnwindInfo)?;
-            self.push(address)?;
+            self.push_address(address)?;
             self.inferred = true;
             match *plan {
                 Plan::Root => return Err(Stop::Root),

@@ -1,10 +1,13 @@
-//! Steps out of code that was made at run time, by its frame pointer.
+//! Steps out of code that was made at run time, by its runtime or its frame pointer.
 
 use super::general::Caller;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::arch::Arch;
+use crate::fault::Fault;
+use crate::registers::Registers;
 use crate::row::Row;
+use crate::space::{JitFrame, JitStep};
 use crate::trace::Text;
 use crate::trace::forward::{self, Exit};
 
@@ -18,12 +21,46 @@ const MAX_CALL_SIZE: usize = 8;
 
 impl Walker<'_> {
     pub(super) fn out_of_jit_code(&mut self) -> Result<Caller, Stop> {
+        if let Some(result) = self.by_runtime() {
+            return result;
+        }
         match self.by_jit_frame_pointer() {
             Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister)) => {
                 self.by_tracing_jit_code().ok_or(stop)
             }
             result => result,
         }
+    }
+
+    fn by_runtime(&mut self) -> Option<Result<Caller, Stop>> {
+        let (arch, stack) = (self.registers.arch(), self.memory.stack);
+        let step = self.regions.space.step_jit_frame(&JitFrame {
+            registers: &self.registers,
+            is_exact: self.exact,
+            stack,
+        });
+        let (pc, sp, fp, is_inferred) = match step {
+            JitStep::Unknown => return None,
+            JitStep::OutOfStack(wanted) => return Some(Err(self.stop_at(Fault::Memory(wanted)))),
+            JitStep::Stop(stop) => return Some(Err(stop)),
+            JitStep::Caller {
+                pc,
+                sp,
+                fp,
+                is_inferred,
+            } => (pc, sp, fp, is_inferred),
+        };
+        let mut registers = Registers::new(arch);
+        registers.set_pc(pc);
+        registers.set_sp(sp);
+        registers.assign(arch.fp(), fp);
+        // The return address lies just below the caller's frame.
+        let used_live = stack.is_late && stack.dump.read(sp.wrapping_sub(8), 8).is_none();
+        let caller = self.checked_caller(&forward::frame_pointer_row(arch), registers);
+        Some(caller.map(|caller| Caller {
+            inferred: is_inferred || used_live,
+            ..caller
+        }))
     }
 
     /// For compilers that keep no frame pointer, such as PCRE2's.

@@ -10,6 +10,7 @@ mod goroutine;
 mod infer;
 mod jit;
 mod regions;
+mod states;
 mod steps;
 mod unwinder;
 
@@ -22,6 +23,8 @@ use crate::plan::{Fallback, Plan};
 use crate::registers::Registers;
 use crate::stack::Memory;
 use regions::Regions;
+use states::States;
+pub use states::{FrameDetail, FrameState};
 use steps::Steps;
 pub use unwinder::Unwinder;
 
@@ -112,6 +115,7 @@ struct Walker<'a> {
     memory: Memory<'a>,
     frames: &'a mut Vec<u64>,
     large_frames: &'a mut LargeFrames,
+    states: &'a mut States,
     /// Where this walk's frames start.
     first: usize,
     /// The length that `frames` may reach.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::regions::RegionCache;
+use super::states::{FrameDetail, FrameState, States};
 use super::steps::Steps;
 use super::{Caches, LargeFrames, Memo, Stop, Walk, Walker, jit};
 use crate::registers::Registers;
@@ -19,6 +20,7 @@ pub struct Unwinder {
     caches: Caches,
     regions: RegionCache,
     large_frames: LargeFrames,
+    states: States,
 }
 
 impl Unwinder {
@@ -32,6 +34,7 @@ impl Unwinder {
             },
             regions: RegionCache::default(),
             large_frames: LargeFrames::default(),
+            states: States::default(),
         }
     }
 
@@ -50,7 +53,9 @@ impl Unwinder {
     ) -> Walk {
         stack.dump.prefetch();
         let first = frames.len();
+        let may_drop_registers = self.states.detail != FrameDetail::Registers;
         let mut attempt = |fast| {
+            self.states.clear();
             frames.truncate(first);
             self.large_frames.0.clear();
             let mut walker = Walker {
@@ -59,6 +64,7 @@ impl Unwinder {
                 memory: Memory::new(stack),
                 frames,
                 large_frames: &mut self.large_frames,
+                states: &mut self.states,
                 first,
                 limit: first.saturating_add(max_frames),
                 registers: registers.clone(),
@@ -75,10 +81,20 @@ impl Unwinder {
             let retry = stop == Stop::UnknownRegister && walker.dropped_registers;
             (Walk { stop, inferred, sp }, retry)
         };
-        match attempt(true) {
+        match attempt(may_drop_registers) {
             (walk, false) => walk,
             (_, true) => attempt(false).0,
         }
+    }
+
+    /// Says what the next walks keep of each frame.
+    pub fn keep(&mut self, detail: FrameDetail) {
+        self.states.detail = detail;
+    }
+
+    /// The frames of the last walk and their registers, as far as they were [kept](Self::keep).
+    pub fn kept(&self) -> (&[FrameState], &[Registers]) {
+        (&self.states.frames, &self.states.registers)
     }
 
     /// Where the last walk crossed frames of 32 KiB or more, innermost first. A step up to another
@@ -107,6 +123,7 @@ impl Walker<'_> {
             return Err(Stop::TooDeep);
         }
         self.frames.push(self.address);
+        self.states.push(self.address, true, &self.registers);
         loop {
             if fast {
                 self.run_fast()?;

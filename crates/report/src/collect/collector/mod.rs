@@ -6,7 +6,7 @@ mod waits;
 
 use std::time::Duration;
 
-use prec_format::{AttrFlags, Codec, EventRole, Malformed, Record, StackNote};
+use prec_format::{AttrFlags, Codec, EventRole, EventUpdate, Malformed, Record, StackNote};
 use prec_pipeline::{Interval, Item, ResolvedSample, TaskView, ThreadState};
 use prec_symbols::names::escape_control_chars;
 use prec_util::time::nanos;
@@ -23,6 +23,9 @@ use waits::MergedWaits;
 
 /// A wait goes on a timeline in pieces of at most this, unless they would be too many.
 const MAX_TIMELINE_STEP: Duration = Duration::from_millis(1);
+
+/// More than any recorder writes.
+const MAX_RECORDED_NOTES: usize = 32;
 
 /// A pid and a tid.
 type ThreadId = (i32, i32);
@@ -51,6 +54,8 @@ pub(super) struct Caveats {
     pub(super) distant_waits: u64,
     /// Some samples were taken by another event of their group.
     pub(super) read_events: Vec<usize>,
+    /// What the recorder itself had to say.
+    pub(super) notes: Vec<String>,
 }
 
 pub(super) struct Collector {
@@ -156,6 +161,18 @@ impl Collector {
             Record::LostSamples(lost) => {
                 caveats.lost_samples = caveats.lost_samples.saturating_add(lost.count)
             }
+            Record::EventUpdate { update, .. } => match update {
+                EventUpdate::Function { number, function } => {
+                    self.locator
+                        .sites
+                        .functions
+                        .insert(*number, function.clone());
+                }
+                EventUpdate::Note(note) if caveats.notes.len() < MAX_RECORDED_NOTES => {
+                    caveats.notes.push(escape_control_chars(note.as_bytes()))
+                }
+                _ => {}
+            },
             Record::Throttle(_) => caveats.throttled += 1,
             _ => {}
         }
