@@ -15,7 +15,7 @@ use prec_unwind::{Code, FileOffset, Module};
 use prec_util::time::Timestamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::mapped::{WallClock, is_anonymous, is_memfd, listed_name, wanted};
+use crate::mapped::{BuildIdTable, WallClock, is_anonymous, is_memfd, listed_name, wanted};
 use crate::tasks::range_of;
 use crate::{Live, Mapping, MissingBinary, Space, Summary};
 
@@ -197,8 +197,7 @@ pub(crate) struct Binaries {
     watched: Vec<Weak<Object>>,
     next_check: Instant,
     has_overwritten: bool,
-    /// From the file's table, for mappings that carry no build id.
-    ids_by_path: FxHashMap<Vec<u8>, BuildId>,
+    table: BuildIdTable,
     sampled: FxHashSet<BuildIdEntry>,
     missing: FxHashMap<(PathBuf, String), u64>,
 }
@@ -220,26 +219,24 @@ impl Binaries {
             watched: Vec::new(),
             next_check: Instant::now(),
             has_overwritten: false,
-            ids_by_path: FxHashMap::default(),
+            table: BuildIdTable::default(),
             sampled: FxHashSet::default(),
             missing: FxHashMap::default(),
         };
-        features.build_ids().for_each(|it| binaries.declare(&it));
+        binaries.table.add_all(features);
         binaries
     }
 
     pub fn declare(&mut self, entry: &BuildIdEntry) {
-        if entry.misc & misc::MODE_MASK == misc::USER {
-            self.ids_by_path.insert(entry.path.clone(), entry.id);
-        }
+        self.table.add(entry);
     }
 
     /// The mapping's own build id, or else the one that the file's table has for its path.
     pub fn file_id(&self, mmap: &Mmap<'_>) -> FileId {
-        let listed = self.ids_by_path.get(listed_name(mmap.path, mmap.start));
+        let listed = self.table.get(listed_name(mmap.path, mmap.start));
         match (mmap.file, listed) {
             (FileId::BuildId(_), _) | (_, None) => mmap.file,
-            (_, Some(&id)) => FileId::BuildId(id),
+            (_, Some(id)) => FileId::BuildId(BuildId::new(id.as_bytes())),
         }
     }
 

@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use prec_format::{Features, FileId};
+use prec_format::{BuildIdEntry, Features, FileId, KERNEL_NAME, misc};
 use prec_symbols::{BuildId, Finder, Inode, Wanted};
+use rustc_hash::FxHashMap;
 
 const VDSO: &[u8] = b"[vdso]";
 
@@ -71,6 +72,51 @@ pub fn wanted(path: &[u8], id: FileId) -> Wanted<'_> {
     wanted
 }
 
+/// A recording's table of build ids, for the mappings that carry none of their own.
+#[derive(Clone, Debug, Default)]
+pub struct BuildIdTable {
+    /// `None` for a path that had several builds, which says nothing about any one mapping.
+    by_path: FxHashMap<Vec<u8>, Option<BuildId>>,
+}
+
+impl BuildIdTable {
+    /// Adds the entries of a header.
+    pub fn add_all(&mut self, features: &Features) {
+        features.build_ids().for_each(|it| self.add(&it));
+    }
+
+    /// Adds an entry, unless it is a guest's.
+    pub fn add(&mut self, entry: &BuildIdEntry) {
+        let Some(id) = BuildId::new(entry.id.as_bytes()) else {
+            return;
+        };
+        let name = entry.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
+        let path = match entry.misc & misc::MODE_MASK {
+            misc::GUEST_KERNEL | misc::GUEST_USER => return,
+            // perf lists the kernel under the path of its vmlinux, if it found one.
+            misc::KERNEL if name.starts_with(b"vmlinu") => KERNEL_NAME.as_bytes(),
+            _ => &entry.path,
+        };
+        let known = self.by_path.entry(path.to_vec()).or_insert(Some(id));
+        *known = known.filter(|&known| known == id);
+    }
+
+    /// The only build that is listed under `path`. See [`listed_name`].
+    pub fn get(&self, path: &[u8]) -> Option<BuildId> {
+        *self.by_path.get(path)?
+    }
+
+    /// The build of the host's kernel.
+    pub fn kernel(&self) -> Option<BuildId> {
+        self.get(KERNEL_NAME.as_bytes())
+    }
+
+    /// Each path for which [`get`](Self::get) has a build.
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], BuildId)> {
+        (self.by_path.iter()).filter_map(|(path, &id)| Some((&path[..], id?)))
+    }
+}
+
 /// Turns the times of a recording's mappings into dates, for [`Wanted::mapped_at`].
 #[derive(Clone, Copy, Debug)]
 pub struct WallClock {
@@ -106,5 +152,36 @@ impl WallClock {
     pub fn at(self, time: u64) -> SystemTime {
         let wall = self.wall.saturating_add(time.saturating_sub(self.clock));
         SystemTime::UNIX_EPOCH + Duration::from_nanos(wall)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_answers_only_for_a_path_with_one_build_on_the_host() {
+        let mut table = BuildIdTable::default();
+        for (misc, path, byte) in [
+            (misc::USER, "/twice", 1),
+            (misc::USER, "/twice", 1),
+            (misc::USER, "/rebuilt", 2),
+            (misc::USER, "/rebuilt", 3),
+            (misc::USER, "/rebuilt", 2),
+            (misc::USER, "/bin/vmlinux-tool", 4),
+            (misc::GUEST_KERNEL, "/guest/vmlinux", 5),
+            (misc::GUEST_USER, "/twice", 6),
+            (misc::KERNEL, "/boot/vmlinux-6.1", 7),
+        ] {
+            table.add(&BuildIdEntry {
+                misc,
+                pid: -1,
+                id: prec_format::BuildId::new(&[byte; 20]),
+                path: path.into(),
+            });
+        }
+        assert_eq!(table.get(b"/twice"), BuildId::new(&[1; 20]));
+        assert_eq!(table.get(b"/rebuilt"), None);
+        assert_eq!(table.kernel(), BuildId::new(&[7; 20]));
     }
 }

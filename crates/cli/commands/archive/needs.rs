@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use prec_format::{
-    BuildIdEntry, FileId, KERNEL_NAME, Malformed, Mmap, NamedFrame, Reader, Record, context, misc,
+use prec_format::{FileId, Malformed, Mmap, NamedFrame, Reader, Record, context, misc};
+use prec_pipeline::mapped::{
+    BuildIdTable, WallClock, is_anonymous, is_jitdump, is_memfd, listed_name, wanted,
 };
-use prec_pipeline::mapped::{WallClock, is_anonymous, is_jitdump, is_memfd, listed_name, wanted};
 use prec_pipeline::{Item, Options, Replay, ResolvedSample, Sink};
 use prec_symbols::{BuildId, Finder, Wanted, kernel_build_id};
 
@@ -60,7 +60,7 @@ pub struct Needs {
     /// The jitdump of each process.
     dumps: HashMap<u32, PathBuf>,
     first_error: Option<Malformed>,
-    build_ids: HashMap<Vec<u8>, BuildId>,
+    build_ids: BuildIdTable,
     /// By process.
     pub generated: BTreeMap<u32, Generated>,
     pub has_kernel_frames: bool,
@@ -76,7 +76,7 @@ impl Sink for Needs {
             Item::Wait(wait) => self.sample(wait.resolved),
             Item::Record(record) => match record.decode().as_deref() {
                 Ok(Record::Mmap(mmap)) => self.mapping(mmap),
-                Ok(Record::BuildId(entry)) => self.declare(entry.clone()),
+                Ok(Record::BuildId(entry)) => self.build_ids.add(entry),
                 Ok(_) => {}
                 Err(error) => return Err(*self.first_error.get_or_insert(*error)),
             },
@@ -96,17 +96,10 @@ impl Needs {
         needs.first_error.take().map_or(Ok(()), Err)?;
         result?;
         let reader = replay.reader();
-        reader
-            .features()
-            .build_ids()
-            .for_each(|entry| needs.declare(entry));
+        needs.build_ids.add_all(reader.features());
         // A recording that was cut short has no table of build ids.
         let running = || kernel_build_id().filter(|_| is_from_this_kernel(reader.features()));
-        needs.kernel_id = needs
-            .build_ids
-            .get(KERNEL_NAME.as_bytes())
-            .copied()
-            .or_else(running);
+        needs.kernel_id = needs.build_ids.kernel().or_else(running);
         needs
             .generated
             .iter_mut()
@@ -122,20 +115,11 @@ impl Needs {
         sampled.map(|(file, FirstMapping { range, time, .. })| {
             let mut wanted = wanted(&file.path, file.id);
             let listed = self.build_ids.get(listed_name(&file.path, range.start));
-            wanted.build_id = wanted.build_id.or(listed.copied());
+            wanted.build_id = wanted.build_id.or(listed);
             wanted.range = Some(range.clone());
             wanted.mapped_at = self.wall_clock.map(|clock| clock.at(*time));
             wanted
         })
-    }
-
-    fn declare(&mut self, entry: BuildIdEntry) {
-        if let (misc::KERNEL | misc::USER, Some(id)) = (
-            entry.misc & misc::MODE_MASK,
-            BuildId::new(entry.id.as_bytes()),
-        ) {
-            self.build_ids.insert(entry.path, id);
-        }
     }
 
     fn mapping(&mut self, mmap: &Mmap<'_>) {

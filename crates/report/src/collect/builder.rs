@@ -1,10 +1,10 @@
 //! The sink that makes a profile: it sums items as they come, and names their frames at the end.
 
-use prec_format::{Codec, Event, Feature, Features, Malformed, Reader, SampleType, misc};
-use prec_pipeline::mapped::WallClock;
+use prec_format::{Codec, Event, Feature, Features, Malformed, Reader, SampleType};
+use prec_pipeline::mapped::{BuildIdTable, WallClock};
 use prec_pipeline::{Item, Replay, Sink};
+use prec_symbols::Finder;
 use prec_symbols::names::escape_control_chars;
-use prec_symbols::{BuildId, Finder};
 use prec_util::human::counted;
 use rustc_hash::FxHashMap;
 
@@ -201,29 +201,10 @@ fn sentence(text: &str) -> String {
 }
 
 fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) -> Namer<'a> {
-    let of_host = features.build_ids().filter(|entry| {
-        !matches!(
-            entry.misc & misc::MODE_MASK,
-            misc::GUEST_KERNEL | misc::GUEST_USER
-        )
-    });
-    let mut build_ids = FxHashMap::default();
+    let mut table = BuildIdTable::default();
+    table.add_all(features);
     let mut kernel = collector.locator.kernel.recorded.clone();
-    for entry in of_host {
-        let Some(id) = BuildId::new(entry.id.as_bytes()) else {
-            continue;
-        };
-        // perf lists the kernel under the path of its vmlinux, if it found one.
-        let name = entry.path.rsplit(|&b| b == b'/').next().unwrap_or_default();
-        let is_image = name == prec_format::KERNEL_NAME.as_bytes() || name.starts_with(b"vmlinu");
-        if is_image && entry.misc & misc::MODE_MASK == misc::KERNEL {
-            kernel.build_id.get_or_insert(id);
-        }
-        build_ids
-            .entry(entry.path)
-            .and_modify(|known: &mut Option<BuildId>| *known = known.filter(|&known| known == id))
-            .or_insert(Some(id));
-    }
+    kernel.build_id = kernel.build_id.or(table.kernel());
     kernel.release = features.text(Feature::OSRELEASE);
     kernel.checksum = features.kallsyms_checksum();
     kernel.kallsyms = collector.options.kallsyms.clone();
@@ -231,11 +212,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) 
         finder,
         sites: &collector.locator.sites,
         kernel,
-        // A path that had several builds says nothing about any one mapping.
-        build_ids: build_ids
-            .into_iter()
-            .filter_map(|(path, id)| Some((path, id?)))
-            .collect(),
+        build_ids: table.iter().map(|(path, id)| (path.into(), id)).collect(),
         detail: collector.options.detail,
         wall_clock: WallClock::of(features, finder),
     }
