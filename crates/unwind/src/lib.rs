@@ -50,6 +50,7 @@ mod walk;
 
 pub use arch::Arch;
 pub use elf::{FileOffset, ModuleError};
+pub use go::{GoFrame, GoFrames, GoSymbols};
 pub use module::{Bytes, Module};
 pub use registers::Registers;
 pub use space::{AddressSpace, Code, JitFrame, JitStep, Region};

@@ -5,12 +5,16 @@
 //! and the walk follows the frame pointer back through them.
 
 mod binary;
+mod module_data;
 mod sites;
+mod source;
 mod table;
+mod values;
 
 use crate::elf::ElfAddress;
 pub(crate) use binary::Binary;
 pub(crate) use sites::{Site, Sites};
+pub use source::{GoFrame, GoFrames, GoSymbols};
 pub(crate) use table::Table;
 
 /// A function that has moved to the system stack and will move back.

@@ -2,14 +2,45 @@
 
 use std::ops::Range;
 
+use super::module_data::ModuleData;
+use super::values::value_at;
 use crate::elf::{ElfAddress, Layout, section_by_name};
 
 const GO_1_18: u32 = 0xffff_fff0;
 const GO_1_20: u32 = 0xffff_fff1;
-/// The word of the runtime's `moduledata` that holds the start of the text.
-const MODULE_TEXT: usize = 22;
+/// The unwinder looks only for the runtime's names, which are short.
+const MAX_SHORT_NAME: usize = 64;
+const MAX_STRING: usize = 16 << 10;
 
+/// Offsets in a function's record.
+const NAME: usize = 4;
+const SP_DELTAS: usize = 16;
+const FILES: usize = 20;
+const LINES: usize = 24;
+const PCDATA_COUNT: usize = 28;
+const UNIT: usize = 32;
+const START_LINE: usize = 36;
+/// Offsets in the record's tail, which follows the start line, or takes its place before Go 1.20.
+const ID: usize = 0;
+const FLAGS: usize = 1;
+const FUNCDATA_COUNT: usize = 3;
+const PCDATA: usize = 4;
+
+const PCDATA_INLINED_CALL: usize = 2;
+const FUNCDATA_INLINE_TREE: usize = 3;
+const ABSENT: usize = u32::MAX as usize;
+
+/// The first release that has a layout.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Version {
+    Go118,
+    Go120,
+}
+
+#[derive(Clone)]
 pub(crate) struct Table {
+    pub(super) address: ElfAddress,
+    pub(super) version: Version,
     /// From the header to the end of its segment.
     range: Range<usize>,
     text: u64,
@@ -17,22 +48,35 @@ pub(crate) struct Table {
     /// Instruction addresses are stored in units of this many bytes.
     quantum: u8,
     names: usize,
+    /// Each compilation unit's files, as offsets from `files`.
+    units: usize,
+    files: usize,
     values: usize,
     index: usize,
-    flags_offset: usize,
 }
 
 pub(crate) struct Function<'a> {
     pub(crate) range: Range<u64>,
+    /// At most [`MAX_SHORT_NAME`] bytes of it.
     pub(crate) name: &'a [u8],
     flags: u8,
-    quantum: u8,
-    sp_deltas: &'a [u8],
+    record: &'a [u8],
+    tail: &'a [u8],
+    table: Table,
+    image: &'a [u8],
 }
 
-fn number(bytes: &[u8], offset: usize, size: usize) -> Option<u64> {
+pub(super) fn number(bytes: &[u8], offset: usize, size: usize) -> Option<u64> {
     let bytes = bytes.get(offset..)?.get(..size)?.iter();
     Some(bytes.rfold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+/// The string at `at`, unless that is in the middle of one.
+fn string(strings: &[u8], at: usize) -> Option<&[u8]> {
+    let rest = strings.get(at..)?;
+    let is_start = at == 0 || strings[at - 1] == 0;
+    let mut parts = rest[..rest.len().min(MAX_STRING)].split(|&byte| byte == 0);
+    parts.next().filter(|_| is_start)
 }
 
 fn offset(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
@@ -64,65 +108,73 @@ impl Table {
         let &[a, b, c, d, 0, 0, quantum @ (1 | 4), word] = header.first_chunk()? else {
             return None;
         };
-        let flags_offset = match u32::from_le_bytes([a, b, c, d]) {
+        let version = match u32::from_le_bytes([a, b, c, d]) {
             _ if word != layout.arch.word() => return None,
-            GO_1_18 => 37,
-            GO_1_20 => 41,
+            GO_1_18 => Version::Go118,
+            GO_1_20 => Version::Go120,
             _ => return None,
         };
         let word = usize::from(word);
         let field = |index| offset(header, 8 + index * word, word).filter(|&n| n < header.len());
-        let is_code = |&text: &u64| layout.is_code(ElfAddress(text));
-        // Recent versions leave the start of the text out. The module's data starts with a pointer
-        // to this table, and has it too.
-        let text = number(header, 8 + 2 * word, word)
-            .filter(|text| *text != 0)
-            .or_else(|| {
-                let pointers = layout
-                    .aligned(image, layout.arch.word())
-                    .filter(|(_, at)| number(at, 0, word) == Some(address.0));
-                let mut texts = pointers.filter_map(|(_, at)| number(at, MODULE_TEXT * word, word));
-                texts.find(is_code)
-            });
-        Some(Self {
-            text: text.filter(is_code)?,
+        let mut table = Self {
+            address,
+            version,
+            text: number(header, 8 + 2 * word, word)?,
             functions: field(0)?,
             quantum,
             names: field(3)?,
+            units: field(4)?,
+            files: field(5)?,
             values: field(6)?,
             index: field(7)?,
-            flags_offset,
             range,
-        })
+        };
+        // From Go 1.26 the header leaves the start of the text out. lld leaves it to the loader.
+        if table.text == 0 {
+            table.text = ModuleData::find(image, layout, address, table.text_size(image)?)?.text();
+        }
+        layout.is_code(ElfAddress(table.text)).then_some(table)
+    }
+
+    /// The table from `offset` on.
+    fn part<'a>(&self, image: &'a [u8], offset: usize) -> Option<&'a [u8]> {
+        image.get(self.range.clone())?.get(offset..)
+    }
+
+    pub(super) fn text_size(&self, image: &[u8]) -> Option<u64> {
+        Some(u32::from_le_bytes(self.entries(image)?.last()?[0]).into())
+    }
+
+    pub(super) fn name<'a>(&self, image: &'a [u8], offset: usize) -> Option<&'a [u8]> {
+        string(self.part(image, self.names)?, offset)
     }
 
     /// The index: each function's start and the offset of its record, and then the end of the last.
     fn entries<'a>(&self, image: &'a [u8]) -> Option<&'a [[[u8; 4]; 2]]> {
-        let (words, _) = image
-            .get(self.range.clone())?
-            .get(self.index..)?
-            .as_chunks();
+        let (words, _) = self.part(image, self.index)?.as_chunks();
         words.as_chunks().0.get(..=self.functions)
     }
 
     fn function<'a>(&self, image: &'a [u8], position: usize) -> Option<Function<'a>> {
-        let bytes = image.get(self.range.clone())?;
         let &[[start, record], [end, _]] = self.entries(image)?.get(position..)?.first_chunk()?;
         let address = |offset| self.text.wrapping_add(u32::from_le_bytes(offset).into());
-        let record = bytes
-            .get(self.index..)?
-            .get(u32::from_le_bytes(record) as usize..)?;
-        let name = bytes.get(self.names..)?.get(offset(record, 4, 4)?..)?;
-        let sp_deltas = match offset(record, 16, 4)? {
-            0 => &[],
-            at => bytes.get(self.values..)?.get(at..)?,
+        let records = self.part(image, self.index)?;
+        let record = records.get(u32::from_le_bytes(record) as usize..)?;
+        let names = self.part(image, self.names)?;
+        let name = names.get(offset(record, NAME, 4)?..)?;
+        let name = &name[..name.len().min(MAX_SHORT_NAME)];
+        let tail = match self.version {
+            Version::Go118 => record.get(START_LINE..)?,
+            Version::Go120 => record.get(START_LINE + 4..)?,
         };
         Some(Function {
             range: address(start)..address(end),
-            name: name[..name.len().min(64)].split(|&byte| byte == 0).next()?,
-            flags: *record.get(self.flags_offset)?,
-            quantum: self.quantum,
-            sp_deltas,
+            name: name.split(|&byte| byte == 0).next()?,
+            flags: *tail.get(FLAGS)?,
+            record,
+            tail,
+            table: self.clone(),
+            image,
         })
     }
 
@@ -138,7 +190,7 @@ impl Table {
     }
 }
 
-impl Function<'_> {
+impl<'a> Function<'a> {
     /// The runtime ends its tracebacks here.
     pub(crate) fn is_top_frame(&self) -> bool {
         self.flags & 1 != 0
@@ -151,27 +203,60 @@ impl Function<'_> {
 
     /// How far the stack has grown since the function's entry.
     pub(crate) fn sp_delta(&self, address: u64) -> Option<i32> {
-        let mut bytes = self.sp_deltas.iter();
-        let mut varint = || {
-            let mut value = 0u32;
-            for shift in (0..32).step_by(7) {
-                let byte = bytes.next()?;
-                value |= u32::from(byte & 0x7f) << shift;
-                if byte & 0x80 == 0 {
-                    return Some(value);
-                }
-            }
-            None
-        };
-        // Pairs of a zigzag change of value and the distance for which it then holds.
-        let (mut value, mut end) = (-1i32, self.range.start);
-        while end <= address {
-            let change = varint().filter(|&change| change != 0 || end == self.range.start)?;
-            let change = (change >> 1).cast_signed() ^ -(change & 1).cast_signed();
-            value = value.checked_add(change)?;
-            let distance = varint().filter(|&distance| distance != 0)?;
-            end = end.checked_add(u64::from(distance) * u64::from(self.quantum))?;
+        let at = address.checked_sub(self.range.start)?;
+        (self.value(offset(self.record, SP_DELTAS, 4)?, at)).filter(|&delta| delta >= 0)
+    }
+
+    /// The value that the table at offset `values` has for `at` bytes into the function.
+    fn value(&self, values: usize, at: u64) -> Option<i32> {
+        let all = self.table.part(self.image, self.table.values)?;
+        let values = all.get(values..).filter(|_| values != 0)?;
+        value_at(values, self.table.quantum, at)
+    }
+
+    pub(super) fn full_name(&self) -> Option<&'a [u8]> {
+        self.table.name(self.image, offset(self.record, NAME, 4)?)
+    }
+
+    /// Zero, or which of the runtime's special functions it is.
+    pub(super) fn id(&self) -> Option<u8> {
+        self.tail.get(ID).copied()
+    }
+
+    pub(super) fn start_line(&self) -> Option<u32> {
+        let line = number(self.record, START_LINE, 4)? as u32;
+        (self.table.version != Version::Go118 && line != 0).then_some(line)
+    }
+
+    pub(super) fn line(&self, at: u64) -> Option<u32> {
+        let line = self.value(offset(self.record, LINES, 4)?, at)?;
+        line.try_into().ok()
+    }
+
+    pub(super) fn file(&self, at: u64) -> Option<&'a [u8]> {
+        let in_unit = self.value(offset(self.record, FILES, 4)?, at)?;
+        let index = offset(self.record, UNIT, 4)?.checked_add(in_unit.try_into().ok()?)?;
+        let units = self.table.part(self.image, self.table.units)?;
+        let files = self.table.part(self.image, self.table.files)?;
+        string(files, offset(units, index.checked_mul(4)?, 4)?)
+    }
+
+    /// The index in the inline tree of the innermost call at `at`. It is negative for none.
+    pub(super) fn inlined_call(&self, at: u64) -> Option<i32> {
+        if offset(self.record, PCDATA_COUNT, 4)? <= PCDATA_INLINED_CALL {
+            return Some(-1);
         }
-        (value >= 0).then_some(value)
+        match offset(self.tail, PCDATA + 4 * PCDATA_INLINED_CALL, 4)? {
+            0 => Some(-1),
+            values => self.value(values, at),
+        }
+    }
+
+    /// The offset of its tree of inlined calls from `gofunc`.
+    pub(super) fn inline_tree(&self) -> Option<usize> {
+        let pcdata_size = offset(self.record, PCDATA_COUNT, 4)?.checked_mul(4)?;
+        let funcdata = self.tail.get(PCDATA..)?.get(pcdata_size..)?;
+        let has_tree = offset(self.tail, FUNCDATA_COUNT, 1)? > FUNCDATA_INLINE_TREE;
+        offset(funcdata, 4 * FUNCDATA_INLINE_TREE, 4).filter(|&at| has_tree && at != ABSENT)
     }
 }
