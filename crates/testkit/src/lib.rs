@@ -13,6 +13,7 @@
 //! ```
 
 pub mod elf;
+mod go;
 mod lock;
 mod need;
 mod perf;
@@ -23,6 +24,7 @@ mod skip;
 
 use std::path::{Path, PathBuf};
 
+pub use go::Go;
 pub use need::Need;
 pub use perf::Perf;
 pub use run::{Outcome, Run, Running, wait_until};

@@ -112,6 +112,19 @@ impl Gatherer<'_> {
             let copy = self.debug_file(path, file)?;
             self.gathered.debug_files.extend(copy);
         }
+        let finder = self.finder.clone();
+        let missing = finder.split_dwarf_files(&binary, debug.as_ref(), path, |place, file| {
+            let copy = self.copy_to_recorded_path(place, |out| file.write_to(out))?;
+            self.gathered.debug_files.extend(copy);
+            io::Result::Ok(())
+        })?;
+        if let Some((first, others)) = missing.split_first() {
+            let mut why = String::from("split DWARF that was not found, or is of another build");
+            if !others.is_empty() {
+                why += &format!(", as are {} more of {}", others.len(), printable(path));
+            }
+            self.note_missing(first, why);
+        }
         Ok(())
     }
 

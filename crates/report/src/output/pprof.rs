@@ -133,7 +133,8 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         View::Cpu if about.event_is_clock => ("samples", "cpu", "nanoseconds"),
         View::Cpu => ("samples", event.as_str(), "count"),
         View::OffCpu => ("waits", "off_cpu", "nanoseconds"),
-        View::Wall => ("samples", "wall", "nanoseconds"),
+        // Go's compiler would take any `samples` for CPU time.
+        View::Wall => ("samples_and_waits", "wall", "nanoseconds"),
     };
     let types = [(counts, "count"), (name, unit)].map(|(name, unit)| ValueType {
         name: builder.string(name),

@@ -1,13 +1,20 @@
 //! Names the addresses of one binary.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use object::{Object, ObjectSection, ObjectSegment};
+use prec_unwind::{GoFrames, GoSymbols};
+use rustc_hash::FxHashMap;
 
 use super::dwarf::{self, Lookup, Sections};
+use super::split::{Absent, SplitFiles, Storage};
 use super::table::{Table, mini_debug_info};
-use super::text::demangle;
-use super::{Frame, Place, plt};
+use super::text::{demangle, escape_control_chars};
+use super::{Frame, Place, go, plt};
 use crate::{Binary, Finder, Missing, Wanted};
 
 /// How much to find out about each address.
@@ -34,6 +41,30 @@ pub enum Source {
     Dwarf,
 }
 
+/// Why the inlined frames of some code are missing, other than malformed DWARF.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Gap {
+    /// Go's tree of inlined calls could not be read.
+    #[error("its Go tables are damaged, or of an unknown version")]
+    GoTables,
+    /// These `.dwo` files were not found, and no `.dwp` file.
+    #[error("its split DWARF was not found ({})", first_of(.0))]
+    SplitDwarfNotFound(Vec<PathBuf>),
+    /// What was found for these `.dwo` files does not match the binary.
+    #[error("its split DWARF is damaged or of another build ({})", first_of(.0))]
+    SplitDwarfOfOtherBuild(Vec<PathBuf>),
+}
+
+fn first_of(paths: &[PathBuf]) -> String {
+    let first = paths.first().map(|path| path.as_os_str().as_bytes());
+    let first = escape_control_chars(first.unwrap_or_default());
+    match paths.len() {
+        0 | 1 => first,
+        count => format!("{first} and {} more", count - 1),
+    }
+}
+
 /// The answer of [`Finder::name_offsets`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -44,6 +75,8 @@ pub struct BinaryNames {
     pub source: Source,
     /// Some DWARF was malformed, so inlined frames or lines are missing.
     pub bad_dwarf: bool,
+    /// Other reasons for which inlined frames are missing.
+    pub gaps: Vec<Gap>,
     /// The binary's [`doubt`](Binary::doubt).
     pub doubt: Option<&'static str>,
 }
@@ -73,7 +106,7 @@ impl Finder {
             false => self.debug_file(&binary, wanted.path),
         };
         let addresses = offsets.iter().map(|&offset| address_of(&file, offset));
-        self.name_addresses(&binary, debug.as_ref(), addresses, detail)
+        self.name_addresses(&binary, debug.as_ref(), wanted.path, addresses, detail)
     }
 
     /// A debug file has the binary's addresses but not its offsets. They follow from the mapping,
@@ -101,14 +134,21 @@ impl Finder {
                 (mapped.start.checked_add(size)? == mapped.end).then_some(start)
             })?;
         let address = |offset: &u64| start.checked_add(offset.checked_sub(mapped.start)?);
-        self.name_addresses(&debug, None, offsets.iter().map(address), detail)
-            .ok()
+        self.name_addresses(
+            &debug,
+            None,
+            wanted.path,
+            offsets.iter().map(address),
+            detail,
+        )
+        .ok()
     }
 
     pub(super) fn name_addresses(
         &self,
         binary: &Binary,
         debug: Option<&Binary>,
+        recorded_path: &Path,
         addresses: impl Iterator<Item = Option<u64>> + Clone,
         detail: Detail,
     ) -> Result<BinaryNames, Missing> {
@@ -121,23 +161,31 @@ impl Finder {
         ];
         let table = Table::new(tables.into_iter().flatten());
 
+        let go = GoSymbols::new(binary.bytes());
+        let in_go: Vec<_> = (addresses.clone())
+            .map(|at| go.as_ref()?.frames(at?))
+            .collect();
+        let others: Vec<_> = (addresses.clone().zip(&in_go))
+            .filter_map(|(at, go)| at.filter(|_| go.is_none()))
+            .collect();
+
         let with_dwarf = (debug.into_iter().chain([binary]))
             .filter_map(|binary| Some((binary, parse(binary).ok()?)))
             .find(|(_, file)| dwarf::is_present(file));
         let lines = detail.lines || detail.user_lines;
         let wants_dwarf = detail.inlined || lines || !table.is_full;
-        let used = with_dwarf.as_ref().filter(|_| wants_dwarf);
+        let used = with_dwarf
+            .as_ref()
+            .filter(|_| wants_dwarf && !others.is_empty());
         let supplement = used.and_then(|(binary, _)| self.supplementary_file(binary));
         let supplement = supplement
             .as_ref()
             .and_then(|binary| Sections::load(&parse(binary).ok()?));
         let sections = used.and_then(|(_, file)| Sections::load(file));
+        let storage = Storage::default();
         let lookup = sections.as_ref().and_then(|main| {
-            Lookup::new(
-                main,
-                supplement.as_ref(),
-                addresses.clone().flatten().collect(),
-            )
+            let split = SplitFiles::new(self, &storage, (binary, debug), recorded_path);
+            Lookup::new(main, supplement.as_ref(), split, &table, others)
         });
 
         let mut namer = Namer {
@@ -146,10 +194,19 @@ impl Finder {
             table: &table,
             lookup,
             detail: Detail { lines, ..detail },
+            demangled: FxHashMap::default(),
         };
-        let places = addresses
-            .map(|at| at.map_or(Place::UNKNOWN, |at| namer.place(at)))
+        let places = (addresses.zip(&in_go))
+            .map(|found| match found {
+                (_, Some(go)) => namer.go_place(go),
+                (Some(at), None) => namer.place(at),
+                (None, None) => Place::UNKNOWN,
+            })
             .collect();
+        let absent = namer.lookup.map(|it| it.absent).unwrap_or_default();
+        let mut gaps = split_gaps(&absent);
+        let is_go_damaged = in_go.iter().flatten().any(|go| go.is_damaged);
+        gaps.extend(is_go_damaged.then_some(Gap::GoTables));
         if binary.is_damaged() || debug.is_some_and(Binary::is_damaged) {
             return Err(Missing::Unreadable(
                 "truncated while it was being read".into(),
@@ -165,12 +222,26 @@ impl Finder {
             places,
             source,
             bad_dwarf: namer.bad_dwarf,
+            gaps,
         })
     }
 }
 
+fn split_gaps(absent: &BTreeMap<PathBuf, Absent>) -> Vec<Gap> {
+    let paths = |wanted| {
+        let matching = absent.iter().filter(|(_, why)| **why == wanted);
+        let paths: Vec<_> = matching.map(|(path, _)| path.clone()).collect();
+        (!paths.is_empty()).then_some(paths)
+    };
+    let not_found = paths(Absent::NotFound).map(Gap::SplitDwarfNotFound);
+    let other_build = paths(Absent::OtherBuild).map(Gap::SplitDwarfOfOtherBuild);
+    not_found.into_iter().chain(other_build).collect()
+}
+
 struct Namer<'a> {
     file: &'a object::File<'a>,
+    /// By the address of the symbol's name.
+    demangled: FxHashMap<*const u8, (String, Arc<[u8]>)>,
     table: &'a Table<'a>,
     lookup: Option<Lookup<'a>>,
     detail: Detail,
@@ -178,6 +249,12 @@ struct Namer<'a> {
 }
 
 impl Namer<'_> {
+    fn go_place(&self, go: &GoFrames<'_>) -> Place {
+        let depth = if self.detail.inlined { usize::MAX } else { 1 };
+        let frames = go.frames.iter().take(depth);
+        Place::Named(frames.map(|it| go::frame(it, self.detail.lines)).collect())
+    }
+
     fn place(&mut self, address: u64) -> Place {
         let function_start = || dwarf::function_start(self.file, address);
         let symbol = match self.table.find(address) {
@@ -201,7 +278,15 @@ impl Namer<'_> {
             frames.push(Frame::default());
         }
         if let Some(symbol) = symbol {
-            frames[0].name = demangle(symbol);
+            let entry = self.demangled.entry(symbol.as_ptr());
+            let (name, shared) = entry.or_insert_with(|| (demangle(symbol), symbol.into()));
+            frames[0].name.clone_from(name);
+            frames[0].identity.symbol = Some(shared.clone());
+        }
+        for identity in frames.iter_mut().map(|frame| &mut frame.identity) {
+            if identity.declaration.is_none() {
+                (identity.symbol).take_if(|symbol| self.table.is_generic_closure(symbol));
+            }
         }
         if frames[0].name.is_empty() {
             let into_function = function_start().map_or(0, |start| address.saturating_sub(start));

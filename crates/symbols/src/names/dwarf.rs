@@ -1,23 +1,29 @@
 //! Inlined functions and source lines, and the function bounds in the unwind tables.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use addr2line::{LookupContinuation, LookupResult};
 use gimli::{RunTimeEndian, SectionId, UnwindSection};
 use object::{Object, ObjectSection};
 use rustc_hash::FxHashMap;
 
 use super::Frame;
+use super::declaration::Units;
+use super::overloads::{Declaration, Identity};
 use super::reader::StackLimited;
-use super::start_line::Units;
-use super::text::{demangle, escape_control_chars};
+use super::split::{Absent, Skeleton, SplitFiles};
+use super::table::Table;
+use super::text::{MAX_NAME, demangle, escape_control_chars};
 
 pub(super) fn is_present(file: &object::File<'_>) -> bool {
     let section = file.section_by_name(".debug_info");
     section.is_some_and(|section| section.file_range().is_some())
 }
 
-fn endian(file: &object::File<'_>) -> RunTimeEndian {
+pub(super) fn endian(file: &object::File<'_>) -> RunTimeEndian {
     match file.is_little_endian() {
         true => RunTimeEndian::Little,
         false => RunTimeEndian::Big,
@@ -38,11 +44,18 @@ impl<'a> Sections<'a> {
             endian: endian(file),
         })
     }
+
+    pub(super) fn borrow<'b>(
+        &'b self,
+        supplement: Option<&'b Sections<'_>>,
+    ) -> gimli::Dwarf<StackLimited<'b>> {
+        let supplement = supplement.map(|file| &file.sections);
+        (self.sections).borrow_with_sup(supplement, |s| StackLimited::new(s, self.endian))
+    }
 }
 
 fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    const MAX_RATIO: u64 = 1000;
     // These are large, and say nothing about functions.
     let unused = matches!(
         id,
@@ -51,6 +64,11 @@ fn section<'a>(file: &object::File<'a>, id: SectionId) -> Option<Cow<'a, [u8]>> 
     let Some(section) = file.section_by_name(id.name()).filter(|_| !unused) else {
         return Some(Cow::Borrowed(&[]));
     };
+    section_data(&section)
+}
+
+pub(super) fn section_data<'a>(section: &object::Section<'a, '_>) -> Option<Cow<'a, [u8]>> {
+    const MAX_RATIO: u64 = 1000;
     let data = section.compressed_data().ok()?;
     (data.uncompressed_size / MAX_RATIO <= data.data.len() as u64)
         .then(|| data.decompress().ok())?
@@ -62,8 +80,14 @@ pub(super) struct Lookup<'a> {
     /// All of the DWARF, for as long as `context` has only some of its units.
     whole: Option<gimli::Dwarf<StackLimited<'a>>>,
     /// By the address of the mangled name: a hot function is met at many places.
-    demangled: FxHashMap<*const u8, String>,
+    demangled: FxHashMap<*const u8, (String, Option<Arc<[u8]>>)>,
+    /// The start line too, by the address of the unit and the offset of the entry.
+    declared: FxHashMap<(usize, usize), (Option<u32>, Option<Arc<Declaration>>)>,
     units: Units<'a>,
+    split: SplitFiles<'a>,
+    symbols: &'a Table<'a>,
+    /// The split units that were needed but could not be used.
+    pub(super) absent: BTreeMap<PathBuf, Absent>,
 }
 
 impl<'a> Lookup<'a> {
@@ -71,21 +95,22 @@ impl<'a> Lookup<'a> {
     pub(super) fn new(
         main: &'a Sections<'_>,
         supplement: Option<&'a Sections<'_>>,
+        split: SplitFiles<'a>,
+        symbols: &'a Table<'a>,
         addresses: Vec<u64>,
     ) -> Option<Self> {
-        let supplement = supplement.map(|file| &file.sections);
-        let borrow = || {
-            main.sections
-                .borrow_with_sup(supplement, |s| StackLimited::new(s, main.endian))
-        };
-        let mut pruned = borrow();
+        let mut pruned = main.borrow(supplement);
         // Without a usable index, every unit stays.
         let _ = hide_other_units(&mut pruned, addresses);
         Some(Self {
             context: addr2line::Context::from_dwarf(pruned).ok()?,
-            whole: Some(borrow()),
+            whole: Some(main.borrow(supplement)),
             demangled: FxHashMap::default(),
-            units: Units::new(borrow()),
+            declared: FxHashMap::default(),
+            units: Units::new(main.borrow(supplement)),
+            split,
+            symbols,
+            absent: BTreeMap::new(),
         })
     }
 
@@ -94,6 +119,7 @@ impl<'a> Lookup<'a> {
         self.find(address, lines).or_else(|error| {
             // After link-time optimisation, a function's name may be in any other unit.
             self.context = addr2line::Context::from_dwarf(self.whole.take().ok_or(error)?)?;
+            self.declared.clear();
             self.find(address, lines)
         })
     }
@@ -105,27 +131,59 @@ impl<'a> Lookup<'a> {
         if address == u64::MAX {
             return Ok(frames);
         }
-        let unit = lines.then(|| self.context.find_dwarf_and_unit(address).skip_all_loads());
-        let mut found = self.context.find_frames(address).skip_all_loads()?;
+        let mut lookup = self.context.find_frames(address);
+        let mut found = loop {
+            let (id, continuation) = match lookup {
+                LookupResult::Output(found) => break found?,
+                LookupResult::Load { load, continuation } => (load.dwo_id, continuation),
+            };
+            let split = self.units.skeleton(id).and_then(|(dwarf, unit)| {
+                match self.split.find(dwarf, &unit, self.symbols) {
+                    Ok((split, _)) => return Some(Arc::new(split)),
+                    Err(why) => self.absent.insert(Skeleton::of(dwarf, &unit)?.path(), why),
+                };
+                None
+            });
+            lookup = continuation.resume(split);
+        };
+        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
         while let Some(frame) = found.next()? {
             if frames.len() == MAX_DEPTH {
                 return Err(gimli::Error::TooManyIterations);
             }
             let name = frame.function.map(|function| {
-                let entry = self.demangled.entry(function.name.bytes().as_ptr());
-                entry
-                    .or_insert_with(|| demangle(function.name.bytes()))
-                    .clone()
+                let bytes = function.name.bytes();
+                let entry = self.demangled.entry(bytes.as_ptr()).or_insert_with(|| {
+                    let name = demangle(bytes);
+                    // A plain name in DWARF says nothing of which overload it is.
+                    let is_mangled = bytes.starts_with(b"_Z") && bytes.len() <= 2 * MAX_NAME;
+                    (name, is_mangled.then(|| bytes.into()))
+                });
+                entry.clone()
             });
+            let declared = unit.zip(frame.dw_die_offset).map(|(unit, offset)| {
+                let key = (std::ptr::from_ref(unit.unit).addr(), offset.0);
+                let entry = self.declared.entry(key).or_insert_with(|| {
+                    let declared = self.units.declared(unit, offset);
+                    (declared.line, declared.declaration().map(Arc::new))
+                });
+                entry.clone()
+            });
+            let (name, symbol) = name.unwrap_or_default();
+            let (start_line, declaration) = declared.unwrap_or_default();
             let location = frame.location.filter(|_| lines);
             frames.push(Frame {
-                name: name.unwrap_or_default(),
+                name,
                 file: location
                     .as_ref()
                     .and_then(|at| Some(escape_control_chars(at.file?.as_bytes()))),
                 line: location.and_then(|at| at.line),
-                start_line: (unit.flatten().zip(frame.dw_die_offset))
-                    .and_then(|(unit, offset)| self.units.start_line(unit.unit, offset)),
+                start_line: start_line.filter(|_| lines),
+                identity: Identity {
+                    symbol,
+                    declaration,
+                },
+                ..Frame::default()
             });
         }
         frames.reverse();

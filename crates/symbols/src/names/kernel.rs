@@ -367,7 +367,7 @@ impl Finder {
             .iter()
             .map(|address| Some(address.wrapping_add(shift)));
         Some(
-            self.name_addresses(&vmlinux, None, addresses, detail)
+            self.name_addresses(&vmlinux, None, vmlinux.path(), addresses, detail)
                 .ok()?
                 .places,
         )

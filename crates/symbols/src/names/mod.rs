@@ -4,18 +4,23 @@
 //! them are parsed and nothing needs to be kept afterwards. Every name is [printable](escape_control_chars) text.
 
 mod binary;
+mod declaration;
 mod dwarf;
+mod go;
 mod jit;
 mod kernel;
+mod ocaml;
+mod overloads;
 mod plt;
 mod reader;
-mod start_line;
+mod split;
 mod table;
 mod text;
 
-pub use binary::{BinaryNames, Detail, Source};
+pub use binary::{BinaryNames, Detail, Gap, Source};
 pub use jit::JitNames;
 pub use kernel::{KernelMissing, KernelModule, KernelNames, RecordedKernel};
+pub use overloads::tell_apart;
 pub use text::{demangle, escape_control_chars};
 
 /// The old name of [`escape_control_chars`].
@@ -28,7 +33,7 @@ pub fn plain(bytes: &[u8]) -> String {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Frame {
-    /// Its demangled name, without parameters.
+    /// Its demangled name, without parameters unless [`tell_apart`] has added them.
     pub name: String,
     /// The source file of the address, or of the call to the next inlined function.
     pub file: Option<String>,
@@ -36,6 +41,11 @@ pub struct Frame {
     pub line: Option<u32>,
     /// The line at which the function is declared.
     pub start_line: Option<u32>,
+    /// It is a Go function.
+    pub is_go: bool,
+    /// It only passes a call on, and Go's own profiles leave it out.
+    pub is_go_wrapper: bool,
+    identity: overloads::Identity,
 }
 
 /// What is at an address.

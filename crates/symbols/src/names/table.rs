@@ -1,11 +1,13 @@
 //! ELF symbol tables.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSection, elf};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::text::MAX_NAME;
+use super::text::{MAX_NAME, closure_parts, rust_parts};
 
 struct Symbol<'a> {
     start: u64,
@@ -22,6 +24,8 @@ pub(super) struct Table<'a> {
     symbols: Vec<Symbol<'a>>,
     /// Whether it lists local functions too, and not only those that are exported.
     pub(super) is_full: bool,
+    /// The Rust paths that have symbols with different hashes.
+    generic_paths: OnceCell<FxHashSet<String>>,
 }
 
 impl<'a> Table<'a> {
@@ -95,6 +99,32 @@ impl<'a> Table<'a> {
         let sized = nearest.filter(|s| s.rank.0).find(|s| address < s.end);
         let symbol = sized.or(before.last().filter(|s| address < s.end))?;
         Some((symbol.name, symbol.rank.0))
+    }
+
+    /// The end of the symbol that starts at `start` and has a size.
+    pub(super) fn end_of(&self, start: u64) -> Option<u64> {
+        let index = self.symbols.binary_search_by_key(&start, |s| s.start);
+        let symbol = &self.symbols[index.ok()?];
+        symbol.rank.0.then_some(symbol.end)
+    }
+
+    /// Whether `symbol` is a Rust closure in a generic function, as far as symbols tell. It then has
+    /// another hash in each instance.
+    pub(super) fn is_generic_closure(&self, symbol: &[u8]) -> bool {
+        let Some((function, _)) = closure_parts(symbol) else {
+            return false;
+        };
+        let generic = self.generic_paths.get_or_init(|| {
+            let mut first_hashes = FxHashMap::default();
+            (self.symbols.iter().filter_map(|s| rust_parts(s.name)))
+                .filter(|&(path, hash)| *first_hashes.entry(path).or_insert(hash) != hash)
+                .map(|(path, _)| path.to_owned())
+                .collect()
+        });
+        // `<` after a name starts type parameters. At the start of a part it opens `<X as Trait>`.
+        let has_parameters =
+            (function.match_indices("$LT$")).any(|(at, _)| !function[..at].ends_with('_'));
+        has_parameters || generic.contains(function)
     }
 
     /// The address of the symbol nearest before `address`.

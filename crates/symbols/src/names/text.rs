@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Write};
 
+use super::ocaml;
+
 /// Template-heavy C++ gets this long. Beyond it, a name is more likely made to exhaust memory.
 pub(super) const MAX_NAME: usize = 8192;
 
@@ -31,10 +33,43 @@ pub fn escape_control_chars(bytes: &[u8]) -> String {
     text
 }
 
-/// Turns a symbol into [printable](escape_control_chars) text. Rust and C++ names are demangled, without hashes and
-/// parameters, and a version such as `@@GLIBC_2.34` is dropped.
+/// Turns a symbol into [printable](escape_control_chars) text. Rust, C++ and OCaml names are demangled, without
+/// hashes, parameters and numbers, and a version such as `@@GLIBC_2.34` is dropped.
 pub fn demangle(symbol: &[u8]) -> String {
+    demangle_as(symbol, false)
+}
+
+/// As [`demangle`], but with a C++ function's parameters and qualifiers, or an OCaml function's number.
+pub(super) fn signature(symbol: &[u8]) -> String {
+    let mut text = demangle_as(symbol, true);
+    text.truncate(text.find(" [clone ").unwrap_or(text.len()));
+    text
+}
+
+/// The path, still mangled, and the hash of a symbol in Rust's legacy mangling.
+pub(super) fn rust_parts(symbol: &[u8]) -> Option<(&str, &str)> {
+    const HASH: usize = "h0123456789abcdef".len();
+    let text = str::from_utf8(symbol.strip_prefix(b"_ZN")?).ok()?;
+    let text = text.split_once(".llvm.").map_or(text, |(text, _)| text);
+    let text = text.strip_suffix('E')?;
+    let (path, hash) = text.split_at_checked(text.len().checked_sub(HASH)?)?;
+    let is_hash = (hash.strip_prefix('h')?.bytes()).all(|b| b.is_ascii_hexdigit());
+    is_hash.then_some((path.strip_suffix("17")?, hash))
+}
+
+/// As [`rust_parts`], if the symbol is a closure's, with the path of the function that it is in.
+pub(super) fn closure_parts(symbol: &[u8]) -> Option<(&str, &str)> {
+    const CLOSURE: &str = "28_$u7b$$u7b$closure$u7d$$u7d$";
+    let (path, hash) = rust_parts(symbol)?;
+    (path.ends_with(CLOSURE)).then(|| (path.trim_end_matches(CLOSURE), hash))
+}
+
+fn demangle_as(symbol: &[u8], in_full: bool) -> String {
     let symbol = without_version(symbol);
+    if let Some((mut name, number)) = ocaml::demangle(symbol) {
+        name.extend(number.bytes().filter(|_| in_full));
+        return escape_control_chars(&name);
+    }
     let mut name = Bounded(String::new());
     let rust = str::from_utf8(symbol).ok();
     // Both demanglers also accept names without the leading underscore, which here are plain C.
@@ -43,9 +78,12 @@ pub fn demangle(symbol: &[u8]) -> String {
     } else if let Some(rust) = rust.and_then(|text| rustc_demangle::try_demangle(text).ok()) {
         write!(name, "{rust:#}").is_ok()
     } else {
-        let options = cpp_demangle::DemangleOptions::new()
-            .no_params()
-            .no_return_type();
+        let options = cpp_demangle::DemangleOptions::new().no_return_type();
+        let options = if in_full {
+            options
+        } else {
+            options.no_params()
+        };
         cpp_demangle::Symbol::new(symbol)
             .is_ok_and(|cpp| cpp.structured_demangle(&mut name, &options).is_ok())
     };
@@ -101,6 +139,59 @@ mod tests {
             ("_Zbroken", "_Zbroken"),
         ] {
             assert_eq!(demangle(symbol.as_bytes()), name);
+        }
+    }
+
+    #[test]
+    fn ocaml_is_read_in_each_form_and_c_is_left_alone() {
+        for (symbol, name) in [
+            ("camlFoo__bar_123", "Foo.bar"),
+            ("camlStdlib__List__map2_301", "Stdlib.List.map2"),
+            ("camlFoo___private_7", "Foo._private"),
+            ("camlFoo__step_2_81", "Foo.step_2"),
+            ("camlStdlib__Bytes__$2b$2b_127", "Stdlib.Bytes.++"),
+            ("camlFoo__f$27_9", "Foo.f'"),
+            ("camlFoo__entry", "Foo.entry"),
+            ("camlDune__exe__Main.run_271", "Dune.exe.Main.run"),
+            ("camlFoo.a__b_5", "Foo.a__b"),
+            ("camlStdlib.$40_dps_863", "Stdlib.@_dps"),
+            ("camlStdlib__Set$add_12", "Stdlib.Set.add"),
+            ("camlFoo$$$2b_3", "Foo.+"),
+        ] {
+            assert_eq!(demangle(symbol.as_bytes()), name);
+        }
+        for symbol in [
+            "caml_alloc_2",
+            "camlidl__free_1",
+            "camlInit",
+            "camlInit_2",
+            "camlZip__open",
+            "camlZip.part.0",
+            "caml",
+        ] {
+            assert_eq!(demangle(symbol.as_bytes()), symbol);
+        }
+    }
+
+    #[test]
+    fn the_copies_of_a_function_have_one_signature() {
+        for (symbols, expected) in [
+            (
+                &["_Z1fi", "_Z1fi.cold", "_ZL1fi.part.0.isra.0", "_Z1fi@@V_1"][..],
+                "f(int)",
+            ),
+            (
+                &["_Z1fi.constprop.0", "_Z1fi.llvm.123", "_Z1fi.lto_priv.0"],
+                "f(int)",
+            ),
+            (&["_ZN1AC1Ei", "_ZN1AC2Ei", "_ZN1AC4Ei"], "A::A(int)"),
+            (&["_ZN1AD0Ev", "_ZN1AD1Ev", "_ZN1AD2Ev"], "A::~A()"),
+            (&["_ZNKR1A1fEv"], "A::f() const &"),
+            (&["camlFoo__fun_12", "camlFoo.fun_12"], "Foo.fun_12"),
+        ] {
+            for symbol in symbols {
+                assert_eq!(signature(symbol.as_bytes()), expected, "{symbol}");
+            }
         }
     }
 

@@ -2,7 +2,9 @@
 
 mod cache;
 mod finding;
+mod go;
 mod naming;
+mod split_dwarf;
 
 use std::path::Path;
 

@@ -8,14 +8,14 @@ use prec_testkit::{Need, Run, Scratch, require};
 
 use crate::{id_of, with_id};
 
-fn everything() -> Detail {
+pub fn everything() -> Detail {
     let mut detail = Detail::default();
     (detail.inlined, detail.lines) = (true, true);
     detail
 }
 
 /// The file offsets of `addresses` in the binary `bytes`.
-fn offsets(bytes: &[u8], addresses: &[u64]) -> Vec<u64> {
+pub fn offsets(bytes: &[u8], addresses: &[u64]) -> Vec<u64> {
     let file = object::File::parse(bytes).unwrap();
     let text = file.section_by_name(".text").unwrap();
     addresses
@@ -24,7 +24,7 @@ fn offsets(bytes: &[u8], addresses: &[u64]) -> Vec<u64> {
         .collect()
 }
 
-fn places(finder: &Finder, path: &Path, addresses: &[u64]) -> Vec<Place> {
+pub fn places(finder: &Finder, path: &Path, addresses: &[u64]) -> Vec<Place> {
     let offsets = offsets(&fs::read(path).unwrap(), addresses);
     let names = finder
         .name_offsets(&Wanted::new(path), 0..0, &offsets, everything())
@@ -33,7 +33,7 @@ fn places(finder: &Finder, path: &Path, addresses: &[u64]) -> Vec<Place> {
     names.places
 }
 
-fn stack(place: &Place) -> String {
+pub fn stack(place: &Place) -> String {
     match place {
         Place::Named(frames) => frames
             .iter()
@@ -45,7 +45,7 @@ fn stack(place: &Place) -> String {
 }
 
 /// Every address in the functions whose names hold `part`.
-fn addresses_in(path: &Path, part: &str) -> Vec<u64> {
+pub fn addresses_in(path: &Path, part: &str) -> Vec<u64> {
     let bytes = fs::read(path).unwrap();
     let file = object::File::parse(&*bytes).unwrap();
     let symbols = file.symbols().filter(|s| s.name().unwrap().contains(part));
@@ -54,7 +54,7 @@ fn addresses_in(path: &Path, part: &str) -> Vec<u64> {
         .collect()
 }
 
-fn shell(dir: &Scratch, script: &str) {
+pub fn shell(dir: &Scratch, script: &str) {
     dir.command("sh").args(["-ec", script]).run().success();
 }
 
@@ -99,7 +99,7 @@ fn agrees_with_llvm(dir: &Scratch, path: &Path, function: &str, innermost: &str)
     );
 }
 
-const CPP_STACK: &str = "shapes::Grid<long>::sum;shapes::Grid<long>::row;shapes::mix<long>";
+pub const CPP_STACK: &str = "shapes::Grid<long>::sum;shapes::Grid<long>::row;shapes::mix<long>";
 
 fn cpp_program(dir: &Scratch) -> (PathBuf, Vec<u64>) {
     let path = dir.compile("g++", "report/inlined.cpp", &["-O2", "-g"]);
