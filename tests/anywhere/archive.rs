@@ -299,3 +299,24 @@ fn an_archive_does_not_fill_the_disk() {
         assert_eq!(shell(&dir, &script).says(cause).stdout, "");
     }
 }
+
+#[test]
+fn split_dwarf_is_packed_and_its_absence_is_said() {
+    require!(Need::Recording, Need::Tool("g++"), Need::Tool("dwp"));
+    const INLINED: &str = "::sum;shapes::Grid<long>::row";
+    for change in ["true", "dwp *.dwo -o inlined.dwp; rm *.dwo", "rm *.dwo"] {
+        let here = Scratch::new();
+        let flags = ["-O2", "-gdwarf-4", "-gsplit-dwarf"];
+        here.compile("g++", "report/inlined.cpp", &flags);
+        shell(&here, change).success();
+        record(&here, "-e cpu-clock:u -- ./inlined").success();
+        let is_lost = change == "rm *.dwo";
+        if is_lost {
+            let report = prec(&here, "report --format folded").run().success();
+            report.says("split DWARF was not found");
+            let archive = prec(&here, "archive").run().success();
+            archive.says("inlined.dwo: split DWARF");
+        }
+        assert_eq!(folded(&elsewhere(here)).contains(INLINED), !is_lost);
+    }
+}

@@ -2,6 +2,7 @@
 
 mod doubt;
 mod formats;
+mod go;
 mod jit;
 mod limits;
 mod made_up;
@@ -9,6 +10,7 @@ mod manual;
 mod memory;
 mod names;
 mod other_builds;
+mod overloads;
 mod pprof;
 mod saved_text;
 mod views;

@@ -21,6 +21,7 @@ pub(crate) enum Role {
     Code {
         kind: BinaryKind,
         inlined: bool,
+        is_go: bool,
     },
     /// A thread or process.
     Group,
@@ -54,6 +55,7 @@ impl Label {
                 kind => Role::Code {
                     kind,
                     inlined: frame.inlined,
+                    is_go: frame.go.is_some(),
                 },
             },
             binary: binary.name().to_owned(),

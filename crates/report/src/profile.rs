@@ -134,6 +134,15 @@ pub(crate) struct Frame {
     pub(crate) source: Option<(u32, u32)>,
     /// Where the function is declared, or 0.
     pub(crate) start_line: u32,
+    /// A binary can have both Go and C.
+    pub(crate) go: Option<GoFrame>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum GoFrame {
+    Function,
+    /// The compiler made it, to pass a call on.
+    Wrapper,
 }
 
 /// A thread under one of its names.
@@ -247,7 +256,7 @@ impl Code {
                 let file = file.rsplit('/').next().unwrap_or(file);
                 // A name that says where its function starts says where it stands instead.
                 let start = format!("{file}:{})", frame.start_line);
-                match name.strip_suffix(&start).filter(|_| is_runtime) {
+                match name.strip_suffix(&start) {
                     Some(head) => format!("{head}{file}:{line})"),
                     None => format!("{name} ({file}:{line})"),
                 }

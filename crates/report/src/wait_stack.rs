@@ -344,6 +344,7 @@ mod tests {
                 inlined: false,
                 source: None,
                 start_line: 0,
+                go: None,
             }
         };
         let frames: Vec<_> = stack.split_whitespace().map(frame).collect();

@@ -49,6 +49,7 @@ pub(super) fn frames(
             inlined: frame.is_inlined,
             source: has_source.then(|| (code.files.intern(file), line.unwrap_or(0))),
             start_line: function.start_line,
+            go: None,
         }
     };
     frames().map(frame).collect()

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use prec_format::{FileId, KERNEL_NAME};
 use prec_pipeline::mapped::{WallClock, listed_name, wanted};
 use prec_symbols::names::{
-    self, Detail, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel,
+    self, Detail, Gap, KernelMissing, KernelModule, KernelNames, Place, RecordedKernel,
     escape_control_chars,
 };
 use prec_symbols::{BuildId, Finder, Inode, Missing};
@@ -19,7 +19,7 @@ use super::named;
 use super::programs::Program;
 use super::sites::{Sites, Source};
 use crate::intern::{Interner, Paths};
-use crate::profile::{Binary, BinaryKind, Code, Entry, Frame, Function, Location};
+use crate::profile::{Binary, BinaryKind, Code, Entry, Frame, Function, GoFrame, Location};
 
 const MAX_LISTED: usize = 5;
 
@@ -45,6 +45,7 @@ struct Batch {
     /// Why some have no name, and what to do about it.
     advice: Option<String>,
     bad_dwarf: bool,
+    gaps: Vec<Gap>,
     /// Why the names may be those of a later file.
     doubt: Option<&'static str>,
 }
@@ -59,6 +60,7 @@ impl Namer<'_> {
     ) -> Result<(Code, Vec<String>), KernelMissing> {
         let mut batches = self.batches(stacks, entries);
         let kernel_doubt = self.look_up(&mut batches)?;
+        self.tell_apart(&mut batches);
 
         let mut code = Code::default();
         code.locations
@@ -92,6 +94,12 @@ impl Namer<'_> {
                 notes.push(format!(
                     "Some DWARF of {path} is malformed, so inlined frames are missing there."
                 ));
+            }
+            for gap in &batch.gaps {
+                let note = gap_note(&binaries[binary].path, gap);
+                if !notes.contains(&note) {
+                    notes.push(note);
+                }
             }
         }
         notes.extend(doubted.into_iter().map(|(why, paths)| {
@@ -155,6 +163,18 @@ impl Namer<'_> {
         })
     }
 
+    /// A binary has a batch for each way in which it was mapped, and all need the same names.
+    fn tell_apart(&self, batches: &mut [Batch]) {
+        let mut by_binary = FxHashMap::<_, Vec<_>>::default();
+        for batch in batches {
+            let binary = self.binary(self.sites.source(batch.source));
+            by_binary.entry(binary).or_default().push(&mut batch.places);
+        }
+        for places in by_binary.into_values() {
+            names::tell_apart(places.into_iter().flatten());
+        }
+    }
+
     fn build_id(&self, path: &[u8], in_record: Option<BuildId>) -> Option<BuildId> {
         in_record.or_else(|| self.build_ids.get(path).copied())
     }
@@ -190,7 +210,7 @@ impl Namer<'_> {
                     }
                     _ => "no symbol covers the code.".into(),
                 });
-                batch.doubt = found.doubt;
+                (batch.doubt, batch.gaps) = (found.doubt, found.gaps);
                 (batch.places, batch.bad_dwarf) = (found.places, found.bad_dwarf);
             }
             Err(why) => {
@@ -395,6 +415,14 @@ impl Namer<'_> {
     }
 }
 
+fn gap_note(path: &str, gap: &Gap) -> String {
+    let fix = match gap {
+        Gap::GoTables => "",
+        _ => " Put that build's .dwo or .dwp files beside the binary, or under --symfs DIR.",
+    };
+    format!("Inlined frames are missing in {path}: {gap}.{fix}")
+}
+
 fn listed(mut places: Vec<String>) -> String {
     match places.split_off(places.len().min(MAX_LISTED)).len() {
         0 => places.join(", "),
@@ -418,6 +446,10 @@ fn frames(
                 }),
                 inlined: depth > 0,
                 start_line: frame.start_line.unwrap_or(0),
+                go: frame.is_go.then_some(match frame.is_go_wrapper {
+                    true => GoFrame::Wrapper,
+                    false => GoFrame::Function,
+                }),
                 source: frame
                     .file
                     .clone()
@@ -439,5 +471,6 @@ fn frames(
         inlined: false,
         source: None,
         start_line: 0,
+        go: None,
     }]
 }

@@ -6,7 +6,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::intern::Interner;
-use crate::profile::{Profile, State};
+use crate::profile::{Frame, GoFrame, Profile, State};
 use crate::query::Stack;
 use crate::{Style, View, label};
 
@@ -191,6 +191,12 @@ fn type_name(event: &str) -> String {
     }
 }
 
+/// Go's own profiles have no wrappers. Its compiler would take `(*T).Method` for the callee of an
+/// interface that holds a `T`, and test for the wrong type.
+fn is_shown(frame: &Frame) -> bool {
+    frame.go != Some(GoFrame::Wrapper)
+}
+
 fn signed(value: u64) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
@@ -203,6 +209,8 @@ impl Builder {
     fn add_sample(&mut self, stack: Stack<'_>, style: &Style) {
         let Stack { profile, entry } = stack;
         let sites = profile.stacks.backwards(entry.stack);
+        let frames_at = |at: u32| &profile.code.locations[at as usize].frames;
+        let sites = sites.filter(|&at| frames_at(at).iter().any(is_shown));
         let mut locations: Vec<u32> = sites.map(|at| self.location(profile, at)).collect();
         let roots: Vec<_> = label::Label::roots(stack, style).collect();
         locations.extend(
@@ -276,6 +284,7 @@ impl Builder {
             .frames
             .iter()
             .rev()
+            .filter(|frame| is_shown(frame))
             .map(|frame| {
                 let (file, line) = frame
                     .source

@@ -34,6 +34,8 @@ const MAX_DRAWN: usize = 40_000;
 
 const USER: &str = "#f6b565";
 const KERNEL: &str = "#ec8a8a";
+/// Not Go's own blue, which would look like waiting.
+const GO: &str = "#ee8fd8";
 const JIT: &str = "#8fd08a";
 const OFF_CPU: &str = "#8ab8ee";
 const PSEUDO_FRAME: &str = "#cbb6e6";
@@ -225,8 +227,11 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
         (profile.code.binaries.iter()).any(|it| it.kind == BinaryKind::Runtime(language))
     };
     let languages = Language::ALL.iter().filter(has);
+    let mut frames = profile.code.locations.iter().flat_map(|it| &it.frames);
+    let go = frames.any(|it| it.go.is_some()).then_some(("Go", GO));
     for (name, fill) in languages
         .map(|&it| (it.name(), colour_of(it)))
+        .chain(go)
         .chain(legend)
     {
         write!(
@@ -333,10 +338,15 @@ fn colours(label: &Label) -> [String; 2] {
         Role::Group => return [GROUP, GROUP].map(String::from),
         Role::Pseudo => return [PSEUDO_FRAME, PSEUDO_FRAME].map(String::from),
         Role::Wait => return [OFF_CPU, OFF_CPU].map(String::from),
-        Role::Code { kind, inlined } => {
+        Role::Code {
+            kind,
+            inlined,
+            is_go,
+        } => {
             let shade = (rustc_hash::FxBuildHasher.hash_one(&label.text) % 16) as u32;
             let paleness = shade + if inlined { 40 } else { 0 };
             match kind {
+                BinaryKind::User if is_go => (GO, OFF_CPU, paleness),
                 BinaryKind::User => (USER, OFF_CPU, paleness),
                 BinaryKind::Jit => (JIT, OFF_CPU, paleness),
                 BinaryKind::Runtime(language) => (colour_of(language), OFF_CPU, paleness),

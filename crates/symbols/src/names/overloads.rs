@@ -80,7 +80,7 @@ fn keys<'a>(name: &str, identities: impl Iterator<Item = &'a Identity>) -> Vec<O
         let declared = identity.declaration.as_deref().map(Key::Declaration);
         match symbol.and_then(closure_parts) {
             Some((_, hash)) => {
-                let hashed = format!("{name} [{}]", &hash[..7]);
+                let hashed = format!("{name} ({})", &hash[..7]);
                 (declared, Some(Key::Signature(hashed)))
             }
             None => (symbol.map(|it| Key::Signature(signature(it))), declared),
@@ -117,8 +117,8 @@ fn long_names<'a>(name: &str, keys: BTreeSet<&'a Key<'a>>) -> BTreeMap<&'a Key<'
     for ((file, line), keys) in by_line {
         for (number, &key) in (1..).zip(&keys) {
             let text = match keys.len() {
-                1 => format!("{name} [{file}:{line}]"),
-                _ => format!("{name} [{file}:{line} #{number}]"),
+                1 => format!("{name} ({file}:{line})"),
+                _ => format!("{name} ({file}:{line} #{number})"),
             };
             names.insert(key, text);
         }
