@@ -25,6 +25,12 @@ pub trait Live: Send + Sync {
         self.read(tid, address, buffer)
     }
 
+    /// Whether the process has a perf map or a jitdump open, in which it names its generated code.
+    fn writes_jit_files(&self, pid: i32) -> bool {
+        let _ = pid;
+        false
+    }
+
     /// Called once on the thread that reads stacks, which should get a CPU as soon as it wakes.
     fn prioritise_this_thread(&self) {}
 

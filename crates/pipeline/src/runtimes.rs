@@ -48,7 +48,9 @@ impl Runtimes {
             return false;
         };
         let mut all = self.of(mmap.pid).map_or_else(Vec::new, |it| it.to_vec());
-        let is_known = |it: &Attached| it.bias == bias && Arc::ptr_eq(&it.build, &build);
+        let is_known = |it: &Attached| {
+            Arc::ptr_eq(&it.build, &build) && (it.bias == bias || build.remaps_code())
+        };
         if all.iter().any(is_known) {
             return false;
         }

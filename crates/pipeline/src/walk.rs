@@ -326,6 +326,20 @@ impl Memory for ProcessView<'_> {
             live.read_data(self.pid, self.tid, address, buffer)
         })
     }
+
+    fn read_as_thread(&self, address: u64, buffer: &mut [u8]) -> usize {
+        (self.live).map_or(0, |live| {
+            live.read_data(self.tid, self.tid, address, buffer)
+        })
+    }
+
+    fn is_generated(&self, address: u64) -> bool {
+        (self.space.find(address)).is_some_and(|it| it.backing.is_none())
+    }
+
+    fn writes_jit_files(&self) -> bool {
+        (self.live).is_some_and(|live| live.writes_jit_files(self.pid))
+    }
 }
 
 impl AddressSpace for ProcessView<'_> {

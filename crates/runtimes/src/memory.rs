@@ -7,6 +7,22 @@
 pub trait Memory {
     /// Copies up to the first byte that cannot be read, and returns the number of bytes.
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize;
+
+    /// Like [`read`](Self::read), but it fails once the sampled thread has exited.
+    fn read_as_thread(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.read(address, buffer)
+    }
+
+    /// Whether `address` lay in code that no file holds, at the moment of the sample.
+    fn is_generated(&self, address: u64) -> bool {
+        let _ = address;
+        false
+    }
+
+    /// Whether the process has a perf map or a jitdump open. It takes many system calls.
+    fn writes_jit_files(&self) -> bool {
+        false
+    }
 }
 
 impl dyn Memory + '_ {

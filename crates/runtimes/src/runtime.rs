@@ -11,6 +11,12 @@ pub trait Build: Send + Sync {
     /// For a process that has just mapped the binary, or was forked from one that had. The runtime
     /// may not be set up yet.
     fn attach(self: Arc<Self>, process: Process) -> Arc<dyn Runtime>;
+
+    /// Whether a process maps some of the code a second time. It then gets only one [`Runtime`],
+    /// whose bias may be that of either mapping.
+    fn remaps_code(&self) -> bool {
+        false
+    }
 }
 
 /// A process that maps a [`Build`].

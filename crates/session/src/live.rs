@@ -63,6 +63,21 @@ impl Live for LiveSystem {
         }
     }
 
+    fn writes_jit_files(&self, pid: i32) -> bool {
+        // A runtime opens them as it starts, and descriptors are listed in ascending order.
+        const MAX_DESCRIPTORS: usize = 256;
+        let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter();
+        let mut paths = (descriptors.flatten().take(MAX_DESCRIPTORS))
+            .filter_map(|it| std::fs::read_link(it.ok()?.path()).ok());
+        paths.any(|path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            [("perf-", ".map"), ("jit-", ".dump")]
+                .iter()
+                .filter_map(|(start, end)| name.strip_prefix(start)?.strip_suffix(end))
+                .any(|pid| pid.parse::<u32>().is_ok())
+        })
+    }
+
     fn read_stack(&self, tid: i32, address: u64, buffer: &mut [u8]) -> usize {
         // Few threads are watched, so each can stand for its process.
         self.stacks.read(tid, tid, address, buffer)
