@@ -11,6 +11,7 @@ mod frames;
 mod functions;
 mod memory;
 mod runtime;
+mod v8;
 
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ pub use runtime::{Build, Process, Runtime, Walked};
 type Recogniser = fn(&Exports<'_>) -> Option<Arc<dyn Build>>;
 
 /// One for each runtime. Every mapped binary is shown to each, so they must refuse quickly.
-const RECOGNISERS: &[Recogniser] = &[];
+const RECOGNISERS: &[Recogniser] = &[v8::recognise];
 
 /// The runtime that a binary holds, if any.
 pub fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {

@@ -1,0 +1,323 @@
+//! Bytecode and machine code, with the frames that each of their offsets stands for.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::layout::Maglev;
+use super::objects::{Fields, Objects, Tagged, words};
+use super::source::{Shared, Sources};
+use super::tables::{self, Position, Safepoints, Translations};
+use crate::{Frame, Function, FunctionId, Language};
+
+/// V8 inlines far less deeply.
+const MAX_INLINING_DEPTH: usize = 64;
+const MAX_FRAMES: usize = 1 << 18;
+
+/// What one piece of bytecode or machine code stands for.
+pub(super) struct Code {
+    /// The machine code, or the first byte of the `BytecodeArray`.
+    pub addresses: Range<u64>,
+    pub function: FunctionId,
+    /// The id of that function's script. A regular expression has none.
+    pub script: Option<i32>,
+    /// Its `SharedFunctionInfo`, when this was read.
+    pub shared: Tagged,
+    /// From each offset on, that run of `frames`.
+    places: Vec<(u32, (u32, u32))>,
+    frames: Vec<Frame>,
+}
+
+impl Code {
+    fn new(addresses: Range<u64>, shared: &Shared) -> Self {
+        Self {
+            addresses,
+            function: shared.id,
+            script: Some(shared.script.id),
+            shared: shared.object,
+            places: Vec::new(),
+            frames: Vec::new(),
+        }
+    }
+
+    /// Innermost first. Without them, it is the function itself at an unknown line.
+    pub fn frames_at(&self, offset: u32) -> &[Frame] {
+        let (start, end) = tables::at(&self.places, offset).unwrap_or_default();
+        &self.frames[start as usize..end as usize]
+    }
+
+    /// Whether both are the same object, if they were read from the same heap.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let identity = |it: &Self| {
+            (
+                it.addresses.clone(),
+                it.function,
+                it.script,
+                it.frames.len(),
+            )
+        };
+        identity(self) == identity(other)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.places) + size_of_val(&*self.frames)
+    }
+
+    /// Offsets come in ascending order.
+    fn add(&mut self, offset: u32, frames: &[Frame]) {
+        let start = self.frames.len();
+        if self.frames_at(offset) != frames && start + frames.len() <= MAX_FRAMES {
+            self.frames.extend(frames);
+            (self.places).push((offset, (start as u32, self.frames.len() as u32)));
+        } else if self.frames_at(offset) != frames {
+            self.places.push((offset, (0, 0)));
+        }
+    }
+}
+
+/// An object that holds code.
+pub(super) enum Found {
+    Bytecode(Tagged),
+    Machine {
+        /// Its `InstructionStream`.
+        stream: Tagged,
+        addresses: Range<u64>,
+        /// Those of its `Code`.
+        fields: Box<Fields>,
+    },
+}
+
+impl Found {
+    pub fn bytecode(objects: &Objects<'_>, object: Tagged) -> Option<Self> {
+        (objects.of_type(object, objects.layout.types.bytecode)).map(|_| Self::Bytecode(object))
+    }
+
+    /// Searches at most `reach` bytes back from `pc`, for a header that its `Code` points back to.
+    pub fn machine_code(objects: &Objects<'_>, pc: u64, reach: u64) -> Option<Self> {
+        const BLOCK: u64 = 4096;
+        const CODE_STREAM: u64 = 32;
+        let (types, version) = (&objects.layout.types, &objects.layout.version);
+        let mut bytes = [0; BLOCK as usize];
+        for block in (pc.saturating_sub(reach) / BLOCK..=pc / BLOCK).rev() {
+            if objects.raw().read(block * BLOCK, &mut bytes) < bytes.len() {
+                return None;
+            }
+            for (index, header) in bytes.chunks_exact(16).enumerate().rev() {
+                let stream = Tagged::at(block * BLOCK + 16 * index as u64);
+                let start = stream.address()?.checked_add(version.instructions_start)?;
+                if start % 32 != 0 || start > pc || words(header).any(|it| it.address().is_none()) {
+                    continue;
+                }
+                let fields = objects.of_type(words(header).next_back()?, types.code);
+                if let Some(fields) = fields.filter(|it| it.tagged(CODE_STREAM) == Some(stream)) {
+                    let addresses = start..start + u64::from(fields.u32(version.code_size)?);
+                    return addresses.contains(&pc).then(|| Self::Machine {
+                        stream,
+                        addresses,
+                        fields: Box::new(fields),
+                    });
+                }
+            }
+        }
+        None
+    }
+
+    pub fn object(&self) -> Tagged {
+        match *self {
+            Self::Bytecode(object) | Self::Machine { stream: object, .. } => object,
+        }
+    }
+}
+
+/// What a regular expression's code shows as.
+pub(super) fn regexp() -> Function {
+    let name = "(regular expression)".into();
+    Function::new(Language::JavaScript, name, String::new(), 0)
+}
+
+impl Sources<'_> {
+    /// Bytecode does not say whose it is, so its function must be among the `candidates`.
+    pub fn code(&self, found: &Found, candidates: impl Iterator<Item = Tagged>) -> Option<Code> {
+        const KIND_MASK: u32 = 15;
+        let layout = self.objects.layout;
+        let (addresses, fields) = match found {
+            &Found::Bytecode(bytecode) => return self.interpreted(bytecode, candidates),
+            Found::Machine {
+                addresses, fields, ..
+            } => (addresses.clone(), fields),
+        };
+        let kind = fields.u32(layout.version.code_flags)? & KIND_MASK;
+        let data = fields.tagged(layout.version.code_data)?;
+        let table = || {
+            self.objects
+                .bytes(fields.tagged(layout.version.code_data + 8)?)
+        };
+        match kind.checked_sub(layout.baseline_kind) {
+            Some(0) => self.baseline(addresses, self.bytecode_in(data)?, &table()?, candidates),
+            Some(tier @ (1 | 2)) => {
+                let maglev = layout.version.maglev.filter(|_| tier == 1);
+                Optimized::read(self, data)?.code(addresses, &table()?, maglev)
+            }
+            _ => (kind == layout.version.regexp_kind).then(|| Code {
+                addresses,
+                function: self.functions.id(regexp()),
+                script: None,
+                shared: Tagged::default(),
+                places: Vec::new(),
+                frames: Vec::new(),
+            }),
+        }
+    }
+
+    fn owner(
+        &self,
+        bytecode: Tagged,
+        mut candidates: impl Iterator<Item = Tagged>,
+    ) -> Option<Shared> {
+        self.shared(candidates.find(|&it| self.bytecode_of(it) == Some(bytecode))?)
+    }
+
+    fn interpreted(
+        &self,
+        bytecode: Tagged,
+        candidates: impl Iterator<Item = Tagged>,
+    ) -> Option<Code> {
+        let shared = self.owner(bytecode, candidates)?;
+        let mut code = Code::new(bytecode.0..bytecode.0 + 1, &shared);
+        for (offset, position) in self.positions(bytecode).unwrap_or_default() {
+            code.add(offset, &[shared.frame(Some(position))]);
+        }
+        Some(code)
+    }
+
+    fn baseline(
+        &self,
+        addresses: Range<u64>,
+        bytecode: Tagged,
+        table: &[u8],
+        candidates: impl Iterator<Item = Tagged>,
+    ) -> Option<Code> {
+        const MAX_BYTECODE: u32 = 4 << 20;
+        let (objects, layout) = (self.objects, self.objects.layout);
+        let shared = self.owner(bytecode, candidates)?;
+        let len = objects.field(bytecode, 8)?.unsigned()?.min(MAX_BYTECODE);
+        let start = bytecode.address()? + layout.version.bytecode_start;
+        let bytecodes = objects.raw().bytes(start, len as usize)?;
+        let offsets = tables::baseline_offsets(table, &bytecodes, &layout.bytecode_sizes);
+        let positions = self.positions(bytecode).unwrap_or_default();
+        let mut code = Code::new(addresses, &shared);
+        for (offset, in_bytecode) in offsets.unwrap_or_default() {
+            code.add(offset, &[shared.frame(tables::at(&positions, in_bytecode))]);
+        }
+        Some(code)
+    }
+}
+
+/// The deoptimization data of Maglev's or TurboFan's code.
+struct Optimized<'a> {
+    sources: &'a Sources<'a>,
+    data: Vec<Tagged>,
+    outermost: Rc<Shared>,
+    literals: Vec<Tagged>,
+    /// By their index among the literals.
+    inlined: FxHashMap<usize, Option<Rc<Shared>>>,
+}
+
+impl<'a> Optimized<'a> {
+    fn read(sources: &'a Sources<'a>, data: Tagged) -> Option<Self> {
+        let (objects, version) = (sources.objects, &sources.objects.layout.version);
+        let data = objects.elements(data)?;
+        Some(Self {
+            sources,
+            outermost: Rc::new(sources.shared(*data.get(version.deopt_shared)?)?),
+            literals: objects.elements(*data.get(version.deopt_literals)?)?,
+            inlined: FxHashMap::default(),
+            data,
+        })
+    }
+
+    fn code(mut self, addresses: Range<u64>, table: &[u8], maglev: Option<Maglev>) -> Option<Code> {
+        let mut code = Code::new(addresses, &self.outermost);
+        match maglev {
+            // Before node 26, Maglev keeps no positions.
+            Some(maglev) if table.is_empty() => self.add_calls(&mut code, maglev)?,
+            _ => self.add_positions(&mut code, table)?,
+        }
+        Some(code)
+    }
+
+    fn literal(&mut self, index: usize) -> Option<Rc<Shared>> {
+        let object = self.literals.get(index)?.strong();
+        let read = || self.sources.shared(object).map(Rc::new);
+        self.inlined.entry(index).or_insert_with(read).clone()
+    }
+
+    fn add_positions(&mut self, code: &mut Code, table: &[u8]) -> Option<()> {
+        let (objects, version) = (self.sources.objects, &self.sources.objects.layout.version);
+        // For each inlined call: its position, and its function's index among the literals.
+        let calls = objects.bytes(*self.data.get(version.deopt_shared + 1)?)?;
+        let calls: Vec<_> = words(&calls).collect();
+        let mut frames = Vec::new();
+        for (offset, mut position) in tables::positions(table, version.has_position_flags)? {
+            frames.clear();
+            while let Some(inlining) = position.inlining() {
+                let &[call, literal] = calls.get(2 * inlining..)?.first_chunk()?;
+                let function = match usize::try_from(literal.0 as i32) {
+                    Ok(index) => self.literal(index)?,
+                    Err(_) => self.outermost.clone(),
+                };
+                frames.push(inlined(function.frame(Some(position))));
+                position = Position(call.0);
+                if frames.len() > MAX_INLINING_DEPTH {
+                    return None;
+                }
+            }
+            frames.push(self.outermost.frame(Some(position)));
+            code.add(offset, &frames);
+        }
+        Some(())
+    }
+
+    /// Gives frames to the last byte of each call, which is the address of a frame that makes it.
+    fn add_calls(&mut self, code: &mut Code, maglev: Maglev) -> Option<()> {
+        let (objects, version) = (self.sources.objects, &self.sources.objects.layout.version);
+        let table = code.addresses.end;
+        let Some(safepoints) = Safepoints::parse(objects.raw().array(table)?, maglev) else {
+            return Some(());
+        };
+        let entries = table + Safepoints::HEADER_SIZE as u64;
+        let entries = objects.raw().bytes(entries, safepoints.size())?;
+        let translations = objects.bytes(*self.data.first()?)?;
+        let mut translations = Translations::new(&translations, maglev);
+        let mut positions = FxHashMap::default();
+        for (after, index) in safepoints.calls(&entries) {
+            // Entries of three elements follow the fixed ones, and the second is the translation.
+            let start = self.data.get(version.deopt_shared + 5 + 3 * index + 1)?;
+            let translated = translations.frames(start.unsigned()? as usize)?;
+            let mut frames = Vec::new();
+            for it in translated.iter().rev() {
+                let function = self.literal(it.literal)?;
+                let table = (positions.entry(it.literal))
+                    .or_insert_with(|| self.sources.positions(function.bytecode?));
+                let position = || tables::at(table.as_ref()?, it.bytecode_offset?);
+                frames.push(inlined(function.frame(position())));
+            }
+            frames
+                .last_mut()
+                .filter(|it| it.function == code.function)?
+                .is_inlined = false;
+            code.add(after.checked_sub(1)?, &frames);
+            code.add(after, &[]);
+        }
+        Some(())
+    }
+}
+
+fn inlined(frame: Frame) -> Frame {
+    Frame {
+        is_inlined: true,
+        ..frame
+    }
+}

@@ -1,0 +1,281 @@
+//! Which code a frame ran, given that the heap is read later than the sample.
+//!
+//! A frame has the address of its machine code or its bytecode. What is there now is what was there
+//! at the sample, unless a major collection came between. Near a collection, the answer needs
+//! other evidence, or there is none.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use super::cache::{Cache, HeapId, Known};
+use super::code::{Code, Found};
+use super::epochs::Epoch;
+use super::layout::Layout;
+use super::objects::{Objects, Tagged};
+use super::source::{Script, Scripts, Sources};
+use super::stack::Slots;
+use crate::{Functions, Walked};
+
+/// What has lasted this long is unlikely to be replaced between a sample and its walk.
+const LONG_LIVED: u64 = 200_000_000;
+
+/// The address of a frame's code.
+#[derive(Clone, Copy)]
+pub(super) enum Anchor {
+    Bytecode(Tagged),
+    Pc(u64),
+}
+
+/// Why a frame has no name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unnamed {
+    Unreadable,
+    Collected,
+}
+
+/// Identifies the frames of one sample.
+pub(super) struct Identifier<'a> {
+    walked: &'a Walked<'a>,
+    objects: Objects<'a>,
+    cache: &'a Mutex<Cache>,
+    functions: &'a Functions,
+    started: Instant,
+}
+
+impl<'a> Identifier<'a> {
+    pub fn new(
+        walked: &'a Walked<'a>,
+        layout: &'a Layout,
+        cache: &'a Mutex<Cache>,
+        functions: &'a Functions,
+    ) -> Self {
+        Self {
+            walked,
+            objects: Objects::new(walked.memory, layout),
+            cache,
+            functions,
+            started: Instant::now(),
+        }
+    }
+
+    /// Whether the frame at `address` is the interpreter's, in its call of a bytecode handler.
+    /// `None` if the process cannot be read.
+    pub fn is_dispatch(&self, address: u64) -> Option<bool> {
+        // call rcx; mov r12, [rbp - 32]
+        const DISPATCH: [u8; 6] = [0xff, 0xd1, 0x4c, 0x8b, 0x65, 0xe0];
+        let known = self.cache().is_dispatch(address);
+        known.or_else(|| {
+            let is_dispatch = self.objects.raw().array(address.checked_sub(1)?)? == DISPATCH;
+            self.cache().add_dispatch(address, is_dispatch);
+            Some(is_dispatch)
+        })
+    }
+
+    /// Whether the frame's closure is one of the function of `known`.
+    pub fn has_closure_of(&self, slots: &Slots<'_>, known: &Known) -> bool {
+        slots.closure() == known.closure || self.shared_of_closure(slots) == Some(known.code.shared)
+    }
+
+    pub fn identify(&self, anchor: Anchor, slots: &Slots<'_>) -> Result<Known, Unnamed> {
+        let (Anchor::Bytecode(Tagged(address)) | Anchor::Pc(address)) = anchor;
+        let time = self.walked.time;
+        let cached = self.cache().code(self.walked.tid, address).cloned();
+        if let Some(known) = &cached {
+            let is_same_epoch =
+                known.alive_in.is_some() && known.alive_in == self.epoch(known.heap);
+            if is_same_epoch || (known.since..=known.until).contains(&time) {
+                return Ok(known.clone());
+            }
+        }
+        let Some(found) = self.find(anchor, slots) else {
+            return match cached {
+                Some(known) => self.vanished(known, slots),
+                None => Err(self.cause()),
+            };
+        };
+        let heap = HeapId {
+            tid: self.walked.tid,
+            address: self
+                .objects
+                .heap_of(found.object())
+                .ok_or_else(|| self.cause())?,
+        };
+        let code = self.read(heap, &found, slots, cached.as_ref());
+        let known = self.check(heap, code.ok_or_else(|| self.cause())?, slots, cached)?;
+        self.cache().add_code(known.clone());
+        Ok(known)
+    }
+
+    fn find(&self, anchor: Anchor, slots: &Slots<'_>) -> Option<Found> {
+        const MAX_CODE_SIZE: u64 = 4 << 20;
+        // Without a closure it is in its prologue, or is not V8's at all.
+        const MAX_PROLOGUE_SIZE: u64 = 4 << 10;
+        match (anchor, slots.closure()) {
+            (Anchor::Bytecode(object), _) => Found::bytecode(&self.objects, object),
+            (Anchor::Pc(pc), Some(_)) => Found::machine_code(&self.objects, pc, MAX_CODE_SIZE),
+            (Anchor::Pc(pc), None) => Found::machine_code(&self.objects, pc, MAX_PROLOGUE_SIZE),
+        }
+    }
+
+    fn read(
+        &self,
+        heap: HeapId,
+        found: &Found,
+        slots: &Slots<'_>,
+        cached: Option<&Known>,
+    ) -> Option<Code> {
+        let sources = Sources {
+            objects: &self.objects,
+            scripts: &(self, heap),
+            functions: self.functions,
+        };
+        let candidates = self.witnesses(slots).chain(cached.map(|it| it.code.shared));
+        sources
+            .code(found, candidates)
+            .filter(|_| !self.objects.is_exhausted())
+    }
+
+    /// Decides whether `code`, which has just been read, is what the sample ran.
+    fn check(
+        &self,
+        heap: HeapId,
+        code: Code,
+        slots: &Slots<'_>,
+        cached: Option<Known>,
+    ) -> Result<Known, Unnamed> {
+        let time = self.walked.time;
+        let present = self.read_epoch(heap).ok_or(Unnamed::Unreadable)?;
+        let alive_in = self.cache().epochs(heap).at(time);
+        let earlier =
+            cached.filter(|it| it.heap == heap && it.code.is_same(&code) && it.since <= time);
+        let mut known = Known {
+            code: Arc::new(code),
+            heap,
+            alive_in,
+            since: earlier.as_ref().map_or(time, |it| it.since),
+            until: self.walked.now,
+            closure: slots.closure(),
+            is_inferred: false,
+        };
+        if alive_in == Some(present) {
+            return Ok(known);
+        }
+        if let Some(earlier) = earlier {
+            known.alive_in = alive_in.or(earlier.alive_in);
+            known.is_inferred = earlier.is_inferred;
+            return Ok(known);
+        }
+        // A program that makes one script after another can put both the code and the closure of
+        // the next at the addresses of the last. So those two agreeing is not enough for a new one.
+        let is_old = {
+            let mut cache = self.cache();
+            let is_first_look = cache.epochs(heap).last_before(time).is_none();
+            let script = known.code.script.and_then(|id| cache.script(heap, id));
+            is_first_look || script.is_some_and(|&(_, read)| is_long_before(read, time))
+        };
+        known.is_inferred = true;
+        let is_likely = is_old && self.witnesses(slots).any(|it| it == known.code.shared);
+        is_likely.then_some(known).ok_or(Unnamed::Collected)
+    }
+
+    /// Decides whether the sample ran `known`, whose address now holds no code.
+    fn vanished(&self, known: Known, slots: &Slots<'_>) -> Result<Known, Unnamed> {
+        let time = self.walked.time;
+        let (present, last) = (
+            self.read_epoch(known.heap),
+            self.cache().epochs(known.heap).last_before(time),
+        );
+        let (Some(alive_in), Some((last, since))) = (known.alive_in, last) else {
+            return Err(self.cause());
+        };
+        if alive_in != last || self.objects.is_exhausted() {
+            return Err(self.cause());
+        }
+        // Any code that had taken its place would still be there.
+        if present.is_some_and(|it| it.is_at_most_one_collection_after(alive_in)) {
+            return Ok(known);
+        }
+        let signs = [
+            slots.closure().is_some() && slots.closure() == known.closure,
+            is_long_before(known.since, time),
+            is_long_before(since, time) && present.is_none(),
+        ];
+        match signs.iter().filter(|&&it| it).count() {
+            0 | 1 => Err(self.cause()),
+            _ => Ok(Known {
+                is_inferred: true,
+                ..known
+            }),
+        }
+    }
+
+    /// The `SharedFunctionInfo`s that the frame's slots lead to now. A young closure is soon moved,
+    /// but keeps its fields until its place is reused.
+    fn witnesses(&self, slots: &Slots<'_>) -> impl Iterator<Item = Tagged> {
+        const FEEDBACK_SHARED: u64 = 24;
+        // A call passes the closure in rdi.
+        const RDI: u8 = 5;
+        let passed = self
+            .walked
+            .sampled
+            .get(RDI)
+            .filter(|_| slots.state.is_exact);
+        let closures = slots.closure().or(passed.map(Tagged)).into_iter();
+        let closures = closures.map(|it| (it, self.objects.layout.version.closure_shared));
+        let vectors = slots.feedback_vectors().map(|it| (it, FEEDBACK_SHARED));
+        (closures.chain(vectors)).filter_map(|(object, offset)| self.objects.field(object, offset))
+    }
+
+    fn shared_of_closure(&self, slots: &Slots<'_>) -> Option<Tagged> {
+        (self.objects).field(slots.closure()?, self.objects.layout.version.closure_shared)
+    }
+
+    /// That of the sample. One reading serves all the samples before it.
+    fn epoch(&self, heap: HeapId) -> Option<Epoch> {
+        if self.cache().epochs(heap).end_before(self.walked.time) {
+            self.read_epoch(heap);
+        }
+        self.cache().epochs(heap).at(self.walked.time)
+    }
+
+    fn read_epoch(&self, heap: HeapId) -> Option<Epoch> {
+        let before = self.now();
+        let epoch = Epoch::read(
+            self.walked.memory,
+            &self.objects.layout.version,
+            heap.address,
+        )?;
+        let during = before..=self.now();
+        Some(self.cache().epochs(heap).add(epoch, during))
+    }
+
+    fn now(&self) -> u64 {
+        (self.walked.now).saturating_add(self.started.elapsed().as_nanos() as u64)
+    }
+
+    fn cause(&self) -> Unnamed {
+        let stack = self.walked.sampled.sp().unwrap_or(0);
+        match self.walked.memory.read_as_thread(stack, &mut [0]) {
+            0 => Unnamed::Unreadable,
+            _ => Unnamed::Collected,
+        }
+    }
+
+    fn cache(&self) -> MutexGuard<'a, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn is_long_before(earlier: u64, time: u64) -> bool {
+    time.saturating_sub(earlier) >= LONG_LIVED
+}
+
+impl Scripts for (&Identifier<'_>, HeapId) {
+    fn get(&self, id: i32) -> Option<Arc<Script>> {
+        self.0.cache().script(self.1, id).map(|it| it.0.clone())
+    }
+
+    fn insert(&self, script: Arc<Script>) {
+        self.0.cache().add_script(self.1, script, self.0.walked.now);
+    }
+}
