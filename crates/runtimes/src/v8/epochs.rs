@@ -36,9 +36,8 @@ impl Epoch {
         self.0 % 2 == 1
     }
 
-    /// Whether what was allocated since `earlier` must still be where it was put.
-    pub fn is_at_most_one_collection_after(self, earlier: Self) -> bool {
-        self.0 <= earlier.0 + 2
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
     }
 }
 

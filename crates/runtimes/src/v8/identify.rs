@@ -100,7 +100,7 @@ impl<'a> Identifier<'a> {
                 .heap_of(found.object())
                 .ok_or_else(|| self.cause())?,
         };
-        let code = self.read(heap, &found, slots, cached.as_ref());
+        let code = self.read(heap, &found, slots);
         let known = self.check(heap, code.ok_or_else(|| self.cause())?, slots, cached)?;
         self.cache().add_code(known.clone());
         Ok(known)
@@ -117,21 +117,14 @@ impl<'a> Identifier<'a> {
         }
     }
 
-    fn read(
-        &self,
-        heap: HeapId,
-        found: &Found,
-        slots: &Slots<'_>,
-        cached: Option<&Known>,
-    ) -> Option<Code> {
+    fn read(&self, heap: HeapId, found: &Found, slots: &Slots<'_>) -> Option<Code> {
         let sources = Sources {
             objects: &self.objects,
             scripts: &(self, heap),
             functions: self.functions,
         };
-        let candidates = self.witnesses(slots).chain(cached.map(|it| it.code.shared));
         sources
-            .code(found, candidates)
+            .code(found, self.witnesses(slots))
             .filter(|_| !self.objects.is_exhausted())
     }
 
@@ -169,9 +162,11 @@ impl<'a> Identifier<'a> {
         // the next at the addresses of the last. So those two agreeing is not enough for a new one.
         let is_old = {
             let mut cache = self.cache();
-            let is_first_look = cache.epochs(heap).last_before(time).is_none();
+            let last = cache.epochs(heap).last_before(time);
             let script = known.code.script.and_then(|id| cache.script(heap, id));
-            is_first_look || script.is_some_and(|&(_, read)| is_long_before(read, time))
+            // Before the first reading there is nothing better to go by.
+            last.is_none_or(|(epoch, _)| present <= epoch.next())
+                || script.is_some_and(|&(_, read)| is_long_before(read, time))
         };
         known.is_inferred = true;
         let is_likely = is_old && self.witnesses(slots).any(|it| it == known.code.shared);
@@ -192,7 +187,7 @@ impl<'a> Identifier<'a> {
             return Err(self.cause());
         }
         // Any code that had taken its place would still be there.
-        if present.is_some_and(|it| it.is_at_most_one_collection_after(alive_in)) {
+        if present.is_some_and(|it| it <= alive_in.next().next()) {
             return Ok(known);
         }
         let signs = [
