@@ -54,7 +54,7 @@ pub struct Args {
     /// Leave out inlined functions
     #[arg(long, help_heading = NAMES)]
     no_inline: bool,
-    /// Keep the interpreter's own frames among those of Python
+    /// Keep the interpreter's own frames among those of Python and JavaScript
     #[arg(long, help_heading = NAMES)]
     interpreter_frames: bool,
     /// Look for binaries, debug files and JIT maps under this directory

@@ -21,6 +21,7 @@ pub(super) fn fold(code: &Code, stacks: &mut Paths, entries: &mut [Entry], optio
             locations.extend(old.backwards(entry.stack));
             if !options.interpreter_frames {
                 fold_cpython(code, &mut locations);
+                fold_v8(code, &mut locations);
             }
             // A runtime's inlined frame is a location of its own.
             locations.retain(|&at| {
@@ -63,4 +64,47 @@ fn is_cpython_file(name: &str) -> bool {
         .trim_start_matches("platform-");
     let version = name.strip_prefix("python");
     version.is_some_and(|it| it.bytes().next().is_none_or(|first| first.is_ascii_digit()))
+}
+
+/// `locations` are innermost first. V8's library, such as `Builtins_ArrayMap`, stays.
+fn fold_v8(code: &Code, locations: &mut Vec<u32>) {
+    let function = |at: u32| &code.functions[code.locations[at as usize].frames[0].function];
+    let kind = |at| code.binaries[function(at).binary as usize].kind;
+    if !(locations.iter()).any(|&at| kind(at) == BinaryKind::Runtime(Language::JavaScript)) {
+        return;
+    }
+    let leaf = locations
+        .iter()
+        .position(|&at| kind(at) != BinaryKind::Kernel);
+    let mut index = 0..;
+    locations.retain(|&at| {
+        let is_leaf = index.next() == leaf;
+        match function(at).name.strip_prefix("Builtins_") {
+            // As a caller, it is an interpreted function that could not be named.
+            Some("InterpreterEntryTrampoline") => !is_leaf,
+            Some(builtin) => !is_v8_machinery(builtin),
+            None => true,
+        }
+    });
+}
+
+/// Whether a builtin does part of a function's own work: a bytecode, an operator, an inline cache,
+/// a call or a write barrier.
+fn is_v8_machinery(builtin: &str) -> bool {
+    const STARTS: [&str; 9] = [
+        "Adaptor",
+        "CEntry",
+        "Call",
+        "Construct",
+        "Interpreter",
+        "JSBuiltinsConstruct",
+        "JSConstruct",
+        "JSEntry",
+        "RecordWrite",
+    ];
+    const PARTS: [&str; 5] = ["Baseline", "Handler", "IC", "Trampoline", "WithFeedback"];
+    const LOOKALIKES: [&str; 5] = ["Atomics", "CallSite", "Global", "RegExp", "Wasm"];
+    let starts_with = |all: &[&str]| all.iter().any(|it| builtin.starts_with(it));
+    !starts_with(&LOOKALIKES)
+        && (starts_with(&STARTS) || PARTS.iter().any(|it| builtin.contains(it)))
 }
