@@ -26,6 +26,11 @@ impl<'a> StackExtension<'a> {
         self.address == 0
     }
 
+    /// The body of a record that holds `capture`.
+    pub fn capture_body(capture: &[u8]) -> Vec<u8> {
+        [&[0; 24], capture].concat()
+    }
+
     /// The record of `body`: 4 bytes to ignore, the thread's id, 8 more to ignore, the address, and
     /// whole words of memory, in native byte order.
     pub fn record(body: &'a [u8], trailer: Trailer) -> Record<'a> {

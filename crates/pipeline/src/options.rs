@@ -9,6 +9,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use prec_format::EventRole;
+use prec_runtimes::python::Capturer;
 use prec_symbols::{Cache, CacheWriter, Finder};
 
 use crate::{Live, StackWatcher};
@@ -58,6 +59,9 @@ pub struct Recording {
     pub attached_at: Option<u64>,
     /// Whether to add the frames of language runtimes.
     pub runtimes: bool,
+    /// Is told of the Python interpreters whose frames must be read at each sample.
+    #[doc(hidden)]
+    pub capturer: Option<Arc<dyn Capturer>>,
     /// Stands for a [`CacheWriter`] that the pipeline waits for when it finishes.
     #[deprecated(note = "set `cache_writer`")]
     pub cache: Option<Cache>,
@@ -76,6 +80,7 @@ impl Recording {
             roles: Vec::new(),
             attached_at: None,
             runtimes: false,
+            capturer: None,
             cache: None,
             waits: None,
         }

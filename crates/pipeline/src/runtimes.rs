@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use prec_format::{Mmap, NamedFrame, Record, StackExtension, misc};
+use prec_runtimes::python::Capturer;
 use prec_runtimes::{Build, Frame, Frames, Functions, Link, Problem, Process, Runtime, Walked};
 use rustc_hash::FxHashMap;
 
@@ -24,15 +25,17 @@ pub(crate) type ProcessRuntimes = Option<Arc<[Attached]>>;
 
 pub(crate) struct Runtimes {
     functions: Arc<Functions>,
+    capturer: Option<Arc<dyn Capturer>>,
     by_pid: FxHashMap<i32, Arc<[Attached]>>,
     /// Processes of which a thread has exited since the last sweep.
     exited: Vec<i32>,
 }
 
 impl Runtimes {
-    pub fn new(functions: Arc<Functions>) -> Self {
+    pub fn new(functions: Arc<Functions>, capturer: Option<Arc<dyn Capturer>>) -> Self {
         Self {
             functions,
+            capturer,
             by_pid: FxHashMap::default(),
             exited: Vec::new(),
         }
@@ -101,6 +104,7 @@ impl Runtimes {
             pid,
             bias,
             functions: self.functions.clone(),
+            capturer: self.capturer.clone(),
         };
         Attached {
             runtime: build.clone().attach(process),

@@ -1,5 +1,8 @@
 //! The dynamic symbols of a binary, which survive stripping.
 
+use std::ops::Range;
+
+use gimli::{BaseAddresses, EhFrame, EhFrameHdr, UnwindSection};
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64, Sym64};
 use object::read::elf::{
@@ -92,6 +95,24 @@ impl<'a> Exports<'a> {
         })?;
         let address = (segment.p_vaddr(LE).wrapping_sub(segment.p_offset(LE))).wrapping_add(offset);
         Some(start.wrapping_sub(address))
+    }
+
+    /// The function around `address`, by the unwind tables.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let mut segments = self.segments.iter();
+        let start = segments
+            .find(|it| it.p_type(LE) == elf::PT_GNU_EH_FRAME)?
+            .p_vaddr(LE);
+        let bases = BaseAddresses::default().set_eh_frame_hdr(start);
+        let header = EhFrameHdr::new(self.bytes_at(start)?, gimli::LittleEndian);
+        let header = header.parse(&bases, 8).ok()?;
+        let start = header.eh_frame_ptr().direct().ok()?;
+        let frames = EhFrame::new(self.bytes_at(start)?, gimli::LittleEndian);
+        let bases = bases.set_eh_frame(start);
+        let entry = (header.table()?)
+            .fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
+            .ok()?;
+        Some(entry.initial_address()..entry.end_address())
     }
 
     fn loaded(&self) -> impl Iterator<Item = &'a ProgramHeader64<LE>> {

@@ -10,6 +10,7 @@ mod exports;
 mod frames;
 mod functions;
 mod memory;
+pub mod python;
 mod runtime;
 mod v8;
 
@@ -25,7 +26,7 @@ pub use runtime::{Build, Process, Runtime, Walked};
 type Recogniser = fn(&Exports<'_>) -> Option<Arc<dyn Build>>;
 
 /// One for each runtime. Every mapped binary is shown to each, so they must refuse quickly.
-const RECOGNISERS: &[Recogniser] = &[v8::recognise];
+const RECOGNISERS: &[Recogniser] = &[python::recognise, v8::recognise];
 
 /// The runtime that a binary holds, if any.
 pub fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {

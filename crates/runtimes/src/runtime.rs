@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use prec_unwind::{FrameDetail, FrameState, JitFrame, JitStep, Registers, Stack};
 
+use crate::python::Capturer;
 use crate::{Frames, Functions, Memory};
 
 /// A binary that holds a runtime. All processes that map it share this.
@@ -28,6 +29,8 @@ pub struct Process {
     pub bias: u64,
     /// Where its functions get their ids.
     pub functions: Arc<Functions>,
+    /// What reads Python's frames at each sample.
+    pub capturer: Option<Arc<dyn Capturer>>,
 }
 
 /// A runtime in one process. Samples come from several threads at once, roughly in time order.

@@ -17,7 +17,7 @@ pub struct Config {
     pub settings: Settings,
     /// Whether to continue stacks beyond their dump. On by default.
     pub deep_stacks: bool,
-    /// Whether to do that with BPF, where it is permitted. On by default.
+    /// Whether to use BPF, where it is permitted, for that and for Python's frames. On by default.
     pub bpf: bool,
     /// Whether to add the frames of Python, Java and JavaScript. On by default.
     pub runtimes: bool,

@@ -29,6 +29,7 @@ mod live;
 mod open;
 mod perf_data;
 mod pipeline_thread;
+mod python;
 mod session;
 
 pub use config::Config;

@@ -15,6 +15,7 @@ use prec_symbols::{Cache, CacheWriter, Finder};
 
 use crate::live::LiveSystem;
 use crate::pipeline_thread::Source;
+use crate::python::Pythons;
 use crate::session::Control;
 use crate::{Config, Error, Header, Session, header};
 
@@ -45,11 +46,17 @@ impl OpenSession {
         let has_deep_stacks = config.deep_stacks && unwinds;
 
         let mut opened = Opened::new(settings, &catalog, &host)?;
-        let bpf = (has_deep_stacks && config.bpf).then(|| opened.attach_bpf(&host));
+        let has_runtimes = config.runtimes && unwinds;
+        let wants_bpf = config.bpf && (has_deep_stacks || has_runtimes);
+        let bpf = wants_bpf.then(|| opened.attach_bpf(has_deep_stacks, &host));
         let (bpf, bpf_refusal) = match bpf.transpose() {
             Ok(program) => (program, None),
             Err(refusal) => (None, Some(refusal)),
         };
+        let pythons = has_runtimes.then(|| Pythons::new(bpf.clone(), bpf_refusal.as_ref()));
+        if let Some(pythons) = &pythons {
+            opened.set_runtime_hooks(pythons.clone());
+        }
         let input = opened.codec().clone();
         let excludes_kernel =
             |it: &prec_format::Event| it.attr.flags.contains(AttrFlags::EXCLUDE_KERNEL);
@@ -64,7 +71,8 @@ impl OpenSession {
         let watcher = watcher.transpose().map_err(Error::starting)?;
         let cache_writer = cache.clone().map(CacheWriter::new);
         let mut recording = Recording::new(live.clone());
-        recording.runtimes = config.runtimes;
+        recording.runtimes = has_runtimes;
+        recording.capturer = pythons.clone().map(|it| it as _);
         recording.roles = opened.roles().to_vec();
         (recording.watcher, recording.cache_writer) = (watcher.clone(), cache_writer.clone());
         let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
@@ -83,6 +91,9 @@ impl OpenSession {
         (options.unwind, options.recording) = (unwinds, Some(recording));
         let pipeline = Pipeline::new(&input, &features, options);
         let synthesized = synthesize(&recorder, &input, kernel.as_ref(), &mut warnings)?;
+        if let Some(pythons) = pythons {
+            pythons.mapped_before(&input, &synthesized);
+        }
 
         Ok(Self {
             control: Control {

@@ -48,7 +48,7 @@ fn extends_a_sample(host: &HostState) -> Result<bool, Refusal> {
     let mut opened = Opened::new(settings, &catalog, host)
         .map_err(drop)
         .map_err(cannot_record)?;
-    opened.attach_bpf(host)?;
+    opened.attach_bpf(true, host)?;
     let (recorder, mut batches) = Recorder::start(opened, None)
         .map_err(drop)
         .map_err(cannot_record)?;

@@ -69,7 +69,8 @@ impl Pipeline {
         let functions = Arc::new(Functions::default());
         let names = Names::new(functions.clone(), cache_writer.clone());
         let has_runtimes = machine.is_some() && recording.is_some_and(|it| it.runtimes);
-        let runtimes = has_runtimes.then(|| Runtimes::new(functions));
+        let runtimes = has_runtimes
+            .then(|| Runtimes::new(functions, recording.and_then(|it| it.capturer.clone())));
         let binaries = Binaries::new(options.finder, features, live.clone(), cache_writer.clone());
         Self {
             input: input.clone(),

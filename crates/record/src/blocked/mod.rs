@@ -16,7 +16,7 @@ use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
 use crate::activity::{Activity, ThreadActivity};
-use crate::{Batch, Losses};
+use crate::{Batch, Losses, RuntimeHooks};
 pub(crate) use kernel::KernelFrames;
 use read::{Outcome, Reader};
 
@@ -37,11 +37,12 @@ impl BlockedSampler {
         codec: Arc<Codec>,
         event: usize,
         kernel: KernelFrames,
+        hooks: Option<Arc<dyn RuntimeHooks>>,
         batches: Sender<Batch>,
         losses: Arc<Mutex<Losses>>,
     ) -> Self {
         Self {
-            reader: Reader::new(codec, event, kernel),
+            reader: Reader::new(codec, event, kernel, hooks),
             batches,
             losses,
             threads: FxHashMap::default(),

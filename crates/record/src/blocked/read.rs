@@ -3,11 +3,11 @@
 use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 
-use prec_format::{Codec, Regs, Sample, misc};
+use prec_format::{Codec, Regs, Sample, StackExtension, Trailer, misc};
 
 use super::KernelFrames;
 use crate::procfs::{SyscallState, state_of};
-use crate::{StackReader, now};
+use crate::{RuntimeHooks, StackReader, now};
 
 /// Leaves room in the record for its other fields.
 const MAX_STACK_BYTES: usize = 63 << 10;
@@ -35,16 +35,23 @@ pub(super) struct Reader {
     stack: Vec<u8>,
     memory: StackReader,
     kernel: KernelFrames,
+    hooks: Option<Arc<dyn RuntimeHooks>>,
 }
 
 impl Reader {
-    pub fn new(codec: Arc<Codec>, event: usize, kernel: KernelFrames) -> Self {
+    pub fn new(
+        codec: Arc<Codec>,
+        event: usize,
+        kernel: KernelFrames,
+        hooks: Option<Arc<dyn RuntimeHooks>>,
+    ) -> Self {
         let room = codec.events()[event].attr.sample_stack_user as usize;
         Self {
             codec,
             event,
             memory: StackReader::default(),
             kernel,
+            hooks,
             stack: vec![0; room.min(MAX_STACK_BYTES)],
         }
     }
@@ -62,7 +69,7 @@ impl Reader {
             tid,
             ..Sample::default()
         };
-        let mut outcome = Outcome::Done;
+        let (mut outcome, mut captures) = (Outcome::Done, Vec::new());
         match SyscallState::of(pid as u32, tid as u32) {
             Ok(SyscallState::Running) => return Outcome::Done,
             Ok(SyscallState::Blocked { syscall, sp, pc }) if pc != 0 => {
@@ -82,6 +89,9 @@ impl Reader {
                 }
                 self.memory.wait_until_ready(pid, sp);
                 let len = self.memory.read(pid, tid, sp, &mut self.stack);
+                if let Some(hooks) = &self.hooks {
+                    captures = hooks.capture(pid, tid, sp);
+                }
                 let abi = if is_32_bit {
                     Regs::ABI_32
                 } else {
@@ -110,6 +120,18 @@ impl Reader {
         }
         sample.time = now();
         sample.period = sample.time - started;
+        let trailer = Trailer {
+            pid,
+            tid,
+            time: sample.time,
+            ..Trailer::default()
+        };
+        for capture in captures {
+            let body = StackExtension::capture_body(&capture);
+            let _ = self
+                .codec
+                .encode(&StackExtension::record(&body, trailer), out);
+        }
         match self.codec.encode_sample(&sample, out) {
             Ok(()) => outcome,
             Err(_) => Outcome::Done,

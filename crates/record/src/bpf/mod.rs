@@ -1,7 +1,9 @@
 //! Loading the BPF program that copies, at each sample, the stack beyond the dump.
 //!
 //! `stack.bpf.c` is the program. Its records come just before their sample in the same ring.
+//! It ends by calling the programs that read [Python's frames](python), once those are loaded.
 
+mod python;
 mod sys;
 
 use std::collections::HashSet;
@@ -19,6 +21,7 @@ use crate::host::{Capability, HostState, Refusal};
 use crate::instance::Instance;
 use crate::ring::{CpuRings, Ring, RingKind};
 use crate::sys::{EventFd, Subject};
+use python::{PythonReader, RingMaps};
 use sys::{Map, Program};
 
 #[cfg(not(target_arch = "aarch64"))]
@@ -44,8 +47,7 @@ const MAX_RANGES: usize = 8;
 pub struct BpfProgram {
     plans: Map,
     outputs: Vec<Output>,
-    /// The kernel empties an array of events when its descriptor is closed.
-    _arrays: Vec<Map>,
+    python: PythonReader,
 }
 
 /// Where the program writes into one ring.
@@ -66,64 +68,56 @@ impl BpfProgram {
         events: &[Event],
         instances: &[Instance],
         rings: &[CpuRings],
+        copies_stacks: bool,
         host: &HostState,
     ) -> Result<Self, Refusal> {
-        // Before Linux 5.11, maps and programs count as locked memory, even for root.
-        let limit = getrlimit(Resource::Memlock);
-        if host.kernel < (5, 11) {
-            let _ = setrlimit(
-                Resource::Memlock,
-                Rlimit {
-                    current: None,
-                    maximum: None,
-                },
-            );
-        }
-        let program = Self::load_and_attach(events, instances, rings);
-        let _ = setrlimit(Resource::Memlock, limit);
-        program.map_err(|error| explain(&error, host))
+        let attach = || Self::load_and_attach(events, instances, rings, copies_stacks, host);
+        with_locked_memory(host, attach)
     }
 
     fn load_and_attach(
         events: &[Event],
         instances: &[Instance],
         rings: &[CpuRings],
+        copies_stacks: bool,
+        host: &HostState,
     ) -> io::Result<Self> {
         let object = aya_obj::Object::parse(OBJECT).map_err(io::Error::other)?;
         let cpus = rings.iter().map(|it| it.cpu + 1).max().unwrap_or(1);
-        let create = |name: &str| {
-            let map = &object.maps[name];
-            let entries = Some(map.max_entries()).filter(|&it| it > 0);
-            Map::create(map.map_type(), map.value_size(), entries.unwrap_or(cpus))
-        };
+        let create = |name| create_map(&object, name, cpus);
         // The kernel runs one such program at a time on a CPU, so all can share the scratch space.
-        let (plans, scratch) = (create("plans")?, create("cpus")?);
-        let (mut outputs, mut arrays) = (Vec::new(), Vec::new());
+        let (plans, scratch, samples) = (create("plans")?, create("cpus")?, create("samples")?);
+        let (mut outputs, mut ring_maps) = (Vec::new(), Vec::new());
         for kind in [RingKind::Samples, RingKind::Switches] {
             let rings = || rings.iter().filter_map(|it| Some((it.cpu, it.get(kind)?)));
             let events = events_with_dumps(events, instances, kind);
             let (Some((_, ring)), Some((_, attr))) = (rings().next(), events.first()) else {
                 continue;
             };
-            let (limits, array) = (create("limits")?, create("outputs")?);
-            let refused = Arc::new(create("refused")?);
-            limits.set(0, &bytes_of(limits_for(attr, ring)))?;
-            let maps = [
+            let limits = create("limits")?;
+            let maps = RingMaps {
+                outputs: create("outputs")?,
+                refused: Arc::new(create("refused")?),
+                programs: create("programs")?,
+            };
+            limits.set(0, &bytes_of(limits_for(attr, ring, copies_stacks)))?;
+            let own = [
                 ("plans", &plans),
                 ("cpus", &scratch),
                 ("limits", &limits),
-                ("outputs", &array),
-                ("refused", &refused),
+                ("samples", &samples),
             ];
-            let program = Arc::new(load(&object, &maps)?);
+            let linked = link(&object, own.into_iter().chain(maps.named()))?;
+            let program = Arc::new(load(&linked, "extend_stack")?);
             for (cpu, ring) in rings() {
                 let event = open_output(cpu, ring)?;
-                array.set(cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
+                maps.outputs
+                    .set(cpu, &event.as_fd().as_raw_fd().to_ne_bytes())?;
                 outputs.push(Output {
                     id: event.id()?,
                     ring: kind,
                     cpu,
-                    refused: refused.clone(),
+                    refused: maps.refused.clone(),
                     program: program.clone(),
                     _event: event,
                 });
@@ -132,12 +126,12 @@ impl BpfProgram {
                 // Tracepoints and probes refuse this type of program, and do without.
                 let _ = program.attach_to(event);
             }
-            arrays.push(array);
+            ring_maps.push(maps);
         }
         Ok(Self {
             plans,
             outputs,
-            _arrays: arrays,
+            python: PythonReader::new(samples, ring_maps, cpus, host.clone()),
         })
     }
 
@@ -158,6 +152,12 @@ impl BpfProgram {
             .chain([max_guess.unwrap_or(MAX_COPY)]);
         // The map evicts old plans by itself, and a thread without a plan gets the default copy.
         let _ = self.plans.set(kernel_tid, &bytes_of(words));
+    }
+
+    /// Has the frames of a Python interpreter copied at each sample, in every process that holds it at
+    /// the same address. `layout` is the program's structure of that name, less its last word.
+    pub fn read_python(&self, layout: &[u64]) -> Result<(), Refusal> {
+        self.python.publish(layout)
     }
 
     pub(crate) fn output(&self, ring: RingKind, cpu: u32) -> Option<&Output> {
@@ -200,26 +200,61 @@ fn events_with_dumps<'a>(
 
 /// The program's `struct limits`. The drain wakes when a ring is half full, and a burst with the
 /// copy that ends it must fit into the other half.
-fn limits_for(attr: &Attr, ring: &Ring) -> [u64; 4] {
+fn limits_for(attr: &Attr, ring: &Ring, copies_stacks: bool) -> [u64; 4] {
     let ring = ring.size() as u64;
     let per_second = MAX_BYTES_PER_SECOND.min(ring * MAX_RING_FILLS_PER_SECOND);
     [
         u64::from(attr.sample_stack_user).saturating_sub(DUMP_SLACK),
-        MAX_COPY.min(ring / 4),
+        if copies_stacks {
+            MAX_COPY.min(ring / 4)
+        } else {
+            0
+        },
         per_second * 1024 / 1_000_000_000,
         MAX_COPY.min(ring / 8),
     ]
 }
 
-fn load(object: &aya_obj::Object, maps: &[(&str, &Map)]) -> io::Result<Program> {
+/// Before Linux 5.11, maps and programs count as locked memory, even for root.
+fn with_locked_memory<T>(
+    host: &HostState,
+    load: impl FnOnce() -> io::Result<T>,
+) -> Result<T, Refusal> {
+    let limit = getrlimit(Resource::Memlock);
+    if host.kernel < (5, 11) {
+        let _ = setrlimit(
+            Resource::Memlock,
+            Rlimit {
+                current: None,
+                maximum: None,
+            },
+        );
+    }
+    let result = load();
+    let _ = setrlimit(Resource::Memlock, limit);
+    result.map_err(|error| explain(&error, host))
+}
+
+fn create_map(object: &aya_obj::Object, name: &str, cpus: u32) -> io::Result<Map> {
+    let map = &object.maps[name];
+    let entries = Some(map.max_entries()).filter(|&it| it > 0);
+    Map::create(map.map_type(), map.value_size(), entries.unwrap_or(cpus))
+}
+
+fn link<'a>(
+    object: &'a aya_obj::Object,
+    maps: impl Iterator<Item = (&'a str, &'a Map)>,
+) -> io::Result<aya_obj::Object> {
     let mut linked = object.clone();
-    let maps = maps
-        .iter()
-        .map(|&(name, map)| (name, map.as_fd().as_raw_fd(), &object.maps[name]));
+    let maps = maps.map(|(name, map)| (name, map.as_fd().as_raw_fd(), &object.maps[name]));
     linked
         .relocate_maps(maps, &HashSet::new())
         .map_err(io::Error::other)?;
-    let function = &linked.functions[&linked.programs["extend_stack"].function_key()];
+    Ok(linked)
+}
+
+fn load(linked: &aya_obj::Object, name: &str) -> io::Result<Program> {
+    let function = &linked.functions[&linked.programs[name].function_key()];
     Program::load(&function.instructions, &linked.license)
 }
 

@@ -1,27 +1,14 @@
 // Runs at each sample, and copies the part of the user stack that the sample's dump has no room for.
 //
 // The thread stands still in the interrupt, so the copy is from the sample's own moment. It goes into the sample's
-// ring, just ahead of the sample. The program needs Linux 5.5, and no headers, BTF or kernel symbols.
-// scripts/build-bpf makes the objects beside this file. mod.rs has the other side of each structure.
+// ring, just ahead of the sample. scripts/build-bpf makes the objects beside this file. mod.rs has the other side of
+// each structure.
+#include "shared.h"
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long s64;
-
-#define SECTION(name) __attribute__((section(name), used))
-#define INLINE static inline __attribute__((always_inline))
-
-static void *(*const map_lookup_elem)(void *map, const void *key) = (void *)1;
 static u64 (*const ktime_get_ns)(void) = (void *)5;
-static u32 (*const get_smp_processor_id)(void) = (void *)8;
 static u64 (*const get_current_pid_tgid)(void) = (void *)14;
-static long (*const perf_event_output)(void *context, void *map, u64 index, void *data, u64 size) = (void *)25;
-static long (*const probe_read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const probe_read_kernel)(void *to, u32 size, u64 from) = (void *)113;
 
-enum { ARRAY = 2, PERF_EVENT_ARRAY = 4, LRU_HASH = 9 };
-
-#define PAGE 4096ULL
 #define CHUNK (32ULL << 10)
 #define MAX_RANGES 8
 // The verifier walks every turn of the loop at each start of prec.
@@ -56,26 +43,14 @@ struct cpu {
     s64 tokens;
     u64 cursor, step, range, left;
     struct range ranges[MAX_RANGES];
-    // The record, whose length the kernel puts in place of this word.
-    u32 length;
-    u32 tid;
-    // When the program last ran, which tells one sample's records from another's.
-    u64 time;
-    u64 address;
+    // Its time is also when the bucket was last filled.
+    struct head head;
     char bytes[CHUNK];
 };
 
-struct map {
-    u32 type, key_size, value_size, max_entries, flags;
-};
-
-// The loader gives a map of no size one entry for each CPU.
 struct map plans SECTION("maps") = {LRU_HASH, sizeof(u32), sizeof(struct plan), 4096, 0};
 struct map limits SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct limits), 1, 0};
 struct map cpus SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct cpu), 0, 0};
-struct map outputs SECTION("maps") = {PERF_EVENT_ARRAY, sizeof(u32), sizeof(u32), 0, 0};
-// The records that found no room, which the kernel counts among the ring's lost ones.
-struct map refused SECTION("maps") = {ARRAY, sizeof(u32), sizeof(u64), 0, 0};
 
 // In the kernel, a task's user registers lie at the top of its kernel stack. A sample on another stack, as in a soft
 // interrupt, finds none there and gives 0. A wrong answer would cost only a useless copy.
@@ -106,44 +81,35 @@ INLINE u64 user_sp(const u64 *registers) {
 // Says what to copy, and returns whether there is anything.
 INLINE int choose(volatile struct cpu *cpu, const struct limits *limit, u32 tid, u64 sp) {
     const struct plan *plan = map_lookup_elem(&plans, &tid);
-    u64 seam = (sp + limit->dump) & -PAGE;
-    cpu->cursor = seam;
+    u64 dump_end = (sp + limit->dump) & -PAGE;
+    cpu->cursor = dump_end;
     if (plan && plan->stack.start <= sp && sp < plan->stack.end) {
 #pragma unroll
         for (int i = 0; i < MAX_RANGES; i++) {
             cpu->ranges[i].start = plan->ranges[i].start;
             cpu->ranges[i].end = plan->ranges[i].end;
         }
-        return seam < plan->stack.end;
+        return dump_end < plan->stack.end;
     }
     u64 guess = plan ? plan->max_guess : limit->max_copy;
     if (!guess) return 0;
     // Most stacks end at memory that cannot be read, long before the dump does.
-    cpu->ranges[0].start = seam;
-    cpu->ranges[0].end = seam + guess;
+    cpu->ranges[0].start = dump_end;
+    cpu->ranges[0].end = dump_end + guess;
     cpu->ranges[1].end = 0;
     char byte;
-    return !probe_read_user(&byte, 1, seam);
+    return !probe_read_user(&byte, 1, dump_end);
 }
 
-INLINE int has_tokens(volatile struct cpu *cpu, const struct limits *limit) {
-    u64 now = ktime_get_ns();
-    s64 tokens = cpu->tokens + (s64)(((now - cpu->time) >> 10) * limit->bytes_per_1024_ns);
+INLINE int has_tokens(volatile struct cpu *cpu, const struct limits *limit, u64 now) {
+    s64 tokens = cpu->tokens + (s64)(((now - cpu->head.time) >> 10) * limit->bytes_per_1024_ns);
     if (tokens > (s64)limit->burst) tokens = limit->burst;
     cpu->tokens = tokens;
-    cpu->time = now;
+    cpu->head.time = now;
     return tokens > 0;
 }
 
-// A sample is dropped unless this returns 1.
-SECTION("perf_event") int extend_stack(void *context) {
-    u32 zero = 0, number = get_smp_processor_id(), tid = get_current_pid_tgid();
-    const struct limits *limit = map_lookup_elem(&limits, &zero);
-    volatile struct cpu *cpu = map_lookup_elem(&cpus, &number);
-    u64 sp = user_sp(context);
-    if (!limit || !cpu || !sp || !choose(cpu, limit, tid, sp) || !has_tokens(cpu, limit)) return 1;
-
-    cpu->tid = tid;
+INLINE void copy_stack(void *context, volatile struct cpu *cpu, const struct limits *limit) {
     cpu->range = 0;
     cpu->step = CHUNK;
     cpu->left = limit->max_copy;
@@ -158,12 +124,12 @@ SECTION("perf_event") int extend_stack(void *context) {
             cpu->range++;
             continue;
         }
-        cpu->address = start;
+        cpu->head.address = start;
         if (cpu->step > end - start) cpu->step = end - start;
         u64 size = cpu->step;
         if (size > CHUNK || size > cpu->left) break;
 
-        if (probe_read_user((void *)cpu->bytes, size, cpu->address)) {
+        if (probe_read_user((void *)cpu->bytes, size, cpu->head.address)) {
             // One page that cannot be read fails them all, so smaller steps look for the edge.
             cpu->step = cpu->step / 2 & -PAGE;
             if (!cpu->step) {
@@ -172,22 +138,31 @@ SECTION("perf_event") int extend_stack(void *context) {
             }
             continue;
         }
-        u64 head = sizeof cpu->tid + sizeof cpu->time + sizeof cpu->address;
-        if (perf_event_output(context, &outputs, number, (void *)&cpu->tid, head + size)) {
-            u64 *count = map_lookup_elem(&refused, &number);
-            if (count) ++*count;
-            break;
-        }
+        if (!output(context, &cpu->head, sizeof cpu->head + size)) break;
         cpu->tokens -= size;
         cpu->left -= size;
-        cpu->cursor = cpu->address + size;
+        cpu->cursor = cpu->head.address + size;
         if (cpu->cursor == cpu->ranges[cpu->range & (MAX_RANGES - 1)].end) {
             cpu->step = CHUNK;
             cpu->range++;
         }
     }
-    return 1;
 }
 
-// The helpers that read memory are open only to programs under a licence that is compatible with the GPL.
-char program_license[] SECTION("license") = "Dual MIT/GPL";
+// A sample is dropped unless this returns 1.
+SECTION("perf_event") int extend_stack(void *context) {
+    u32 zero = 0, number = get_smp_processor_id();
+    const struct limits *limit = map_lookup_elem(&limits, &zero);
+    volatile struct cpu *cpu = map_lookup_elem(&cpus, &number);
+    struct sample *sample = map_lookup_elem(&samples, &number);
+    if (!limit || !cpu || !sample) return 1;
+    u64 ids = get_current_pid_tgid();
+    *sample = (struct sample){.tid = (u32)ids, .pid = ids >> 32, .time = ktime_get_ns(), .sp = user_sp(context)};
+
+    if (limit->max_copy && sample->sp && choose(cpu, limit, ids, sample->sp) && has_tokens(cpu, limit, sample->time)) {
+        cpu->head.tid = ids;
+        copy_stack(context, cpu, limit);
+    }
+    tail_call(context, &programs, 0);
+    return 1;
+}

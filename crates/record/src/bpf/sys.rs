@@ -117,3 +117,9 @@ impl Program {
         }
     }
 }
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

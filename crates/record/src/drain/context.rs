@@ -8,7 +8,7 @@ use prec_format::{Codec, EventRole};
 
 use crate::activity::Activity;
 use crate::instance::Instance;
-use crate::{Batch, BpfProgram, Losses};
+use crate::{Batch, BpfProgram, Losses, RuntimeHooks};
 
 /// Called for each dump that was full, with its thread, its time and the address where it ended.
 pub type DumpHint = Arc<dyn Fn(i32, u64, u64) + Send + Sync>;
@@ -25,6 +25,7 @@ pub(crate) struct DrainContext {
     pub free_buffers: Receiver<Vec<u8>>,
     pub activity: Option<Sender<Activity>>,
     pub hint: Option<DumpHint>,
+    pub hooks: Option<Arc<dyn RuntimeHooks>>,
     pub losses: Arc<Mutex<Losses>>,
     /// Becomes readable when the sampling has ended.
     pub stop: Arc<OwnedFd>,

@@ -8,9 +8,9 @@ use super::context::DumpHint;
 use super::duplicates::Duplicates;
 use super::ring_state::RingState;
 use super::sender::{BatchSender, Pressure};
-use crate::Losses;
 use crate::activity::Activity;
 use crate::ring::RingKind;
+use crate::{Losses, RuntimeHooks};
 
 /// perf's default, which holds most stacks whole.
 const SHORT_DUMP: usize = 8192;
@@ -26,6 +26,7 @@ pub(super) struct Copier {
     pub losses: Losses,
     pub duplicates: Option<Duplicates>,
     pub hint: Option<DumpHint>,
+    pub hooks: Option<Arc<dyn RuntimeHooks>>,
     /// What the sampler of blocked threads needs to know; only in an off-CPU recording.
     pub activity: Option<Activity>,
     /// The pipeline was told that it has every record up to this time, so none may be synthesized before it.
@@ -48,6 +49,7 @@ impl Copier {
             losses: Losses::default(),
             duplicates: None,
             hint: None,
+            hooks: None,
             activity: None,
             watermark: 0,
             saw_urgent: false,
@@ -150,12 +152,7 @@ impl Copier {
             activity.sampled(dump.pid, dump.tid, time);
         }
         let mut is_extended = false;
-        // Extensions are the first thing to give up, since they could bring on the pressure.
-        if let Some(held) = state
-            .extensions
-            .as_ref()
-            .filter(|_| !self.sender.has_backlog())
-        {
+        if let Some(held) = &state.extensions {
             let trailer = Trailer {
                 pid: dump.pid,
                 tid: dump.tid,
@@ -163,11 +160,19 @@ impl Copier {
                 cpu: state.cpu,
                 ..Trailer::default()
             };
+            let has_backlog = self.sender.has_backlog();
             for body in held.of(dump.tid) {
+                let record = StackExtension::record(body, trailer);
+                if !StackExtension::from_record(&record).is_some_and(|it| it.is_capture()) {
+                    // Stack memory is the first thing to give up, since it could bring on the pressure.
+                    if has_backlog {
+                        continue;
+                    }
+                    // The sooner the pipeline sees it, the sooner the program gets a plan.
+                    (is_extended, self.saw_urgent) = (true, true);
+                }
                 self.sender.reserve(body.len() + 128);
-                self.write(&StackExtension::record(body, trailer));
-                // The sooner the pipeline sees it, the sooner the program gets a plan.
-                (is_extended, self.saw_urgent) = (true, true);
+                self.write(&record);
             }
         }
         if let (Some(hint), Some(sp)) = (&self.hint, dump.regs.get(STACK_POINTER))
@@ -203,6 +208,12 @@ impl Copier {
             return;
         }
         self.saw_urgent |= raw.kind == RecordKind::MMAP2;
+        if let (RecordKind::MMAP2, Some(hooks)) = (raw.kind, &self.hooks)
+            && let Ok(Record::Mmap(mmap)) = self.codec.decode(raw)
+            && mmap.is_executable()
+        {
+            hooks.mapped(mmap.pid, mmap.path);
+        }
         self.losses.throttles += u64::from(raw.kind == RecordKind::THROTTLE);
         if let Some(activity) = &mut self.activity {
             match self.codec.decode(raw) {

@@ -128,6 +128,7 @@ impl Drain {
         let mut copier = Copier::new(context.codec.clone(), sender);
         copier.duplicates = context.may_duplicate.then(Default::default);
         copier.hint = context.hint.clone();
+        copier.hooks = context.hooks.clone();
         copier.activity = context.activity.as_ref().map(|_| Activity::default());
         Ok(Self {
             number,

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event, EventRole};
 
+use crate::RuntimeHooks;
 use crate::dummy::dummy_attr;
 use crate::events::Catalog;
 use crate::host::{Cgroup, HostState, Refusal};
@@ -42,6 +43,7 @@ pub struct Opened {
     /// Some thread may have both inherited events and its own.
     pub(crate) may_duplicate: bool,
     pub(crate) bpf: Option<Arc<BpfProgram>>,
+    pub(crate) hooks: Option<Arc<dyn RuntimeHooks>>,
     /// The event that the drains open on single threads, in an off-CPU recording.
     pub(crate) per_thread_event: Option<usize>,
     codec: Codec,
@@ -134,6 +136,7 @@ impl Opened {
             instances,
             may_duplicate,
             bpf: None,
+            hooks: None,
             per_thread_event,
             codec,
             roles,
@@ -156,9 +159,24 @@ impl Opened {
 
     /// Attaches the BPF program to the events that take stack dumps, so that the batches also hold
     /// [`StackExtension`](prec_format::StackExtension)s. Tracepoints cannot have it.
-    pub fn attach_bpf(&mut self, host: &HostState) -> Result<Arc<BpfProgram>, Refusal> {
-        let program = BpfProgram::attach(self.codec.events(), &self.instances, &self.rings, host)?;
+    pub fn attach_bpf(
+        &mut self,
+        copies_stacks: bool,
+        host: &HostState,
+    ) -> Result<Arc<BpfProgram>, Refusal> {
+        let program = BpfProgram::attach(
+            self.codec.events(),
+            &self.instances,
+            &self.rings,
+            copies_stacks,
+            host,
+        )?;
         Ok(self.bpf.insert(Arc::new(program)).clone())
+    }
+
+    /// Has the recorder's threads call `hooks`.
+    pub fn set_runtime_hooks(&mut self, hooks: Arc<dyn RuntimeHooks>) {
+        self.hooks = Some(hooks);
     }
 
     /// The events, and the layout of their records.

@@ -74,6 +74,7 @@ impl Recorder {
             instances,
             may_duplicate,
             bpf,
+            hooks,
             per_thread_event,
             ..
         } = opened;
@@ -106,6 +107,7 @@ impl Recorder {
             stop: recorder.stop.clone(),
             may_duplicate,
             bpf,
+            hooks,
         };
         for number in 0..drains {
             let share = rings.drain(..rings.len() / (drains - number)).collect();
@@ -134,6 +136,7 @@ impl Recorder {
                 context.codec,
                 event,
                 kernel,
+                context.hooks,
                 context.batches,
                 context.losses,
             );
