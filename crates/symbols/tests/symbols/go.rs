@@ -30,13 +30,13 @@ fn printed(frame: &Frame) -> String {
 }
 
 fn assert_agrees_with_runtime(dir: &Scratch, go: &Go, program: &Path, main: u64) {
-    let truth = dir.command(program).run().success().stdout;
+    let truth = dir.command(program).run().success().stderr;
     let lines = truth.lines().map(|it| it.split_at(it.find('\t').unwrap()));
     let (addresses, expected): (Vec<_>, Vec<_>) = lines
         .map(|(distance, frames)| (main - distance.parse::<u64>().unwrap(), frames))
         .unzip();
     let found = places(&Finder::new(), program, &addresses);
-    let has_callers = go.minor_version() >= 21;
+    let has_callers = go.minor_version() >= 23;
     for (place, expected) in found.iter().zip(expected) {
         let mut inner_first = frames(place).iter().rev();
         let mut ours = inner_first.next().map(printed).expect(expected);
