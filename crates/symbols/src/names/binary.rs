@@ -10,6 +10,7 @@ use object::{Object, ObjectSection, ObjectSegment};
 use prec_unwind::{GoFrames, GoSymbols};
 use rustc_hash::FxHashMap;
 
+use super::closures::{RustFunctions, closure_parts};
 use super::dwarf::{self, Lookup, Sections};
 use super::split::{Absent, SplitFiles, Storage};
 use super::table::{Table, mini_debug_info};
@@ -195,6 +196,7 @@ impl Finder {
             lookup,
             detail: Detail { lines, ..detail },
             demangled: FxHashMap::default(),
+            rust_functions: None,
         };
         let places = (addresses.zip(&in_go))
             .map(|found| match found {
@@ -243,6 +245,7 @@ struct Namer<'a> {
     /// By the address of the symbol's name.
     demangled: FxHashMap<*const u8, (String, Arc<[u8]>)>,
     table: &'a Table<'a>,
+    rust_functions: Option<RustFunctions<'a>>,
     lookup: Option<Lookup<'a>>,
     detail: Detail,
     bad_dwarf: bool,
@@ -284,8 +287,13 @@ impl Namer<'_> {
             frames[0].identity.symbol = Some(shared.clone());
         }
         for identity in frames.iter_mut().map(|frame| &mut frame.identity) {
-            if identity.declaration.is_none() {
-                (identity.symbol).take_if(|symbol| self.table.is_generic_closure(symbol));
+            let closure = identity.symbol.as_deref().and_then(closure_parts);
+            if let (Some((function, _)), None) = (closure, &identity.declaration) {
+                let read = || RustFunctions::new(self.table.names());
+                let functions = self.rust_functions.get_or_insert_with(read);
+                if !functions.has_one_instance(function) {
+                    identity.symbol = None;
+                }
             }
         }
         if frames[0].name.is_empty() {

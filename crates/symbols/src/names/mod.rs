@@ -4,6 +4,7 @@
 //! them are parsed and nothing needs to be kept afterwards. Every name is [printable](escape_control_chars) text.
 
 mod binary;
+mod closures;
 mod declaration;
 mod dwarf;
 mod go;

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::text::{closure_parts, signature};
+use super::closures::closure_parts;
+use super::text::signature;
 use super::{Frame, Place};
 
 /// What is known of a function beyond its name.

@@ -1,13 +1,11 @@
 //! ELF symbol tables.
 
-use std::cell::OnceCell;
 use std::cmp::Reverse;
 
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSection, elf};
-use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::text::{MAX_NAME, closure_parts, rust_parts};
+use super::text::MAX_NAME;
 
 struct Symbol<'a> {
     start: u64,
@@ -24,8 +22,6 @@ pub(super) struct Table<'a> {
     symbols: Vec<Symbol<'a>>,
     /// Whether it lists local functions too, and not only those that are exported.
     pub(super) is_full: bool,
-    /// The Rust paths that have symbols with different hashes.
-    generic_paths: OnceCell<FxHashSet<String>>,
 }
 
 impl<'a> Table<'a> {
@@ -108,23 +104,8 @@ impl<'a> Table<'a> {
         symbol.rank.0.then_some(symbol.end)
     }
 
-    /// Whether `symbol` is a Rust closure in a generic function, as far as symbols tell. It then has
-    /// another hash in each instance.
-    pub(super) fn is_generic_closure(&self, symbol: &[u8]) -> bool {
-        let Some((function, _)) = closure_parts(symbol) else {
-            return false;
-        };
-        let generic = self.generic_paths.get_or_init(|| {
-            let mut first_hashes = FxHashMap::default();
-            (self.symbols.iter().filter_map(|s| rust_parts(s.name)))
-                .filter(|&(path, hash)| *first_hashes.entry(path).or_insert(hash) != hash)
-                .map(|(path, _)| path.to_owned())
-                .collect()
-        });
-        // `<` after a name starts type parameters. At the start of a part it opens `<X as Trait>`.
-        let has_parameters =
-            (function.match_indices("$LT$")).any(|(at, _)| !function[..at].ends_with('_'));
-        has_parameters || generic.contains(function)
+    pub(super) fn names(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.symbols.iter().map(|symbol| symbol.name)
     }
 
     /// The address of the symbol nearest before `address`.

@@ -46,24 +46,6 @@ pub(super) fn signature(symbol: &[u8]) -> String {
     text
 }
 
-/// The path, still mangled, and the hash of a symbol in Rust's legacy mangling.
-pub(super) fn rust_parts(symbol: &[u8]) -> Option<(&str, &str)> {
-    const HASH: usize = "h0123456789abcdef".len();
-    let text = str::from_utf8(symbol.strip_prefix(b"_ZN")?).ok()?;
-    let text = text.split_once(".llvm.").map_or(text, |(text, _)| text);
-    let text = text.strip_suffix('E')?;
-    let (path, hash) = text.split_at_checked(text.len().checked_sub(HASH)?)?;
-    let is_hash = (hash.strip_prefix('h')?.bytes()).all(|b| b.is_ascii_hexdigit());
-    is_hash.then_some((path.strip_suffix("17")?, hash))
-}
-
-/// As [`rust_parts`], if the symbol is a closure's, with the path of the function that it is in.
-pub(super) fn closure_parts(symbol: &[u8]) -> Option<(&str, &str)> {
-    const CLOSURE: &str = "28_$u7b$$u7b$closure$u7d$$u7d$";
-    let (path, hash) = rust_parts(symbol)?;
-    (path.ends_with(CLOSURE)).then(|| (path.trim_end_matches(CLOSURE), hash))
-}
-
 fn demangle_as(symbol: &[u8], in_full: bool) -> String {
     let symbol = without_version(symbol);
     if let Some((mut name, number)) = ocaml::demangle(symbol) {

@@ -33,6 +33,8 @@ fn assert_agrees_with_runtime(dir: &Scratch, go: &Go, program: &Path, main: u64)
     let truth = dir.command(program).run().success().stderr;
     let lines = truth.lines().map(|it| it.split_at(it.find('\t').unwrap()));
     let (addresses, expected): (Vec<_>, Vec<_>) = lines
+        // The runtime takes the name at offset 0, its first function's, for none.
+        .filter(|(_, frames)| !frames.contains("\t\t"))
         .map(|(distance, frames)| (main - distance.parse::<u64>().unwrap(), frames))
         .unzip();
     let found = places(&Finder::new(), program, &addresses);
