@@ -74,15 +74,20 @@ pub(super) fn section_data<'a>(section: &object::Section<'a, '_>) -> Option<Cow<
         .then(|| data.decompress().ok())?
 }
 
+/// Demangled, and as it was if it was mangled.
+type Name = (String, Option<Arc<[u8]>>);
+/// A function's first line, and its whole place if it may need telling apart.
+type Start = (Option<u32>, Option<Arc<Declaration>>);
+
 /// Looks addresses up in DWARF, parsing only the units that hold them.
 pub(super) struct Lookup<'a> {
     context: addr2line::Context<StackLimited<'a>>,
     /// All of the DWARF, for as long as `context` has only some of its units.
     whole: Option<gimli::Dwarf<StackLimited<'a>>>,
     /// By the address of the mangled name: a hot function is met at many places.
-    demangled: FxHashMap<*const u8, (String, Option<Arc<[u8]>>)>,
-    /// The start line too, by the address of the unit and the offset of the entry.
-    declared: FxHashMap<(usize, usize), (Option<u32>, Option<Arc<Declaration>>)>,
+    demangled: FxHashMap<*const u8, Name>,
+    /// By the address of the unit and the offset of the entry.
+    declared: FxHashMap<(usize, usize), Start>,
     units: Units<'a>,
     split: SplitFiles<'a>,
     symbols: &'a Table<'a>,
