@@ -82,7 +82,7 @@ struct walk {
     u64 interpreter, cursor, best, best_rank;
     u64 frame, cframe, first_cframe, count, code, fingerprint;
     u64 new_codes, new_code[MAX_NEW_CODES], new_fingerprint[MAX_NEW_CODES];
-    u64 word, string[2];
+    u64 word, string[8];
     u8 buffer[OBJECT];
     struct thread blank;
     struct frames frames;
@@ -237,20 +237,20 @@ found:
     return 1;
 }
 
-// Its length and hash, and both ends of its text.
-INLINE u64 mix_string(volatile struct walk *walk, volatile const struct layout *layout, u64 hash, u64 string) {
-    probe_read_user((void *)walk->string, 2 * sizeof(u64), string + layout->length);
-    hash = mix(mix(mix(hash, string), walk->string[0]), walk->string[1]);
-    hash = mix(hash, read_word(walk, string + layout->text));
-    return mix(hash, read_word(walk, string + layout->text + walk->string[0] - 8));
+// Of a string or bytes whose contents start at offset `text`: its address, length and hash, and both its ends.
+INLINE u64 mix_string(volatile struct walk *walk, volatile const struct layout *layout, u64 hash, u64 string, u64 text) {
+    u64 first = (text - layout->length) & 56;
+    probe_read_user((void *)walk->string, first + 8, string + layout->length);
+    hash = mix(mix(mix(mix(hash, string), walk->string[0]), walk->string[1]), walk->string[first / 8]);
+    return mix(hash, read_word(walk, string + text + walk->string[0] - 8));
 }
 
 // Tells the code object in the buffer from others that have had its address.
 INLINE u64 fingerprint(volatile struct walk *walk, volatile const struct layout *layout) {
-    u64 numbers = half_at(walk->buffer, layout->first_line) | (u64)half_at(walk->buffer, layout->version) << 32;
-    u64 hash = mix(mix(0, numbers), word_at(walk->buffer, layout->table));
-    hash = mix_string(walk, layout, hash, word_at(walk->buffer, layout->name));
-    return mix_string(walk, layout, hash, word_at(walk->buffer, layout->file));
+    u64 hash = mix(0, half_at(walk->buffer, layout->first_line) | (u64)half_at(walk->buffer, layout->version) << 32);
+    hash = mix_string(walk, layout, hash, word_at(walk->buffer, layout->name), layout->text);
+    hash = mix_string(walk, layout, hash, word_at(walk->buffer, layout->file), layout->text);
+    return mix_string(walk, layout, hash, word_at(walk->buffer, layout->table), layout->length + 16);
 }
 
 INLINE u64 *known_slot(const struct sample *sample, u64 code, u64 fingerprint, u64 *hash) {

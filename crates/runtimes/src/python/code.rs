@@ -47,10 +47,15 @@ impl CodeId {
         let fields = Fields::read(memory, address, layout.code_size())?;
         let numbers = u64::from(fields.half(layout.first_line))
             | u64::from(fields.half(layout.version)) << 32;
-        let mut fingerprint = mix(mix(0, numbers), fields.word(layout.table));
-        for string in [layout.name, layout.file].map(|it| fields.word(it)) {
+        let mut fingerprint = mix(0, numbers);
+        for (field, text) in [
+            (layout.name, layout.ascii_text),
+            (layout.file, layout.ascii_text),
+            (layout.table, layout.length + 16),
+        ] {
+            let string = fields.word(field);
             let word = |offset: u64| memory.u64(string.wrapping_add(offset)).unwrap_or(0);
-            let (length, text) = (word(layout.length), layout.ascii_text);
+            let length = word(layout.length);
             let last = word((text - 8).wrapping_add(length));
             let words = [string, length, word(layout.length + 8), word(text), last];
             fingerprint = words.into_iter().fold(fingerprint, mix);
