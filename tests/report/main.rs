@@ -11,6 +11,7 @@ mod memory;
 mod names;
 mod other_builds;
 mod overloads;
+mod pass_through;
 mod pprof;
 mod saved_text;
 mod views;

@@ -393,7 +393,15 @@ impl Binaries {
         }
     }
 
-    /// The build ids of all binaries that were sampled so far.
+    pub fn forget_samples_except<'a>(&mut self, kept: impl Iterator<Item = &'a Arc<Object>>) {
+        let kept: FxHashSet<_> = kept.map(Arc::as_ptr).collect();
+        for object in self.objects.values().chain(&self.displaced) {
+            (object.is_sampled).fetch_and(kept.contains(&Arc::as_ptr(object)), Relaxed);
+        }
+        self.sampled.clear();
+    }
+
+    /// The build ids of the binaries that were sampled.
     pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
         let present: Vec<_> = self
             .objects

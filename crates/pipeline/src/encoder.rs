@@ -62,7 +62,7 @@ impl Sink for Encoder {
             Item::Sample(resolved) => self.sample(resolved.stored)?,
             Item::Wait(wait) => self.wait(wait.resolved.stored)?,
             Item::Record(record) => self.bytes.extend_from_slice(record.raw.bytes),
-            Item::Interval(_) => {}
+            Item::Interval(_) | Item::Pause(_) => {}
         }
         Ok(())
     }

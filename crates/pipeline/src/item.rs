@@ -17,6 +17,9 @@ pub enum Item<'a> {
     Wait(Wait<'a>),
     /// Time between two context switches. It comes just before the record that ends it.
     Interval(Interval<'a>),
+    /// Time in which the recording was paused. It comes at its end, and no wait or interval
+    /// overlaps it. A sink that [stores records](crate::Sink::stores_records) gets those instead.
+    Pause(Range<u64>),
     /// Any other record.
     Record(PassedRecord<'a>),
 }

@@ -32,7 +32,7 @@ pub use drain::DumpHint;
 pub use hooks::RuntimeHooks;
 pub use losses::Losses;
 pub use open::{OpenError, Opened, WaitSources};
-pub use recorder::{Batches, Recorder};
+pub use recorder::{Batches, Recorder, raise_priority};
 pub use settings::{CallGraph, Settings, Target};
 pub use stacks::StackReader;
 pub use sys::read_memory;

@@ -2,25 +2,25 @@
 //!
 //! cargo run -p prec-session --example profile -- gzip -k large.txt
 
-use std::error::Error;
-use std::process::ExitCode;
+use std::{error::Error, process::ExitCode};
 
 use prec_report::{Format, Options, ProfileBuilder, Style};
 use prec_session::{Config, OpenSession};
-use prec_symbols::Finder;
 
-fn profile() -> Result<(), Box<dyn Error>> {
+fn profile() -> Result<ExitCode, Box<dyn Error>> {
     let command: Vec<_> = std::env::args_os().skip(1).collect();
     if command.is_empty() {
         return Err("usage: profile COMMAND [ARGUMENT...]".into());
     }
     let opened = OpenSession::new(Config::for_command(&command)?)?;
-    let (header, options) = (opened.header(), Options::default());
-    let finder = Finder::new().with_same_kernel(true);
+    let (header, mut options) = (opened.header(), Options::default());
+    options.detail.inlined = true;
+    let finder = prec_symbols::Finder::new().with_same_kernel(true);
     let builder = ProfileBuilder::new(&header.codec, &header.features, finder, &options)?;
 
     let mut session = opened.start(builder)?;
     session.wait(None, None);
+    let exit = session.take_command().map(|mut it| it.try_wait());
     let outcome = session.stop()?;
 
     let profile = outcome.sink.into_profile(&outcome.features)?;
@@ -30,10 +30,17 @@ fn profile() -> Result<(), Box<dyn Error>> {
     for note in [&outcome.warnings, profile.notes(), &omissions].concat() {
         eprintln!("Note: {note}");
     }
-    Ok(())
+    for failure in &outcome.summary.copy_failures {
+        eprintln!("No copy was kept of {}", failure.escape_debug());
+    }
+    if outcome.losses != Default::default() {
+        eprintln!("{:?}", outcome.losses);
+    }
+    let status = exit.transpose()?.flatten().map_or(1, |it| it.code());
+    Ok(status.into())
 }
 
 fn main() -> ExitCode {
     let result = profile().inspect_err(|error| eprintln!("profile: {error}"));
-    result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    result.unwrap_or(ExitCode::FAILURE)
 }

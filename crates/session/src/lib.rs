@@ -37,5 +37,5 @@ pub use error::Error;
 pub use header::Header;
 pub use open::OpenSession;
 pub use perf_data::PerfDataSink;
-pub use pipeline_thread::raise_priority;
-pub use session::{End, Outcome, Session, Statistics};
+pub use prec_record::raise_priority;
+pub use session::{Detached, End, Outcome, Session, Statistics};

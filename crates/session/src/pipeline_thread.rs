@@ -8,26 +8,16 @@ use std::time::Duration;
 
 use prec_format::{Codec, Features, Sorter};
 use prec_pipeline::{Pipeline, Sink, StackWatcher, Summary};
-use prec_record::Batches;
-use prec_symbols::CacheWriter;
+use prec_record::{Batches, raise_priority};
+use prec_symbols::{CacheWriter, PendingCopies};
 use prec_util::time::Timestamp;
 
-use crate::header;
+use crate::{Detached, header};
 
 /// Runs of records this long are worth sorting, and on a large machine worth sharing out.
 const MIN_RUN: Duration = Duration::from_millis(10);
 /// A tenth of a second of a CPU that is busy with deep stacks.
 const SORT_BYTES_PER_CPU: usize = 24 << 20;
-
-/// Gives this thread, and those that it starts, nice -10 if that is permitted and it has nice 0.
-///
-/// People record busy machines, where a starved pipeline would cost samples. A session does this
-/// for its own threads. A caller that must react quickly can do it too, once its command is forked.
-pub fn raise_priority() {
-    if rustix::process::getpriority_process(None) == Ok(0) {
-        let _ = rustix::process::setpriority_process(None, -10);
-    }
-}
 
 /// All that makes items.
 pub struct Source {
@@ -51,7 +41,7 @@ pub struct Request<S> {
 pub enum Action<S> {
     SetPaused(bool),
     /// The old sink is sent back, finished.
-    ChangeSink(S, Sender<io::Result<S>>),
+    ChangeSink(S, Sender<io::Result<Detached<S>>>),
 }
 
 /// What the session and this thread tell each other.
@@ -171,13 +161,20 @@ impl<S: Sink> PipelineThread<S> {
         self.source.pipeline.feed(records, &mut self.sink);
     }
 
-    fn change_sink(&mut self, new: S, time: u64) -> io::Result<S> {
+    fn change_sink(&mut self, new: S, time: u64) -> io::Result<Detached<S>> {
         let pipeline = &mut self.source.pipeline;
         let mut old = std::mem::replace(&mut self.sink, new);
         pipeline.detach(time, &mut old);
-        pipeline.synthesize(&mut self.sink);
         let features = header::completed(&self.source.features, &pipeline.build_ids());
-        old.finish(&features).map(|()| old)
+        pipeline.synthesize(&mut self.sink);
+        let writer = self.source.cache_writer.as_ref();
+        let copies = writer.map_or_else(PendingCopies::default, CacheWriter::checkpoint);
+        old.finish(&features)?;
+        Ok(Detached {
+            sink: old,
+            features,
+            copies,
+        })
     }
 
     fn finish(mut self, time: u64) -> io::Result<Finished<S>> {

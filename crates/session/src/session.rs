@@ -13,6 +13,7 @@ use prec_pipeline::{Sink, Summary};
 use prec_record::host::{CpuSet, Refusal};
 use prec_record::launch::Child;
 use prec_record::{Losses, Recorder, now};
+use prec_symbols::PendingCopies;
 use prec_util::time::Timestamp;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -75,6 +76,18 @@ pub struct Statistics {
     pub losses: Losses,
     /// What the present sink has written.
     pub bytes_written: u64,
+}
+
+/// A sink that was replaced, with what its output needs to stand alone.
+#[non_exhaustive]
+pub struct Detached<S> {
+    /// The old sink, finished.
+    pub sink: S,
+    /// Its header features, with those that were known only at its end.
+    pub features: Features,
+    /// The copies of deleted binaries, JIT files and runtimes' symbols. Wait for them before its
+    /// frames are named, or its file is archived.
+    pub copies: PendingCopies,
 }
 
 /// What a recording gave.
@@ -164,8 +177,7 @@ impl<S: Sink + Send + 'static> Session<S> {
 
     /// Takes no samples and counts no waits until [`resume`](Self::resume).
     ///
-    /// Mappings, tasks and switches stay on record, so a report shows running time in a pause as
-    /// not sampled.
+    /// The pause is on record, and a report counts it as neither running nor waiting.
     pub fn pause(&mut self) {
         self.control.recorder.set_paused(true);
         let _ = self.request(Action::SetPaused(true));
@@ -182,7 +194,7 @@ impl<S: Sink + Send + 'static> Session<S> {
     /// No sample is lost or repeated, and an open wait is split between the two. The new sink is
     /// first told of the present tasks and mappings, so it stands alone. This waits for the records
     /// that are still on their way. If the old sink fails to finish, the recording goes on.
-    pub fn change_sink(&mut self, sink: S) -> Result<S, Error> {
+    pub fn change_sink(&mut self, sink: S) -> Result<Detached<S>, Error> {
         let (reply, old) = mpsc::channel();
         self.request(Action::ChangeSink(sink, reply))?;
         old.recv().map_err(|_| Error::Ended)?.map_err(Error::Sink)

@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use prec_format::{Malformed, Reader, WriteOptions, Writer};
 use prec_pipeline::{Item, Sink};
 use prec_record::events::Catalog;
-use prec_record::now;
-use prec_report::{Options, Profile, ProfileBuilder};
+use prec_record::{CallGraph, now};
+use prec_report::query::{State, WaitKind};
+use prec_report::{Options, Profile, ProfileBuilder, TimeRange};
 use prec_session::{Config, End, Error, Header, OpenSession, PerfDataSink, Session};
 use prec_symbols::{Cache, Finder};
 use prec_testkit::{Need, Perf, Run, Sample, Scratch, project, require, wait_until};
@@ -59,11 +62,15 @@ fn is_wait(sample: &Sample) -> bool {
     sample.event == "offcpu-time"
 }
 
+fn builder(header: &Header, finder: Finder) -> ProfileBuilder {
+    let finder = finder.with_same_kernel(true);
+    ProfileBuilder::new(&header.codec, &header.features, finder, &Options::default()).unwrap()
+}
+
 fn profile_of(config: Config) -> Profile {
     let opened = OpenSession::new(config).unwrap();
-    let (header, finder) = (opened.header(), Finder::new().with_same_kernel(true));
-    let builder = ProfileBuilder::new(&header.codec, &header.features, finder, &Options::default());
-    let mut session = opened.start(builder.unwrap()).unwrap();
+    let builder = builder(opened.header(), Finder::new());
+    let mut session = opened.start(builder).unwrap();
     assert_eq!(session.wait(None, None), Some(End::CommandExited));
     let outcome = session.stop().unwrap();
     outcome.sink.into_profile(&outcome.features).unwrap()
@@ -98,6 +105,24 @@ fn the_example_prints_folded_stacks_and_leaves_no_file() {
     let ratio = weight(";main;heavy") / weight(";main;light");
     assert!((2.0..4.5).contains(&ratio), "{ratio} in {folded}");
     assert_eq!(files(), before);
+    let mut failing = dir.command(&example);
+    let failed = failing.args(["sh", "-c", "exit 7"]).output().unwrap();
+    assert_eq!(failed.status.code(), Some(7));
+    let inlined = dir.compile("gcc", "session/vanish.c", &["-O2", "-g"]);
+    let folded = dir
+        .command(&example)
+        .args([inlined.as_os_str(), "200".as_ref()])
+        .run()
+        .success()
+        .stdout;
+    assert!(folded.contains(";main;spin;step"), "{folded}");
+    let without_id = dir.compile("gcc", "session/vanish.c", &["-O2", "-Wl,--build-id=none"]);
+    let lost = dir
+        .command(&example)
+        .args([without_id.as_os_str(), "200".as_ref()])
+        .run()
+        .success();
+    lost.says("No copy was kept of");
     dir.command(example)
         .arg("/no/such/program")
         .run()
@@ -139,7 +164,7 @@ fn each_file_stands_alone_and_no_sample_or_waiting_is_lost_or_repeated() {
         let old = session
             .change_sink(file(&dir, name, session.header()))
             .unwrap();
-        assert!(old.written().is_some());
+        assert!(old.sink.written().is_some());
     }
     more_samples(&session, 100);
     let outcome = session.stop().unwrap();
@@ -200,6 +225,151 @@ fn a_pause_is_missing_from_samples_and_waits() {
     for part in [before, after] {
         assert!(part.iter().any(|it| it.has("spin")) && part.iter().any(|it| it.has("nap")));
     }
+}
+
+/// Pauses for 500 ms. Returns the last sink, and bounds on the time that was recorded.
+fn with_pause<S: Sink + Send + 'static>(
+    dir: &Scratch,
+    sink: impl FnOnce(&Header) -> S,
+) -> (prec_session::Outcome<S>, std::ops::Range<u64>) {
+    let opened = OpenSession::new(spinner(dir)).unwrap();
+    let (sink, begun) = (sink(opened.header()), now());
+    let mut session = opened.start(sink).unwrap();
+    more_samples(&session, 50);
+    session.pause();
+    let paused_at = now();
+    std::thread::sleep(Duration::from_millis(500));
+    let paused = now() - paused_at;
+    session.resume();
+    let resumed_at = now();
+    more_samples(&session, 50);
+    let least = now() - resumed_at;
+    let outcome = session.stop().unwrap();
+    (outcome, least..now() - begun - paused)
+}
+
+#[test]
+fn a_pause_counts_as_neither_running_nor_waiting() {
+    require!(Need::Root, Need::Tool("gcc"), Need::Perf);
+    let dir = Scratch::new();
+    let (live, live_bounds) = with_pause(&dir, |header| builder(header, Finder::new()));
+    let (_, bounds) = with_pause(&dir, |header| file(&dir, "perf.data", header));
+    let read = |time| {
+        let (reader, mut options) = (Reader::open(dir.join("perf.data")), Options::default());
+        options.filter.time = time;
+        Profile::read(reader.unwrap(), Finder::new(), &options).unwrap()
+    };
+    for (profile, bounds) in [
+        (live.sink.into_profile(&live.features).unwrap(), live_bounds),
+        (read(None), bounds.clone()),
+        (read(Some(TimeRange::Relative(1..u64::MAX))), bounds),
+    ] {
+        let threads = profile.query().group_by(|it| it.tid());
+        assert_eq!(threads.len(), 2);
+        for stacks in threads.values() {
+            assert!(
+                bounds.contains(&stacks.weight().total),
+                "{bounds:?} {stacks:?}"
+            );
+        }
+        let unknown = profile
+            .query()
+            .filter(|it| it.state() == State::Waiting(WaitKind::Unknown));
+        assert!(unknown.weight().total < 250 * MS, "{unknown:?}");
+        let notes = profile.notes().join("\n");
+        let (_, length) = notes.split_once("was paused for ").expect(&notes);
+        let length: f64 = length.split(' ').next().unwrap().parse().unwrap();
+        assert!(
+            length >= 500.0 || notes.contains(" s, which counts"),
+            "{notes}"
+        );
+        assert!(!notes.contains("throttled"), "{notes}");
+    }
+    for perf in Perf::all() {
+        assert!(dir.perf(&perf, ["report", "--stdio"]).contains("spin"));
+    }
+}
+
+/// Keeps the time of the latest sample.
+struct Latest(Arc<AtomicU64>);
+
+impl Sink for Latest {
+    fn push(&mut self, item: Item<'_>) -> Result<(), Malformed> {
+        if let Item::Sample(it) = item {
+            self.0.store(it.sample.time, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+/// With a single pass over the events, about one resume in ten loses the relay.
+#[test]
+fn a_resume_reaches_a_thread_that_is_being_cloned() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    let program = dir.compile("gcc", "session/relay.c", &["-O2", "-pthread"]);
+    let mut config = config(&dir, &[&program]);
+    config.settings.groups = Catalog::system().parse(&["page-faults/period=1/"]).unwrap();
+    config.settings.call_graph = CallGraph::FramePointers;
+    let latest = Arc::new(AtomicU64::new(0));
+    let opened = OpenSession::new(config).unwrap();
+    let mut session = opened.start(Latest(latest.clone())).unwrap();
+    for _ in 0..40 {
+        session.pause();
+        std::thread::sleep(Duration::from_millis(3));
+        session.resume();
+        let soon = now() + 5 * MS;
+        wait_until("a sample after the resume", || latest.load(Relaxed) > soon);
+    }
+    session.stop().unwrap();
+}
+
+#[test]
+fn a_replaced_profile_names_a_deleted_program_and_later_ones_do_not_list_it() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    let program = dir.compile("gcc", "session/vanish.c", &["-O2", "-Wl,--build-id"]);
+    let script = format!("{} 300; while :; do :; done", program.display());
+    let config = config(&dir, &["sh", "-c", &script].map(Path::new));
+    let finder = Finder::new().with_cache(config.cache.clone().unwrap());
+    let opened = OpenSession::new(config).unwrap();
+    let first = builder(opened.header(), finder.clone());
+    let mut session = opened.start(first).unwrap();
+    let (mut spun, mut is_listed) = (0, true);
+    wait_until("a profile without the program", || {
+        more_samples(&session, 150);
+        let next = builder(session.header(), finder.clone());
+        let old = session.change_sink(next).unwrap();
+        assert_eq!(old.copies.wait().failures, [""; 0]);
+        is_listed = (old.features.build_ids()).any(|it| it.path.ends_with(b"vanish"));
+        let profile = old.sink.into_profile(&old.features).unwrap();
+        let in_spin = profile
+            .query()
+            .filter(|stack| stack.frames().any(|it| it.function.name() == "spin"));
+        let weight = in_spin.weight().total;
+        assert!(is_listed || weight == 0);
+        spun += weight;
+        !is_listed
+    });
+    assert!(spun >= 200, "{spun}");
+}
+
+#[test]
+fn the_reader_of_blocked_threads_has_the_priority_of_the_pipeline() {
+    require!(Need::Root, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    let session = start_to_file(&dir, spinner(&dir), "perf.data");
+    more_samples(&session, 1);
+    let nice_of = |name: &str| -> BTreeSet<String> {
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let stats = tasks.filter_map(|it| std::fs::read_to_string(it.path().join("stat")).ok());
+        let nice = |stat: String| Some(stat.split_once(name)?.1.split(' ').nth(17)?.to_owned());
+        stats.filter_map(nice).collect()
+    };
+    wait_until("equal priorities", || {
+        let blocked = nice_of("(prec-blocked)");
+        blocked.len() == 1 && blocked == nice_of("(prec-pipeline)")
+    });
 }
 
 struct Failing;

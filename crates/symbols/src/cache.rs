@@ -9,9 +9,10 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
@@ -48,6 +49,8 @@ pub enum StoreError {
 pub struct Cache {
     root: PathBuf,
     written: Arc<AtomicU64>,
+    /// What was charged for each file that is replaced as it grows.
+    versions: Arc<Mutex<FxHashMap<PathBuf, u64>>>,
 }
 
 impl Cache {
@@ -61,6 +64,7 @@ impl Cache {
         Self {
             root: root.into(),
             written: Arc::default(),
+            versions: Arc::default(),
         }
     }
 
@@ -131,8 +135,8 @@ impl Cache {
     /// Keeps `file` for the mapping `name`, in place of an earlier one with its build id.
     pub(crate) fn store_symbols(&self, name: &Path, file: &SymbolFile) -> Result<(), StoreError> {
         let bytes = file.to_bytes()?;
-        self.reserve(bytes.len() as u64)?;
         let (entry, relative) = self.make_entry(name, file.id)?;
+        self.reserve_version(&self.root, &relative, bytes.len() as u64)?;
         replace_file(&entry, "elf".as_ref(), |copy| copy.write_all(&bytes))?;
         Ok(self.make_link(file.id, &relative)?)
     }
@@ -186,17 +190,37 @@ impl Cache {
 
     pub(crate) fn reserve(&self, size: u64) -> Result<(), StoreError> {
         std::fs::create_dir_all(&self.root)?;
-        self.reserve_in(&self.root, size)
+        Self::check_space(&self.root, size)?;
+        self.charge(size)
     }
 
-    /// Charges a copy that goes to `directory` to the budget.
-    pub(crate) fn reserve_in(&self, directory: &Path, size: u64) -> Result<(), StoreError> {
+    /// Reserves room for a copy that replaces any earlier one of `name` under `directory`. Only its
+    /// growth is charged, so that a long recording can renew it any number of times.
+    pub(crate) fn reserve_version(
+        &self,
+        directory: &Path,
+        name: &Path,
+        size: u64,
+    ) -> Result<(), StoreError> {
+        Self::check_space(directory, size)?;
+        let mut versions = self.versions.lock().unwrap_or_else(PoisonError::into_inner);
+        let charged = versions.entry(directory.join(name)).or_default();
+        self.charge(size.saturating_sub(*charged))?;
+        *charged = size.max(*charged);
+        Ok(())
+    }
+
+    fn check_space(directory: &Path, size: u64) -> Result<(), StoreError> {
         let disk = rustix::fs::statvfs(directory).map_err(io::Error::from)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         // Some filesystems, such as ramfs, report no size at all.
         if disk.f_blocks != 0 && size.saturating_add(Self::MIN_FREE_SPACE) > free {
             return Err(StoreError::TooLarge);
         }
+        Ok(())
+    }
+
+    fn charge(&self, size: u64) -> Result<(), StoreError> {
         let add = |sum: u64| sum.checked_add(size).filter(|&sum| sum <= Self::BUDGET);
         let reserved = self.written.fetch_update(Relaxed, Relaxed, add);
         reserved.map(drop).map_err(|_| StoreError::TooLarge)
@@ -285,5 +309,17 @@ mod tests {
         cache.written.store(Cache::BUDGET - 10, Relaxed);
         assert!(cache.clone().reserve(6).is_ok());
         assert!(matches!(cache.reserve(6), Err(StoreError::TooLarge)));
+    }
+
+    #[test]
+    fn a_copy_that_is_renewed_is_charged_for_its_growth() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::new(dir.path());
+        for (name, size) in [("a", 10), ("a", 30), ("a", 20), ("a", 30), ("b", 5)] {
+            cache
+                .reserve_version(dir.path(), name.as_ref(), size)
+                .unwrap();
+        }
+        assert_eq!(cache.written.load(Relaxed), 35);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
@@ -41,6 +41,24 @@ pub struct CacheSummary {
     pub copied: u64,
     /// What was not copied, and why: first the binaries, then the JIT files.
     pub failures: Vec<String>,
+}
+
+/// The copies that were queued by the time of a [`CacheWriter::checkpoint`]. They go on if this is
+/// dropped.
+#[derive(Debug, Default)]
+pub struct PendingCopies {
+    state: Option<Arc<State>>,
+    /// `None` if nothing was ever queued.
+    done: Option<Receiver<()>>,
+}
+
+impl PendingCopies {
+    /// Waits for them, and sums up everything since the writer was made.
+    pub fn wait(self) -> CacheSummary {
+        let is_done = self.done.is_none_or(|it| it.recv().is_ok());
+        assert!(is_done, "the thread that copies files has panicked");
+        self.state.map(|it| it.summary()).unwrap_or_default()
+    }
 }
 
 impl CacheWriter {
@@ -88,7 +106,19 @@ impl CacheWriter {
 
     /// Call this when the last thread of `pid` has exited: its JIT files are queued.
     pub fn exited(&self, pid: u32) {
-        self.queue_jit_files(pid, MAX_QUEUED_JIT_FILES);
+        let files = lock(&self.state.jit).remove(pid);
+        self.queue_jit_files(pid, files, MAX_QUEUED_JIT_FILES);
+    }
+
+    /// Queues the JIT files of the running processes as they are now. It does not wait.
+    pub fn checkpoint(&self) -> PendingCopies {
+        let pids = lock(&self.state.jit).pids();
+        for pid in pids {
+            let files = lock(&self.state.jit).files(pid);
+            // They share the descriptors that are open already.
+            self.queue_jit_files(pid, files, MAX_QUEUED_BINARIES);
+        }
+        self.pending()
     }
 
     /// Queues the JIT files of the remaining processes, waits for all queued copies, and sums up
@@ -97,19 +127,13 @@ impl CacheWriter {
         let pids = lock(&self.state.jit).pids();
         for pid in pids {
             // These descriptors are open already, and no new ones follow.
-            self.queue_jit_files(pid, usize::MAX);
+            let files = lock(&self.state.jit).remove(pid);
+            self.queue_jit_files(pid, files, usize::MAX);
         }
-        self.flush();
-        let mut summary = lock(&self.state.results).summary();
-        for (pid, error) in lock(&self.state.jit).failures() {
-            let failure = format!("the JIT names of process {pid}: {error}");
-            summary.failures.push(failure);
-        }
-        summary
+        self.pending().wait()
     }
 
-    fn queue_jit_files(&self, pid: u32, limit: usize) {
-        let files = lock(&self.state.jit).remove(pid);
+    fn queue_jit_files(&self, pid: u32, files: Vec<JitFile>, limit: usize) {
         for file in files {
             let job = Job::Jit(pid, file);
             if let Err(error) = self.queue(job, &self.state.queued_jit_files, limit) {
@@ -132,13 +156,17 @@ impl CacheWriter {
         result
     }
 
-    fn flush(&self) {
-        let Some(jobs) = lock(&self.worker).0.as_ref().map(|(jobs, _)| jobs.clone()) else {
-            return;
-        };
-        let (reached, wait) = mpsc::sync_channel(0);
-        let is_flushed = jobs.send(Job::Barrier(reached)).is_ok() && wait.recv().is_ok();
-        assert!(is_flushed, "the thread that copies files has panicked");
+    fn pending(&self) -> PendingCopies {
+        let done = lock(&self.worker).0.as_ref().map(|(jobs, _)| {
+            let (reached, done) = mpsc::sync_channel(1);
+            // If the thread has stopped, the receiver finds that out.
+            let _ = jobs.send(Job::Barrier(reached));
+            done
+        });
+        PendingCopies {
+            state: Some(self.state.clone()),
+            done,
+        }
     }
 }
 
@@ -161,6 +189,15 @@ struct State {
 }
 
 impl State {
+    fn summary(&self) -> CacheSummary {
+        let mut summary = lock(&self.results).summary();
+        for (pid, error) in lock(&self.jit).failures() {
+            let failure = format!("the JIT names of process {pid}: {error}");
+            summary.failures.push(failure);
+        }
+        summary
+    }
+
     fn run(&self, job: Job) {
         match job {
             Job::Binary(path, binary) => {
@@ -258,7 +295,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::sync::mpsc::Receiver;
 
     use tempfile::TempDir;
 
@@ -309,6 +345,23 @@ mod tests {
         let summary = finish.join().unwrap();
         assert_eq!((summary.copied, summary.failures), (1, vec![]));
         assert!(dump.is_file());
+    }
+
+    #[test]
+    fn each_checkpoint_copies_the_jit_files_of_a_running_process_as_they_are() {
+        let (dir, writer) = writer();
+        let (gate, copy) = (block(&writer), show_dump(&writer, &dir, MAGIC));
+        let (ignored, pending) = (writer.checkpoint(), writer.checkpoint());
+        assert!(!copy.exists());
+        drop(gate);
+        assert_eq!(pending.wait().failures, [""; 0]);
+        assert_eq!(fs::read(&copy).unwrap(), MAGIC.to_ne_bytes());
+
+        let longer = [MAGIC, 1].map(u32::to_ne_bytes).concat();
+        fs::write(dir.path().join("jit-0.dump"), &longer).unwrap();
+        writer.checkpoint().wait();
+        assert_eq!(fs::read(&copy).unwrap(), longer);
+        drop(ignored);
     }
 
     #[test]

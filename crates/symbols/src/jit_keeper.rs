@@ -3,10 +3,12 @@
 //! A runtime writes /tmp/perf-PID.map and jit-PID.dump in its own filesystem and under the pid of
 //! its own namespace. Readers look on the host, under the recorded pid, when the container is gone.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{Mode, OFlags, Stat};
@@ -47,7 +49,7 @@ pub(crate) struct JitTracker {
 /// A file that is ready to be copied.
 #[derive(Debug)]
 pub(crate) enum JitFile {
-    Map(File),
+    Map(Arc<File>),
     Dump(Dump),
 }
 
@@ -59,12 +61,12 @@ enum MapFile {
         name: PathBuf,
         user: u32,
     },
-    Open(File),
+    Open(Arc<File>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Dump {
-    file: File,
+    file: Arc<File>,
     /// The directory of the copy, relative to the cache.
     dir: PathBuf,
 }
@@ -141,24 +143,37 @@ impl JitTracker {
         std::path::absolute(copy).ok()
     }
 
-    /// Forgets `pid`, and returns its files.
-    pub fn remove(&mut self, pid: u32) -> impl Iterator<Item = JitFile> + use<> {
-        let map = match self.maps.remove(&pid).flatten().map(MapFile::try_open) {
-            Some(MapFile::Open(file)) => Some(JitFile::Map(file)),
-            _ => None,
-        };
-        let dump = self.dumps.remove(&pid).map(JitFile::Dump);
-        map.into_iter().chain(dump)
+    /// The files of `pid`, which stay tracked.
+    pub fn files(&mut self, pid: u32) -> Vec<JitFile> {
+        let map = self.maps.get_mut(&pid).and_then(|known| {
+            *known = known.take().map(MapFile::try_open);
+            match known {
+                Some(MapFile::Open(file)) => Some(JitFile::Map(file.clone())),
+                _ => None,
+            }
+        });
+        let dump = self.dumps.get(&pid).cloned().map(JitFile::Dump);
+        map.into_iter().chain(dump).collect()
     }
 
-    /// The tracked processes. One may be listed twice.
-    pub fn pids(&self) -> Vec<u32> {
+    /// Forgets `pid`, and returns its files.
+    pub fn remove(&mut self, pid: u32) -> Vec<JitFile> {
+        let files = self.files(pid);
+        self.maps.remove(&pid);
+        self.dumps.remove(&pid);
+        files
+    }
+
+    /// The tracked processes.
+    pub fn pids(&self) -> BTreeSet<u32> {
         self.maps.keys().chain(self.dumps.keys()).copied().collect()
     }
 
     pub fn fail(&mut self, pid: u32, error: StoreError) {
         const MAX_FAILURES: usize = 1024;
-        if self.failures.len() < MAX_FAILURES {
+        // A copy that fails at one checkpoint fails at the next.
+        let is_same = |it: &(u32, StoreError)| it.0 == pid && it.1.to_string() == error.to_string();
+        if self.failures.len() < MAX_FAILURES && !self.failures.iter().any(is_same) {
             self.failures.push((pid, error));
         }
     }
@@ -179,10 +194,10 @@ impl JitFile {
 
 fn copy_map(pid: u32, file: &File, cache: &Cache) -> Result<(), StoreError> {
     let text = contents(file, MAX_MAP)?;
-    cache.reserve_in("/tmp".as_ref(), text.as_ref().len() as u64)?;
+    let name = format!("perf-{pid}.map");
+    cache.reserve_version("/tmp".as_ref(), name.as_ref(), text.as_ref().len() as u64)?;
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let tmp = rustix::fs::open("/tmp", flags, Mode::empty()).map_err(io::Error::from)?;
-    let name = format!("perf-{pid}.map");
     replace_file(&tmp, name.as_ref(), |copy| {
         Ok(copy.write_all(text.as_ref())?)
     })
@@ -194,8 +209,8 @@ fn copy_dump(pid: u32, dump: &Dump, cache: &Cache) -> Result<(), StoreError> {
     if !bytes.starts_with(&DUMP_MAGIC.to_ne_bytes()) {
         return Err(io::Error::other("it is not a jitdump").into());
     }
-    cache.reserve(bytes.len() as u64)?;
     let dir = cache.make_dirs(&dump.dir)?;
+    cache.reserve_version(cache.root(), &dump.dir, bytes.len() as u64)?;
     replace_file(&dir, format!("jit-{pid}.dump").as_ref(), |copy| {
         Ok(write_with_pid(bytes, pid, BufWriter::new(copy))?)
     })
@@ -208,9 +223,9 @@ fn contents(file: &File, limit: u64) -> Result<MappedFile, StoreError> {
 }
 
 /// With a bind mount, a process can show us a file that it could not read itself.
-fn open_for(file: &Located, user: u32) -> Option<File> {
+fn open_for(file: &Located, user: u32) -> Option<Arc<File>> {
     let is_public = Mode::from_raw_mode(file.stat.st_mode).contains(Mode::ROTH);
-    (user == 0 || file.stat.st_uid == user || is_public).then(|| file.open().ok())?
+    (user == 0 || file.stat.st_uid == user || is_public).then(|| file.open().ok().map(Arc::new))?
 }
 
 impl MapFile {

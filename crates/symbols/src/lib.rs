@@ -27,7 +27,7 @@ mod vdso;
 pub use binary::{Binary, Origin, SharedBytes};
 pub use build_id::BuildId;
 pub use cache::{Cache, StoreError};
-pub use cache_writer::{CacheSummary, CacheWriter};
+pub use cache_writer::{CacheSummary, CacheWriter, PendingCopies};
 pub use debuginfod::Debuginfod;
 pub use finder::{Finder, Inode, Wanted};
 pub use jit_keeper::JitKeeper;

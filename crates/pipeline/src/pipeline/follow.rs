@@ -106,6 +106,14 @@ impl Follower {
         &mut self.binaries
     }
 
+    /// Forgets that binaries were sampled, unless a running process maps them. Those may be in the
+    /// stack of an open wait, or in a walker's cache, and so be used without another look.
+    pub fn forget_unmapped(&mut self) {
+        let pids: FxHashSet<_> = self.tasks.threads().map(|(pid, _)| pid).collect();
+        let mappings = pids.into_iter().flat_map(|pid| self.tasks.mappings(pid));
+        (self.binaries).forget_samples_except(mappings.filter_map(|it| it.backing.as_ref()));
+    }
+
     pub fn plan(
         &mut self,
         codec: &Codec,

@@ -129,7 +129,7 @@ impl Pipeline {
         &self.output.summary
     }
 
-    /// From `time` on, leaves out samples and waits, or no longer does. Other records go on.
+    /// From `time` on, leaves out samples, waits and intervals, or no longer does. Other records go on.
     ///
     /// All records up to `time` must have been fed, and no later one.
     pub fn set_paused(&mut self, is_paused: bool, time: u64, sink: &mut dyn Sink) {
@@ -145,14 +145,16 @@ impl Pipeline {
     }
 
     /// Gives a new sink records, stamped 0, of the present tasks and mappings with their build ids.
-    /// What follows them then stands alone.
+    /// What follows them then stands alone. Take the old sink's [`build_ids`](Self::build_ids) first.
     pub fn synthesize(&mut self, sink: &mut dyn Sink) {
+        self.follower.forget_unmapped();
         let binaries = self.follower.binaries();
         self.output.synthesize(|mmap| binaries.file_id(mmap), sink);
     }
 
-    /// The build ids of the binaries that samples have touched so far, for a file's header. The cache
-    /// writer is told of those that need a copy. It is empty unless recording.
+    /// The build ids of the binaries that samples have touched, for a file's header. Those that were
+    /// no longer mapped at the last [`synthesize`](Self::synthesize) are left out. The cache writer
+    /// is told of those that need a copy. It is empty unless recording.
     pub fn build_ids(&mut self) -> Vec<BuildIdEntry> {
         [
             self.follower.binaries().build_ids(),

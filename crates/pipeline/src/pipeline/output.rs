@@ -12,7 +12,7 @@ use crate::deep::Longer;
 use crate::events::{Events, Route, has_dump};
 use crate::offcpu::{Emitter, OffCpu, WaitStack};
 use crate::pool::Pool;
-use crate::resolve::Resolver;
+use crate::resolve::{Resolver, pause};
 use crate::walk::{Job, Outcome};
 use crate::{Sink, Summary};
 
@@ -34,6 +34,8 @@ pub(super) struct Output {
     is_paused: bool,
     chain: Vec<u64>,
     last_switch: u64,
+    /// When the last sink got its last item.
+    detached_at: u64,
 }
 
 impl Output {
@@ -61,6 +63,7 @@ impl Output {
             is_paused: false,
             chain: Vec::new(),
             last_switch: 0,
+            detached_at: 0,
         }
     }
 
@@ -327,11 +330,23 @@ impl Output {
         if is_paused != self.is_paused {
             self.waits(sink, |it, out| it.split(time, out));
             self.is_paused = is_paused;
+            self.mark_pause(is_paused, time, sink);
         }
+    }
+
+    fn mark_pause(&mut self, is_paused: bool, time: u64, sink: &mut dyn Sink) {
+        self.add(
+            vec![pause::mark(is_paused, time, self.any_event_id())],
+            sink,
+        );
     }
 
     pub fn detach(&mut self, time: u64, sink: &mut dyn Sink) {
         self.waits(sink, |it, out| it.split(time, out));
+        self.detached_at = time;
+        if self.is_paused {
+            self.mark_pause(false, time, sink);
+        }
         let result = self.resolver.drain(sink);
         self.count(result);
         if let Some(totals) = &mut self.totals {
@@ -353,6 +368,9 @@ impl Output {
         self.count(result);
         self.names.restart();
         self.announce_functions(sink);
+        if self.is_paused {
+            self.mark_pause(true, self.detached_at, sink);
+        }
     }
 
     pub fn finish(mut self, time: u64, sink: &mut dyn Sink) -> Summary {

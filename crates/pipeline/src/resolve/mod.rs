@@ -4,10 +4,12 @@
 //! follow what the sink has been given, and so are those of each item's own moment.
 
 mod kernel;
+pub(crate) mod pause;
 mod perf_wait;
 mod switches;
 mod synthesize;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use prec_format::{
@@ -32,6 +34,8 @@ pub(crate) struct Resolver {
     kernel: KernelRecords,
     switches: Switches,
     intervals: Vec<Ended>,
+    /// From the start of the present pause to the latest record in it.
+    pause: Option<Range<u64>>,
     deferred: DeferredChains,
     /// Samples whose deferred chains have come.
     joined: Vec<u8>,
@@ -53,6 +57,7 @@ impl Resolver {
             kernel: KernelRecords::default(),
             switches: Switches::default(),
             intervals: Vec::new(),
+            pause: None,
             deferred: DeferredChains::default(),
             joined: Vec::new(),
         }
@@ -125,6 +130,12 @@ impl Resolver {
             if self.defer(record, sink)? {
                 return Ok(());
             }
+            if let (Some(pause), Some(trailer)) = (&mut self.pause, record.trailer()) {
+                pause.end = pause.end.max(trailer.time);
+            }
+            if let Some((is_paused, time)) = pause::marked(record) {
+                return self.set_paused(is_paused, time, sink);
+            }
             self.switches.apply(record, &mut self.intervals);
             self.push_intervals(sink)?;
         }
@@ -153,7 +164,25 @@ impl Resolver {
         Ok(())
     }
 
+    /// Switches are followed through a pause, so that every thread's state is known at its end.
+    fn set_paused(
+        &mut self,
+        is_paused: bool,
+        time: u64,
+        sink: &mut dyn Sink,
+    ) -> Result<(), Malformed> {
+        self.switches.split(time, &mut self.intervals);
+        self.push_intervals(sink)?;
+        let ended = std::mem::replace(&mut self.pause, is_paused.then_some(time..time));
+        ended.map_or(Ok(()), |it| {
+            sink.push(Item::Pause(it.start..time.max(it.start)))
+        })
+    }
+
     fn push_intervals(&mut self, sink: &mut dyn Sink) -> Result<(), Malformed> {
+        if self.pause.is_some() {
+            self.intervals.clear();
+        }
         let tasks = &self.tasks;
         self.intervals.drain(..).try_for_each(|ended| {
             let (pid, tid) = ended.thread;
@@ -170,7 +199,9 @@ impl Resolver {
         self.deferred.finish(&self.codec, &mut self.joined)?;
         self.push_joined(sink)?;
         self.switches.reset(&mut self.intervals);
-        self.push_intervals(sink)
+        self.push_intervals(sink)?;
+        // The recorder was killed in a pause.
+        (self.pause.take()).map_or(Ok(()), |it| sink.push(Item::Pause(it)))
     }
 
     /// Gives out records that describe the present state. `file_id` may improve on a mapping's id.

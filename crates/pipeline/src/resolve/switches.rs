@@ -118,6 +118,29 @@ impl Switches {
         }
     }
 
+    /// Ends every open interval, and begins another like it at `time`.
+    pub fn split(&mut self, time: u64, ended: &mut Vec<Ended>) {
+        for (&pid, threads) in &mut self.0 {
+            for (&tid, status) in threads {
+                match *status {
+                    Status::Running { cpu, .. } => {
+                        ended.extend(status.run_until((pid, tid), None));
+                        *status = Status::running(time, cpu);
+                    }
+                    Status::Out { since, state } => {
+                        ended.push(Ended {
+                            thread: (pid, tid),
+                            time: since..time.max(since),
+                            state,
+                        });
+                        *status = Status::Out { since: time, state };
+                    }
+                    Status::Exited => {}
+                }
+            }
+        }
+    }
+
     fn get(&self, (pid, tid): ThreadId) -> Option<Status> {
         self.0.get(&pid)?.get(&tid).copied()
     }

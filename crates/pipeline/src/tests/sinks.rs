@@ -17,6 +17,7 @@ struct Log {
     /// Where, the start and the end.
     waits: Vec<(u64, u64, u64)>,
     intervals: Vec<(String, u64, u64, ThreadState)>,
+    pauses: Vec<(u64, u64)>,
     records: Vec<String>,
 }
 
@@ -48,6 +49,7 @@ impl Sink for Log {
                 self.intervals
                     .push((name, it.time.start, it.time.end, it.state));
             }
+            Item::Pause(it) => self.pauses.push((it.start, it.end)),
             Item::Record(it) => self.records.push(match &*it.decode()? {
                 Record::Mmap(it) => format!("{} {:?}", text(Some(it.path)), it.file),
                 Record::Ksymbol(it) => text(Some(it.name)),
@@ -204,6 +206,32 @@ fn a_pause_has_neither_samples_nor_waiting() {
         ["? of ? in none", "renamed of renamed in none"]
     );
     assert_eq!(log.waits, [(1, 10 * MS, 20 * MS), (3, 60 * MS, 80 * MS)]);
+    assert_eq!(log.pauses, [(20 * MS, 60 * MS)]);
+    let off_cpu = log
+        .intervals
+        .iter()
+        .filter(|it| it.3 == ThreadState::Blocked);
+    let off_cpu: Vec<_> = off_cpu.map(|it| (it.1 / MS, it.2 / MS)).collect();
+    assert_eq!(off_cpu, [(10, 20), (60, 80)]);
+    assert!((log.intervals.iter()).all(|it| it.2 <= 20 * MS || it.1 >= 60 * MS));
+}
+
+#[test]
+fn a_pause_is_split_between_files_and_ends_with_the_records_of_a_killed_one() {
+    let mut stream = Stream::new();
+    stream.present(PID).wait(40 * MS, 10 * MS, &[], 1);
+    let mut feeder = Feeder::live(&stream, |_| {});
+    let codec = feeder.pipeline.codec().clone();
+    let [mut first, mut second] = [(); 2].map(|()| Encoder::new(&codec));
+    feeder.feed(10 * MS, &mut first);
+    feeder.pipeline.set_paused(true, 10 * MS, &mut first);
+    feeder.pipeline.detach(30 * MS, &mut first);
+    feeder.pipeline.synthesize(&mut second);
+    feeder.feed(u64::MAX, &mut second);
+    for (file, pause) in [(first, (10 * MS, 30 * MS)), (second, (30 * MS, 50 * MS))] {
+        let log = Feeder::of_file(&codec, file.records()).finish(0, Log::default());
+        assert_eq!((log.pauses, log.intervals), (vec![pause], vec![]));
+    }
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! A running recording: its threads, and the stream of batches that they make.
 
+mod control;
+
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -10,16 +12,26 @@ use prec_format::EventRole;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::blocked::{BlockedSampler, KernelFrames};
-use crate::drain::{Drain, DrainContext, SharedSampler};
-use crate::instance::Instance;
+use crate::drain::{Drain, DrainContext};
 use crate::open::{is_alive, running_threads};
-use crate::ring::RingKind;
 use crate::synthesize::Synthesizer;
 use crate::{Batch, DumpHint, Losses, Opened, Target, now};
+use control::{Control, State};
 
 /// A drain copies a few gigabytes a second, and this many CPUs give it a few hundred megabytes.
 const CPUS_PER_DRAIN: usize = 16;
 const BATCHES_PER_DRAIN: usize = 64;
+
+/// Gives this thread, and those that it starts, nice -10 if that is permitted and it has nice 0.
+///
+/// People record busy machines, where a starved pipeline would cost samples. A recording does this
+/// for the threads that must keep up with it. A caller that must react quickly can do it too, once
+/// its command is forked.
+pub fn raise_priority() {
+    if rustix::process::getpriority_process(None) == Ok(0) {
+        let _ = rustix::process::setpriority_process(None, -10);
+    }
+}
 
 /// The records of a recording, as the drains bring them.
 pub struct Batches {
@@ -53,10 +65,7 @@ impl Batches {
 /// A recording in progress. Dropping it stops the events.
 pub struct Recorder {
     target: Target,
-    instances: Arc<Vec<Instance>>,
-    samplers: Vec<SharedSampler>,
-    /// Locked while events are switched, so that a resume cannot overtake the stop.
-    is_stopped: Mutex<bool>,
+    control: Control,
     losses: Arc<Mutex<Losses>>,
     stop: Arc<OwnedFd>,
     threads: Vec<JoinHandle<()>>,
@@ -84,51 +93,44 @@ impl Recorder {
         let (batches, receiver) = bounded(drains * BATCHES_PER_DRAIN);
         let (recycle, free_buffers) = bounded(drains * BATCHES_PER_DRAIN / 2);
         let (activity, activity_receiver) = bounded(drains * BATCHES_PER_DRAIN);
-        let mut recorder = Self {
-            target,
-            instances: Arc::new(instances),
-            samplers: Vec::new(),
-            is_stopped: Mutex::new(false),
-            losses: Arc::default(),
-            stop: Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?),
-            threads: Vec::new(),
-            started_at: 0,
-        };
+        let (instances, losses) = (Arc::new(instances), Arc::<Mutex<Losses>>::default());
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let context = DrainContext {
             codec,
             roles,
             per_thread_event,
-            instances: recorder.instances.clone(),
+            instances: instances.clone(),
             batches,
             free_buffers,
             activity: waits.as_ref().map(|_| activity),
             hint,
-            losses: recorder.losses.clone(),
-            stop: recorder.stop.clone(),
+            losses: losses.clone(),
+            stop: stop.clone(),
             may_duplicate,
             bpf,
             hooks,
         };
-        for number in 0..drains {
+        let new_drain = |number| {
             let share = rings.drain(..rings.len() / (drains - number)).collect();
-            let drain = Drain::new(number, share, context.clone())?;
-            recorder.samplers.extend(drain.samplers().cloned());
-            recorder.threads.push(
-                Builder::new()
-                    .name("prec-drain".into())
-                    .spawn(move || drain.run())?,
-            );
+            Drain::new(number, share, context.clone())
+        };
+        let unstarted = (0..drains).map(new_drain).collect::<io::Result<Vec<_>>>()?;
+        let samplers = unstarted.iter().flat_map(Drain::samplers).cloned();
+        let is_inherited = matches!(target, Target::Command(_) | Target::Running { .. });
+        let mut recorder = Self {
+            target,
+            control: Control::new(instances, samplers.collect(), is_inherited)?,
+            losses,
+            stop,
+            threads: Vec::new(),
+            started_at: 0,
+        };
+        for drain in unstarted {
+            let thread = Builder::new().name("prec-drain".into());
+            recorder.threads.push(thread.spawn(move || drain.run())?);
         }
         if !matches!(recorder.target, Target::Command(_)) {
-            // Mappings first, so that no sample lacks them.
-            let (sideband, others): (Vec<_>, Vec<_>) = recorder
-                .instances
-                .iter()
-                .partition(|it| it.ring == RingKind::Sideband);
-            sideband
-                .into_iter()
-                .chain(others)
-                .try_for_each(|it| it.fds[0].set_enabled(true))?;
+            recorder.control.attach()?;
         }
         recorder.started_at = now();
         if let Some((event, kernel)) = waits {
@@ -141,7 +143,10 @@ impl Recorder {
                 context.losses,
             );
             let present = running_threads(&recorder.target);
-            let run = move || sampler.run(present, &activity_receiver);
+            let run = move || {
+                raise_priority();
+                sampler.run(present, &activity_receiver)
+            };
             recorder
                 .threads
                 .push(Builder::new().name("prec-blocked".into()).spawn(run)?);
@@ -207,52 +212,16 @@ impl Recorder {
     ///
     /// The kernel enables a command's events at its exec, so call this only after that.
     pub fn set_paused(&self, paused: bool) {
-        let is_stopped = self
-            .is_stopped
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        match (*is_stopped, paused) {
-            (true, _) => {}
-            (false, true) => self.disable_sampling(),
-            (false, false) => self.enable_sampling(),
-        }
-    }
-
-    fn disable_sampling(&self) {
-        // First, so that no drain enables an event again.
-        self.samplers.iter().for_each(|it| it.set_paused(true));
-        for instance in self
-            .instances
-            .iter()
-            .filter(|it| it.ring != RingKind::Sideband)
-        {
-            // An event whose CPU went offline is as good as disabled.
-            let _ = instance.fds[0].set_enabled(false);
-        }
-    }
-
-    fn enable_sampling(&self) {
-        self.samplers.iter().for_each(|it| it.set_paused(false));
-        for instance in self
-            .instances
-            .iter()
-            .filter(|it| it.ring == RingKind::Samples)
-        {
-            let _ = instance.fds[0].set_enabled(true);
-        }
+        self.control.set(match paused {
+            true => State::Paused,
+            false => State::Sampling,
+        });
     }
 
     /// Ends the sampling and tells `stopped` the time, before the batches can end. The drains go
     /// on until the rings are empty.
     pub fn stop(&self, stopped: impl FnOnce(u64)) {
-        let mut is_stopped = self
-            .is_stopped
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        *is_stopped = true;
-        // This can take long, so switches stay on record: a thread would seem to wait meanwhile.
-        self.disable_sampling();
-        drop(is_stopped);
+        self.control.set(State::Stopped);
         stopped(now());
         let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
     }

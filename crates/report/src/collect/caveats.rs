@@ -17,6 +17,12 @@ pub(super) fn notes(
 ) -> Vec<String> {
     let caveats = &collector.caveats;
     let mut notes = caveats.notes.clone();
+    if caveats.paused > 0 {
+        notes.push(format!(
+            "The recording was paused for {}, which counts as neither running nor waiting.",
+            duration(caveats.paused)
+        ));
+    }
     if caveats.lost_records > 0 {
         notes.push(format!(
             "The recorder lost {}, so totals are low and names may be missing. Record with larger rings, such as -m 64M.",

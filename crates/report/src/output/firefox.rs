@@ -177,6 +177,7 @@ impl Builder<'_> {
         let [from, to] = [start, event.time].map(Timestamp::from_nanos_since_reference);
         match event.what {
             TimelineEventKind::SwitchedOut { thread, preempted } => {
+                let thread = &self.profile.threads[thread as usize];
                 let thread = self.track(thread, start, to).handle;
                 let name = self
                     .out
@@ -189,10 +190,8 @@ impl Builder<'_> {
                     .add_marker(thread, fx::MarkerTiming::Interval(from, to), marker);
             }
             TimelineEventKind::Sample { entry: index } => {
-                let (profile, interval) = (self.profile, self.interval);
-                let entry = &profile.entries[index as usize];
-                let stack = Stack { profile, entry };
-                let track = self.track(entry.thread, start, to);
+                let (stack, interval) = (self.profile.stack(index), self.interval);
+                let track = self.track(stack.thread(), start, to);
                 let thread = track.handle;
                 if !stack.is_waiting() {
                     let handle = self.stack_handle(index, stack, thread);
@@ -225,13 +224,13 @@ impl Builder<'_> {
     }
 
     /// A thread's track, widened to cover `start` to `end`, under its latest name.
-    fn track(&mut self, thread: u32, start: u64, end: Timestamp) -> &mut Track {
+    fn track(&mut self, thread: &Thread, start: u64, end: Timestamp) -> &mut Track {
         let Thread {
             pid,
             tid,
             name,
             process,
-        } = &self.profile.threads[thread as usize];
+        } = thread;
         let from = Timestamp::from_nanos_since_reference(start);
         let track = self.tracks.entry((*pid, *tid)).or_insert_with(|| {
             let process = *self

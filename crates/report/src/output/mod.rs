@@ -1,5 +1,6 @@
 //! The output formats.
 
+mod boilerplate;
 mod firefox;
 mod folded;
 mod pprof;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use prec_util::human::percent;
 
+use super::boilerplate::is_boilerplate;
 use super::table::{Table, write_omitted_count};
 use crate::Style;
 use crate::label::Label;
@@ -16,7 +17,8 @@ struct Row<'a> {
     binary: &'a str,
     self_weight: u64,
     total: u64,
-    is_pass_through: bool,
+    /// It is not the user's, and passes all of its time on to one callee.
+    says_nothing: bool,
 }
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
@@ -43,8 +45,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     let with_self_weight = rows.partition_point(|row| row.self_weight > 0);
     write_table("self", &rows[..with_self_weight])?;
     if profile.metadata.has_stacks {
-        // A function that only passes all of its time on to one callee tells nothing new.
-        rows.retain(|row| !row.is_pass_through);
+        rows.retain(|row| !row.says_nothing);
         rows.sort_by_key(|row| (Reverse(row.total), row.self_weight));
         write_table("total", &rows)?;
     }
@@ -58,7 +59,12 @@ fn rows<'a>(all: &Query<'a>, style: &Style) -> Vec<Row<'a>> {
         binary: row.function.binary(),
         self_weight: row.self_weight.total,
         total: row.total_weight.total,
-        is_pass_through: row.is_pass_through,
+        says_nothing: row.is_pass_through
+            && is_boilerplate(
+                row.function.name(),
+                row.function.binary(),
+                row.function.kind(),
+            ),
     });
     let frameless = all.filter(|stack| stack.frames().next().is_none());
     let reasons = frameless.visible().group_by(|stack| {
@@ -72,7 +78,7 @@ fn rows<'a>(all: &Query<'a>, style: &Style) -> Vec<Row<'a>> {
             binary: "",
             self_weight: total,
             total,
-            is_pass_through: false,
+            says_nothing: false,
         }
     });
     let mut rows: Vec<_> = functions.chain(reasons).collect();

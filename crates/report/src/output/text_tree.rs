@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use prec_util::human::percent;
+use rustc_hash::FxHashSet;
 use unicode_width::UnicodeWidthStr;
 
+use super::boilerplate::is_boilerplate;
 use super::table::MIN_NAME_WIDTH;
 use crate::Style;
 use crate::fit::fit;
@@ -17,9 +19,20 @@ use crate::tree::Tree;
 /// The smallest of these limits that keeps the tree within `TARGET_LINES` is used.
 const PERCENT_LIMITS: [f64; 5] = [1.0, 2.0, 3.0, 5.0, 10.0];
 const TARGET_LINES: usize = 60;
+/// The tree may grow to this, if it then has all of the user's functions.
+const MAX_LINES: usize = 100;
 /// Of a longer run of frames that each lead only to the next, just the two ends are shown.
 const RUN_HEAD: usize = 2;
 const RUN_TAIL: usize = 4;
+
+/// Which frames of a long run are shown.
+#[derive(Clone, Copy, PartialEq)]
+enum Keep {
+    All,
+    /// Its ends, and each of the user's functions once.
+    UserFunctions,
+    Ends,
+}
 
 struct Line {
     /// The node, or else the number of frames left out here.
@@ -34,13 +47,14 @@ pub(super) fn write(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let total = tree.node(Tree::ROOT).weight.total;
+    let min_weight = |limit: f64| (total as f64 * limit / 100.0).ceil() as u64;
+    let keep = style.percent_limit.map_or(Keep::Ends, |_| Keep::All);
     let mut pruned = (0.0, Vec::new());
     for limit in style
         .percent_limit
         .map_or(PERCENT_LIMITS.to_vec(), |limit| vec![limit])
     {
-        let min_weight = (total as f64 * limit / 100.0).ceil() as u64;
-        let lines = lines(tree, min_weight, style.percent_limit.is_none());
+        let lines = lines(tree, min_weight(limit), keep);
         if lines.is_empty() {
             break;
         }
@@ -49,10 +63,12 @@ pub(super) fn write(
             break;
         }
     }
-    let (limit, lines) = pruned;
-    if lines.is_empty() {
+    if pruned.1.is_empty() {
         return Ok(());
     }
+    let (limit, short) = pruned;
+    let longer = (keep == Keep::Ends).then(|| lines(tree, min_weight(limit), Keep::UserFunctions));
+    let lines = longer.filter(|it| it.len() <= MAX_LINES).unwrap_or(short);
     writeln!(
         out,
         "\nCall tree down to {limit}% (see --percent-limit)\n   Total    Self"
@@ -106,7 +122,7 @@ pub(super) fn write(
 }
 
 /// A function's only callee is printed directly below it, so indentation grows only at branches.
-fn lines(tree: &Tree, min_weight: u64, abridge: bool) -> Vec<Line> {
+fn lines(tree: &Tree, min_weight: u64, keep: Keep) -> Vec<Line> {
     let shown_children = |path: PathId| {
         let mut children = tree.node(path).children.clone();
         children.retain(|&child| tree.node(child).weight.total >= min_weight);
@@ -125,12 +141,7 @@ fn lines(tree: &Tree, min_weight: u64, abridge: bool) -> Vec<Line> {
             run.push(only);
             children = shown_children(only);
         }
-        let mut nodes = if abridge {
-            abridged(tree, &run, min_weight)
-        } else {
-            run.into_iter().map(Ok).collect()
-        }
-        .into_iter();
+        let mut nodes = abridged(tree, &run, min_weight, keep).into_iter();
         lines.extend(nodes.next().map(|node| Line {
             node,
             branches: branch,
@@ -156,7 +167,12 @@ fn lines(tree: &Tree, min_weight: u64, abridge: bool) -> Vec<Line> {
 }
 
 /// Keeps the ends of a run, and the frames in it that have self time or are not code.
-fn abridged(tree: &Tree, run: &[PathId], min_weight: u64) -> Vec<Result<PathId, usize>> {
+fn abridged(
+    tree: &Tree,
+    run: &[PathId],
+    min_weight: u64,
+    keep: Keep,
+) -> Vec<Result<PathId, usize>> {
     let role = |path| tree.label(path).map(|label| label.role);
     let is_kernel = |path| {
         matches!(
@@ -173,19 +189,32 @@ fn abridged(tree: &Tree, run: &[PathId], min_weight: u64) -> Vec<Result<PathId, 
         .rposition(|&path| !is_kernel(path) && role(path) != Some(Role::Wait));
     let waits = role(run[run.len() - 1]) == Some(Role::Wait);
     let near = |end: usize, index: usize| (index..index + RUN_TAIL).contains(&end);
-    let is_kept = |index: usize| {
+    let mut seen = FxHashSet::default();
+    let mut is_new_user_function = |path| {
+        tree.label(path).is_some_and(|label| match label.role {
+            Role::Code { kind, .. } => {
+                !is_boilerplate(&label.text, &label.binary, kind) && seen.insert(label)
+            }
+            _ => false,
+        })
+    };
+    let mut is_kept = |index: usize| {
         let path = run[index];
-        index < RUN_HEAD
+        keep == Keep::All
+            || keep == Keep::UserFunctions && is_new_user_function(path)
+            || index < RUN_HEAD
             || !waits && near(run.len() - 1, index)
             || user_end.is_some_and(|end| near(end, index))
             || tree.node(path).self_weight >= min_weight.max(1)
             || !matches!(role(path), Some(Role::Code { .. }))
     };
-    let indices: Vec<usize> = (0..run.len()).collect();
-    let groups = indices.chunk_by(|&a, &b| is_kept(a) == is_kept(b));
+    let frames: Vec<_> = (0..run.len())
+        .map(|index| (run[index], is_kept(index)))
+        .collect();
+    let groups = frames.chunk_by(|a, b| a.1 == b.1);
     groups
-        .flat_map(|group| match is_kept(group[0]) || group.len() <= 2 {
-            true => group.iter().map(|&index| Ok(run[index])).collect(),
+        .flat_map(|group| match group[0].1 || group.len() <= 2 {
+            true => group.iter().map(|&(path, _)| Ok(path)).collect(),
             false => vec![Err(group.len())],
         })
         .collect()

@@ -48,8 +48,12 @@ impl<'a> Function<'a> {
         self.code.binary_of(self.id).name()
     }
 
+    pub(crate) fn kind(self) -> BinaryKind {
+        self.code.binary_of(self.id).kind
+    }
+
     pub(super) fn is_kernel(self) -> bool {
-        self.code.binary_of(self.id).kind == BinaryKind::Kernel
+        self.kind() == BinaryKind::Kernel
     }
 
     fn identity(self) -> (u32, *const Code) {

@@ -17,6 +17,16 @@ pub struct Stack<'a> {
     pub(crate) entry: &'a Entry,
 }
 
+impl Profile {
+    /// The stack that a sample on the timeline refers to.
+    pub(crate) fn stack(&self, number: u32) -> Stack<'_> {
+        Stack {
+            profile: self,
+            entry: &self.entries[number as usize],
+        }
+    }
+}
+
 impl<'a> Stack<'a> {
     /// The process id; `u32::MAX` if the recording does not give it.
     pub fn pid(self) -> u32 {

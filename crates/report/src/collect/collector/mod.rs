@@ -46,6 +46,8 @@ pub(super) struct Caveats {
     pub(super) lost_records: u64,
     pub(super) lost_samples: u64,
     pub(super) throttled: u64,
+    /// The nanoseconds for which the recording was paused.
+    pub(super) paused: u64,
     /// perf sums short waits without counting them.
     pub(super) uncounted_waits: bool,
     /// The nanoseconds of merged waits that had to be placed in time without their spans.
@@ -116,6 +118,11 @@ impl Collector {
             Item::Sample(sample) => self.sample(&sample),
             Item::Wait(wait) => self.wait(&wait),
             Item::Interval(interval) => drop(self.interval(interval)),
+            Item::Pause(time) => {
+                self.window.extend(time.end, time.end - time.start);
+                let length = self.window.part_of(&time).map_or(0, |it| it.end - it.start);
+                self.caveats.paused = self.caveats.paused.saturating_add(length);
+            }
             Item::Record(record) => self.record(&*record.decode()?),
             _ => {}
         }

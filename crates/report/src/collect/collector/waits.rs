@@ -182,10 +182,6 @@ impl Collector {
                 .iter()
                 .all(|&it| sample.period >= nanos(it));
             if merged.has_spans || is_long || waiter.log.is_empty() {
-                // The rest of a wait whose start fell into a pause.
-                if out_since.is_some_and(|since| since < whole.start) {
-                    waiter.claimed = out_since;
-                }
                 return None;
             }
         }
