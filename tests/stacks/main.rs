@@ -1,5 +1,6 @@
 //! Records real programs with prec, reads them with perf, and demands their exact stacks.
 
+mod moved;
 mod native;
 mod python;
 mod runtimes;

@@ -48,6 +48,7 @@ pub(crate) struct Object {
     runtime: OnceLock<Option<Arc<dyn Build>>>,
     is_sampled: AtomicBool,
     is_overwritten: AtomicBool,
+    is_copy: AtomicBool,
     stacks_cut: AtomicU64,
 }
 
@@ -66,7 +67,7 @@ impl Object {
         })
     }
 
-    fn found(&self) -> Option<&Binary> {
+    pub fn found(&self) -> Option<&Binary> {
         self.binary.get()?.as_ref().ok()
     }
 
@@ -97,6 +98,20 @@ impl Object {
         is_memfd(&self.key.path)
             && !matches!(self.key.id, FileId::BuildId(_))
             && self.binary(None).is_err()
+    }
+
+    /// Whether it can be the home of code that was moved: a memfd, or a file on hugetlbfs.
+    pub fn may_be_copy(&self) -> bool {
+        let path = &self.key.path;
+        is_memfd(path)
+            || path.ends_with(b" (deleted)")
+            || path.starts_with(b"/") && matches!(self.binary.get(), Some(Err(Missing::NotElf)))
+    }
+
+    /// A copy that begins with the ELF header has the original's build id, but must not take its
+    /// place in the cache.
+    pub fn mark_as_copy(&self) {
+        self.is_copy.store(true, Relaxed);
     }
 
     pub fn code_at(&self, offset: u64) -> Code {
@@ -282,6 +297,7 @@ impl Binaries {
             runtime: OnceLock::new(),
             is_sampled: AtomicBool::new(false),
             is_overwritten: AtomicBool::new(false),
+            is_copy: AtomicBool::new(false),
             stacks_cut: AtomicU64::new(0),
         });
         if self.live.is_some() {
@@ -374,7 +390,7 @@ impl Binaries {
 
     /// Notes the build id of a sampled binary, and asks for a copy if its path no longer leads to it.
     fn preserve(&mut self, object: &Object) {
-        if self.live.is_none() || !object.is_sampled.load(Relaxed) {
+        if self.live.is_none() || !object.is_sampled.load(Relaxed) || object.is_copy.load(Relaxed) {
             return;
         }
         if let Some(id) = object.build_id() {

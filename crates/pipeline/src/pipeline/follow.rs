@@ -6,11 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use prec_format::{Codec, Mmap, RawRecords, Record, Sample, SortedRecords, StackExtension, misc};
+use prec_format::{
+    Codec, Mmap, RawRecords, Record, Sample, SortedRecords, StackExtension, Trailer, misc,
+};
 use prec_symbols::CacheWriter;
 use prec_util::time::Timestamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::moved::{self, Schedule, may_be_copy};
 use crate::binaries::{Backing, Binaries};
 use crate::events::has_dump;
 use crate::mapped::{is_anonymous, is_jitdump};
@@ -27,6 +30,8 @@ const RECOVERY_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) enum Step {
     /// Give out these of the plan's bytes first: what /proc said about the sample's process.
     Insert(Range<usize>),
+    /// Give out these of the plan's bytes afterwards: the file whose code a mapping holds.
+    Append(Range<usize>),
     /// Give out these of the plan's bytes instead.
     Replace(Range<usize>),
     /// Code of this process is about to go away.
@@ -67,6 +72,8 @@ pub(super) struct Follower {
     /// Processes whose mappings may be incomplete.
     stale: FxHashSet<i32>,
     recoveries: FxHashMap<i32, Recovery>,
+    /// For processes that may have moved code.
+    schedules: FxHashMap<i32, Schedule>,
     lost_at: u64,
     /// Processes that lack no mapping for the last loss of records: since then they have called
     /// exec, been read from /proc, or been forked from such a process.
@@ -94,6 +101,7 @@ impl Follower {
             sampled: FxHashSet::default(),
             stale: FxHashSet::default(),
             recoveries: FxHashMap::default(),
+            schedules: FxHashMap::default(),
             lost_at: 0,
             complete: FxHashSet::default(),
             extensions: Vec::new(),
@@ -131,6 +139,15 @@ impl Follower {
                 Ok(Record::Sample(sample)) => {
                     if let Some(live) = live {
                         summary.recovered += u64::from(self.recover(codec, live, &sample, index));
+                        let (pid, tid, cpu) = (sample.pid, sample.tid, sample.cpu);
+                        let at = Trailer {
+                            pid,
+                            tid,
+                            time,
+                            cpu,
+                            ..Trailer::default()
+                        };
+                        self.restore_moved_code(codec, live, at, true, index);
                     }
                     if unwinds && has_dump(&codec.events()[sample.event]) {
                         self.add_job(&sample, index);
@@ -149,6 +166,14 @@ impl Follower {
                         self.plan
                             .steps
                             .push((index, Step::Replace(first..self.plan.bytes.len())));
+                    }
+                    if let Some(live) = live {
+                        let at = Trailer {
+                            pid: mmap.pid,
+                            tid: mmap.tid,
+                            ..mmap.trailer
+                        };
+                        self.restore_moved_code(codec, live, at, false, index);
                     }
                 }
                 Ok(Record::Lost(_)) => {
@@ -188,7 +213,9 @@ impl Follower {
             runtimes: self.runtimes.as_ref().and_then(|it| it.of(sample.pid)),
             has_exited: sample.stack_user.is_empty()
                 && self.tasks.has_exited(sample.tid) == Some(true),
-            space_is_inferred: recovery.is_some_and(|it| sample.time < it.inferred_until),
+            space_is_inferred: recovery.is_some_and(|it| sample.time < it.inferred_until)
+                || (self.schedules.get(&sample.pid))
+                    .is_some_and(|it| sample.time < it.inferred_until),
             outcome: Outcome::default(),
         });
     }
@@ -241,6 +268,13 @@ impl Follower {
         self.sampled.remove(&renewed);
         self.stale.remove(&renewed);
         self.recoveries.remove(&renewed);
+        self.schedules.remove(&renewed);
+        if let Record::Fork(task) = record
+            && task.misc & misc::FORK_EXEC == 0
+            && let Some(parent) = self.schedules.get(&task.ppid)
+        {
+            self.schedules.insert(renewed, parent.inherited());
+        }
     }
 
     /// Applies a mapping. Returns true if a better form of its record was added to the plan's bytes.
@@ -259,6 +293,10 @@ impl Follower {
                 },
             ));
         }
+        let covers_file = is_live
+            && space.is_some_and(|it| {
+                moved::overlapping(it, &range_of(&mmap)).any(|it| it.backing.is_some())
+            });
         let mut backing = None;
         self.tasks.apply(&Record::Mmap(mmap), |mmap| {
             backing = self.binaries.backing(mmap);
@@ -266,6 +304,13 @@ impl Follower {
         });
         if !is_live || mmap.misc & misc::MODE_MASK != misc::USER {
             return false;
+        }
+        // Memory that is mapped to be written becomes code later.
+        if covers_file && may_be_copy(&backing) {
+            self.schedules.entry(mmap.pid).or_default().hasten();
+        }
+        if mmap.is_executable() && may_be_copy(&backing) {
+            self.schedules.entry(mmap.pid).or_default().add_suspect();
         }
         if let (Some(runtimes), Some(object)) = (&mut self.runtimes, &backing) {
             runtimes.mapped(&mmap, object);
@@ -295,6 +340,45 @@ impl Follower {
             && codec
                 .encode(&Record::Mmap(better), &mut self.plan.bytes)
                 .is_ok()
+    }
+
+    /// Puts files back on record where the process has replaced their code with a copy, if it is
+    /// time to look. That comes before a sample, and after any other record.
+    fn restore_moved_code(
+        &mut self,
+        codec: &Codec,
+        live: &dyn Live,
+        at: Trailer,
+        is_sample: bool,
+        index: usize,
+    ) {
+        let schedule = self.schedules.get(&at.pid);
+        let Some(mut schedule) = schedule.copied().filter(|it| it.is_due(is_sample, live)) else {
+            return;
+        };
+        let space = self.tasks.space(at.pid).cloned().unwrap_or_default();
+        let (begun, first) = (live.now(), self.plan.bytes.len());
+        let found = moved::find((at.pid, at.tid), &space, &mut self.binaries, live);
+        // The file may be known under another id, and would bring its runtime a second time.
+        let attached = self.runtimes.take_if(|it| it.of(at.pid).is_some());
+        for code in &found.code {
+            let copies = moved::overlapping(&space, &code.range).flat_map(|it| &it.backing);
+            copies.for_each(|it| it.mark_as_copy());
+            let mmap = code.to_mmap(at);
+            if !self.mmap(codec, mmap, true, index) {
+                // It fails only for a path that no record can hold.
+                let _ = codec.encode(&Record::Mmap(mmap), &mut self.plan.bytes);
+            }
+        }
+        self.runtimes = self.runtimes.take().or(attached);
+        schedule.checked(begun..live.now(), &found);
+        self.schedules.insert(at.pid, schedule);
+        let step = if is_sample {
+            Step::Insert
+        } else {
+            Step::Append
+        };
+        (self.plan.steps).push((index, step(first..self.plan.bytes.len())));
     }
 
     /// Where the jitdump file of a process in a container will be found later.
@@ -411,6 +495,8 @@ impl Follower {
             self.recoveries.retain(|&pid, it| {
                 self.tasks.is_alive(pid) || now < it.asked.plus(RECOVERY_INTERVAL)
             });
+            self.schedules
+                .retain(|&pid, _| self.tasks.space(pid).is_some());
             self.sampled.retain(|&pid| self.tasks.space(pid).is_some());
         }
     }

@@ -5,6 +5,7 @@
 
 mod chain;
 mod follow;
+mod moved;
 mod names;
 mod output;
 #[cfg(test)]

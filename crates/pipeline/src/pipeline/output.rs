@@ -87,10 +87,11 @@ impl Output {
             if raw.kind.is_switch() {
                 self.last_switch = time;
             }
-            let (mut replacement, mut is_alive) = (None, true);
+            let (mut replacement, mut appended, mut is_alive) = (None, &[][..], true);
             while let Some((_, step)) = steps.next_if(|(at, _)| *at == index) {
                 match step {
                     Step::Insert(range) => self.records(&plan.bytes[range.clone()], sink),
+                    Step::Append(range) => appended = &plan.bytes[range.clone()],
                     Step::Replace(range) => replacement = Some(&plan.bytes[range.clone()]),
                     Step::Unmap { pid, range } => {
                         self.waits(sink, |it, out| it.unmap(*pid, range, time, out))
@@ -105,6 +106,7 @@ impl Output {
                         None => self.record(raw, sink),
                     }
                 }
+                self.records(appended, sink);
                 continue;
             }
             let Ok(sample) = input.decode_sample(raw) else {
