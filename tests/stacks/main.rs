@@ -1,6 +1,7 @@
 //! Records real programs with prec, reads them with perf, and demands their exact stacks.
 
 mod moved;
+mod java;
 mod native;
 mod python;
 mod runtimes;

@@ -100,7 +100,7 @@ fn node() {
 }
 
 #[test]
-fn java() {
+fn java_by_frame_pointers_and_a_perf_map() {
     require!(Need::Recording, Need::Perf, Need::Tool("javac"));
     let dir = Scratch::new();
     dir.command("javac")
@@ -111,7 +111,9 @@ fn java() {
     // Each method is compiled once, so that the map at exit names every frame.
     let java = "java -XX:+PreserveFramePointer -XX:-Inline -Xbatch -XX:-TieredCompilation \
         -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit Tour 600";
-    record(&dir, java.split_whitespace());
+    let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
+    prec.args(["record", "-q", "--no-runtimes", "--"]);
+    prec.args(java.split_whitespace()).run().success();
     let stacks = read_with_jit_names(&dir);
     // Such as `int Tour.spin(int)`.
     let mut found = stacks.ending_in("spin", |name| {

@@ -165,6 +165,11 @@ impl Object {
             || path == self.key.path
     }
 
+    pub fn is_libjvm(&self) -> bool {
+        let path = &self.key.path;
+        path.ends_with(b"/libjvm.so") || path.ends_with(b"/libjvm.so (deleted)")
+    }
+
     pub fn mark_sampled(&self) {
         self.is_sampled.store(true, Relaxed);
     }

@@ -9,7 +9,7 @@ use prec_format::{
     Attr, Codec, MAX_RECORD_SIZE, Sample, SortedRecords, StackEnd, StackExtension, StackNote,
     context, misc,
 };
-use prec_runtimes::{Memory, Walked};
+use prec_runtimes::{Memory, Walked, When};
 use prec_unwind::{AddressSpace, Code, JitFrame, JitStep, Region, Stack, Stop, Unwinder, Window};
 
 use crate::binaries::Backing;
@@ -190,6 +190,7 @@ impl Walker {
             space: &job.space,
             live: run.live,
             tid: sample.tid,
+            time: sample.time,
         };
         let walk = self.unwinder.walk(
             &registers,
@@ -318,6 +319,7 @@ struct ProcessView<'a> {
     runtimes: &'a [Attached],
     pid: i32,
     tid: i32,
+    time: u64,
 }
 
 impl Memory for ProcessView<'_> {
@@ -366,9 +368,21 @@ impl AddressSpace for ProcessView<'_> {
     }
 
     fn step_jit_frame(&mut self, frame: &JitFrame<'_>) -> JitStep {
-        let mut steps = self.runtimes.iter().map(|it| it.runtime.step(frame, self));
+        let (Some(live), [_, ..]) = (self.live, self.runtimes) else {
+            return JitStep::Unknown;
+        };
+        let when = When {
+            sampled: self.time,
+            now: live.now(),
+        };
+        let mut steps = (self.runtimes.iter()).map(|it| it.runtime.step(frame, self, when));
         steps
             .find(|&it| it != JitStep::Unknown)
             .unwrap_or(JitStep::Unknown)
+    }
+
+    fn holds_hotspot(&mut self) -> bool {
+        let mut objects = self.space.mappings().flat_map(|it| &it.backing);
+        objects.any(|it| it.is_libjvm())
     }
 }

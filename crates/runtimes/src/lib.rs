@@ -9,6 +9,7 @@
 mod exports;
 mod frames;
 mod functions;
+mod hotspot;
 mod memory;
 pub mod python;
 mod runtime;
@@ -21,12 +22,12 @@ pub use frames::{Frame, Frames, Link, Problem};
 pub use functions::{FunctionId, Functions};
 pub use memory::Memory;
 pub use prec_util::language::{Function, Language};
-pub use runtime::{Build, Process, Runtime, Walked};
+pub use runtime::{Build, Process, Runtime, Walked, When};
 
 type Recogniser = fn(&Exports<'_>) -> Option<Arc<dyn Build>>;
 
 /// One for each runtime. Every mapped binary is shown to each, so they must refuse quickly.
-const RECOGNISERS: &[Recogniser] = &[python::recognise, v8::recognise];
+const RECOGNISERS: &[Recogniser] = &[hotspot::recognise, python::recognise, v8::recognise];
 
 /// The runtime that a binary holds, if any.
 pub fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {

@@ -48,13 +48,22 @@ pub trait Runtime: Send + Sync {
     }
 
     /// Finds the caller of a frame in generated code. A walk may be repeated.
-    fn step(&self, frame: &JitFrame<'_>, memory: &dyn Memory) -> JitStep {
-        let _ = (frame, memory);
+    fn step(&self, frame: &JitFrame<'_>, memory: &dyn Memory, when: When) -> JitStep {
+        let _ = (frame, memory, when);
         JitStep::Unknown
     }
 
     /// Adds its frames to a finished walk.
     fn name(&self, walked: &Walked<'_>, frames: &mut Frames);
+}
+
+/// The two moments of a walk, in nanoseconds on the monotonic clock.
+#[derive(Clone, Copy, Debug)]
+pub struct When {
+    /// When the sample was taken.
+    pub sampled: u64,
+    /// When memory is read.
+    pub now: u64,
 }
 
 /// A sample whose native frames are known.

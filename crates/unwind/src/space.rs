@@ -33,6 +33,12 @@ pub trait AddressSpace {
         let _ = frame;
         JitStep::Unknown
     }
+
+    /// Whether the process runs HotSpot, whose compiled code may leave the frame pointer as its
+    /// caller had it. Asked only when a step by the frame pointer is in doubt.
+    fn holds_hotspot(&mut self) -> bool {
+        false
+    }
 }
 
 /// A frame in JIT code, whose caller is wanted.

@@ -8,6 +8,7 @@ use crate::fault::Fault;
 use crate::registers::Registers;
 use crate::row::Row;
 use crate::space::{JitFrame, JitStep};
+use crate::stack::Stack;
 use crate::trace::Text;
 use crate::trace::forward::{self, Exit};
 
@@ -18,6 +19,8 @@ const CODE_AROUND: u64 = 8192;
 /// JIT code may change, so such traces cannot be cached, and a walk gets only so many.
 pub(super) const MAX_TRACES: u8 = 3;
 const MAX_CALL_SIZE: usize = 8;
+/// In words: HotSpot's entry frame, and twice the 255 arguments that a Java method can have.
+const MAX_PAIR_DEPTH: u64 = 600;
 
 impl Walker<'_> {
     pub(super) fn out_of_jit_code(&mut self) -> Result<Caller, Stop> {
@@ -25,11 +28,47 @@ impl Walker<'_> {
             return result;
         }
         match self.by_jit_frame_pointer() {
-            Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister)) => {
+            Ok(caller) if self.skips_java_frames(&caller) => Err(Stop::NoUnwindInfo),
+            // HotSpot's adapters move the stack pointer between frames, which no trace can see.
+            Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister))
+                if self.exact || !self.regions.space.holds_hotspot() =>
+            {
                 self.by_tracing_jit_code().ok_or(stop)
             }
             result => result,
         }
+    }
+
+    /// Whether the frame pointer that led to `caller` belongs to a frame further out.
+    ///
+    /// HotSpot's compiled methods save the register below their return address, and then may never
+    /// set it. It still points to the interpreted frame or the entry from C++ that called the first
+    /// of them, and that method's saved pair lies in between. Compiled frames hold stale pairs, so
+    /// only those two kinds of frame are searched, which do not.
+    fn skips_java_frames(&mut self, caller: &Caller) -> bool {
+        let (Some(sp), Some(fp)) = (self.registers.sp(), self.registers.fp()) else {
+            return false;
+        };
+        if self.registers.arch() != Arch::X86_64 || caller.registers.sp() != fp.checked_add(16) {
+            return false;
+        }
+        let stack = self.memory.stack;
+        let end = match interpreted_call_sp(stack, fp) {
+            Some(end) => end,
+            None if !self.is_jit_code(caller.address) => fp,
+            None => return false,
+        };
+        let slots = (1..=MAX_PAIR_DEPTH).map_while(|words| end.checked_sub(8 * (words + 1)));
+        let mut pairs = slots
+            .take_while(|&slot| slot >= sp)
+            .filter(|&slot| stack.word(slot) == Some(fp));
+        pairs.any(|slot| stack.word(slot + 8).is_some_and(|pc| self.is_jit_code(pc)))
+            && self.regions.space.holds_hotspot()
+    }
+
+    fn is_jit_code(&mut self, address: u64) -> bool {
+        let region = self.regions.find(address);
+        region.is_some_and(|region| matches!(region.content, Content::Jit))
     }
 
     fn by_runtime(&mut self) -> Option<Result<Caller, Stop>> {
@@ -121,8 +160,7 @@ impl Walker<'_> {
 
     /// JIT regions hold data too, so a pointer into one need not be a return address.
     fn may_follow_jit_call(&mut self, address: u64) -> bool {
-        let region = self.regions.find(address);
-        if !region.is_some_and(|region| matches!(region.content, Content::Jit)) {
+        if !self.is_jit_code(address) {
             return true;
         }
         let pc = address.wrapping_add(1);
@@ -138,4 +176,29 @@ impl Walker<'_> {
         let arch = self.registers.arch();
         Some(Text { arch, start, bytes })
     }
+}
+
+/// If `fp` is that of a frame of HotSpot's interpreter that is calling a method: its stack pointer
+/// at the call.
+fn interpreted_call_sp(stack: &Stack<'_>, fp: u64) -> Option<u64> {
+    /// In words. JDK 8 has one slot fewer than the later ones.
+    const FIXED_FRAME: std::ops::RangeInclusive<u64> = 8..=9;
+    const MAX_FRAME: u64 = 1 << 20;
+    // From JDK 21 these slots hold a number of words from `fp`.
+    let slot = |words: u64| {
+        let value = stack.word(fp.checked_sub(8 * words)?)?;
+        let is_relative = value.cast_signed() < 0;
+        Some(match is_relative {
+            true => fp.wrapping_add(value.wrapping_mul(8)),
+            false => value,
+        })
+    };
+    let (sender_sp, call_sp) = (slot(1)?, slot(2)?);
+    let is_frame = (16..MAX_FRAME).contains(&sender_sp.wrapping_sub(fp))
+        && fp.wrapping_sub(call_sp) < MAX_FRAME
+        && FIXED_FRAME.into_iter().any(|words| {
+            // The last slot points to the end of the monitors, which follow it.
+            slot(words).is_some_and(|end| (call_sp..=fp - 8 * words).contains(&end))
+        });
+    is_frame.then_some(call_sp)
 }

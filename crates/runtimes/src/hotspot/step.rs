@@ -1,0 +1,325 @@
+//! From a frame in generated code to its caller, on x86-64.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use iced_x86::Register::{R13, RBP, RBX, RDX, RSP};
+use prec_unwind::{JitStep, Registers, Stack, Stop};
+
+use super::blob::{Blob, Kind};
+use super::code_cache::Found;
+use super::emulate::{Cpu, Emulation, Event};
+use super::interpreter::{Phase, SENDER_SP_SLOT};
+use super::nmethod::Nmethod;
+use super::object::as_pointer;
+use super::stubs::StubKind;
+use super::vm::View;
+
+/// Enough instructions to get clear of a prologue, an epilogue or a barrier's slow path.
+const METHOD_BUDGET: usize = 96;
+/// Hashes and ciphers are unrolled.
+const STUB_BUDGET: usize = 8192;
+/// A method has at most 65,535 locals, and as many operands.
+const MAX_FRAME_SIZE: u64 = 2 << 20;
+/// What arguments and alignment may add to a frame.
+const MAX_EXTENSION: u64 = 4096;
+
+/// A frame in generated code.
+pub(super) struct Frame<'a> {
+    pub pc: u64,
+    pub sp: u64,
+    pub is_exact: bool,
+    pub cpu: Cpu<'a>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(registers: &Registers, is_exact: bool, stack: &'a Stack<'a>) -> Option<Self> {
+        let pc = as_pointer(registers.pc()?)?;
+        Some(Self {
+            pc,
+            sp: as_pointer(registers.sp()?)?,
+            is_exact,
+            cpu: Cpu::new(pc, registers, stack),
+        })
+    }
+
+    /// The address of its instruction, or of the last byte of its call.
+    pub fn address(&self) -> u64 {
+        self.pc - u64::from(!self.is_exact)
+    }
+
+    /// The frame pointer, if it can be this frame's.
+    pub fn fp(&self) -> Option<u64> {
+        let is_near = |fp: &u64| fp.wrapping_sub(self.sp) < MAX_FRAME_SIZE && fp % 8 == 0;
+        self.cpu.get(RBP).filter(is_near)
+    }
+
+    /// A word of an interpreted frame, if it has been pushed yet.
+    pub fn slot(&self, words: u64) -> Option<u64> {
+        let address = self.fp()?.checked_sub(8 * words);
+        self.cpu.load(address.filter(|&it| it >= self.sp)?)
+    }
+
+    fn run<T>(
+        &self,
+        blob: &Blob,
+        budget: usize,
+        visit: impl FnMut(&Cpu<'_>, Event) -> ControlFlow<T>,
+    ) -> Option<T> {
+        Emulation::new(&blob.code, self.cpu.clone()).run(budget, visit)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Caller {
+    pc: u64,
+    sp: u64,
+    fp: Option<u64>,
+    is_inferred: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Failure {
+    OutOfStack(u64),
+    UnknownRegister,
+    NoRule,
+}
+
+type Step = Result<Caller, Failure>;
+
+fn inferred(caller: Caller) -> Caller {
+    let is_inferred = true;
+    Caller {
+        is_inferred,
+        ..caller
+    }
+}
+
+/// For a frame that ends at `sp`, with the return address just below.
+fn returning(cpu: &Cpu<'_>, sp: Option<u64>, fp: Option<u64>) -> Step {
+    let sp = sp.and_then(as_pointer).ok_or(Failure::UnknownRegister)?;
+    let slot = sp.wrapping_sub(8);
+    Ok(Caller {
+        pc: cpu.load(slot).ok_or(Failure::OutOfStack(slot))?,
+        sp,
+        fp,
+        is_inferred: false,
+    })
+}
+
+/// The return address is on top of the stack.
+fn frameless(cpu: &Cpu<'_>) -> Step {
+    returning(cpu, cpu.get(RSP).map(|it| it.wrapping_add(8)), cpu.get(RBP))
+}
+
+/// Every frame has its caller's rbp below the return address, whether or not it sets its own.
+fn ending_at(cpu: &Cpu<'_>, sp: Option<u64>) -> Step {
+    returning(cpu, sp, sp.and_then(|it| cpu.load(it.wrapping_sub(16))))
+}
+
+fn by_size(cpu: &Cpu<'_>, blob: &Blob) -> Step {
+    match blob.frame_size {
+        0 => frameless(cpu),
+        size => ending_at(cpu, cpu.get(RSP).map(|it| it.wrapping_add(size))),
+    }
+}
+
+fn by_frame_pointer(frame: &Frame<'_>) -> Step {
+    frame.cpu.get(RBP).ok_or(Failure::UnknownRegister)?;
+    ending_at(&frame.cpu, Some(frame.fp().ok_or(Failure::NoRule)? + 16))
+}
+
+/// On the way into the interpreter, the return address has been moved below the arguments and
+/// locals, and `sender_sp` is where the caller's own frame starts.
+fn with_sender_sp(caller: Caller, sender_sp: Option<u64>) -> Caller {
+    let is_near = |sp: &u64| sp.wrapping_sub(caller.sp) < MAX_FRAME_SIZE;
+    match sender_sp.filter(is_near) {
+        Some(sp) => Caller { sp, ..caller },
+        None => inferred(caller),
+    }
+}
+
+impl View<'_> {
+    pub fn step(self, frame: &Frame<'_>) -> JitStep {
+        // Without the blob, the frame pointer may still serve.
+        let Found::Blob { blob, is_doubtful } = self.find(frame.address()) else {
+            return JitStep::Unknown;
+        };
+        let step = match &blob.kind {
+            Kind::Interpreter(interpreter) => {
+                let phase = interpreter.phase(frame.pc, frame.is_exact);
+                self.out_of_interpreter(frame, &blob, phase)
+            }
+            Kind::Method(nmethod) => self.out_of_nmethod(frame, &blob, nmethod),
+            Kind::Stub(stub) => self.out_of_stub(frame, &blob, stub.kind),
+        };
+        match step {
+            Ok(caller) => JitStep::Caller {
+                pc: caller.pc,
+                sp: caller.sp,
+                fp: caller.fp,
+                is_inferred: caller.is_inferred || is_doubtful,
+            },
+            Err(Failure::OutOfStack(address)) => JitStep::OutOfStack(address),
+            Err(Failure::UnknownRegister) => JitStep::Stop(Stop::UnknownRegister),
+            Err(Failure::NoRule) => JitStep::Stop(Stop::NoUnwindInfo),
+        }
+    }
+
+    /// Only generated code calls Java.
+    fn checked(self, step: Step) -> Step {
+        self.checked_unless(step, false)
+    }
+
+    fn checked_unless(self, step: Step, may_be_native: bool) -> Step {
+        let caller = step?;
+        let is_possible = match self.find(caller.pc.wrapping_sub(1)) {
+            Found::Outside => may_be_native,
+            Found::Nothing => true,
+            Found::Blob { blob, .. } => blob.is_return_address(caller.pc),
+        };
+        is_possible.then_some(caller).ok_or(Failure::NoRule)
+    }
+
+    fn out_of_interpreter(self, frame: &Frame<'_>, blob: &Blob, phase: Phase) -> Step {
+        if phase == Phase::Running {
+            // The frame's first push is of r13.
+            let sender_sp = frame.slot(SENDER_SP_SLOT).or(frame.cpu.get(R13));
+            return self.checked(by_frame_pointer(frame).map(|it| with_sender_sp(it, sender_sp)));
+        }
+        let step = frame.run(blob, METHOD_BUDGET, |cpu, event| {
+            let step = match event {
+                Event::Enter => ending_at(cpu, cpu.get(RSP).map(|it| it.wrapping_add(16))),
+                Event::Return | Event::JumpOut | Event::Indirect(None) => frameless(cpu),
+                Event::Indirect(Some(target)) => {
+                    // On the way to an exception handler, rdx has the return address.
+                    let is_throwing = phase == Phase::Leaving && target == RBX;
+                    let pc = cpu.get(if is_throwing { RDX } else { target });
+                    self.jumping_back(frame, cpu, pc)
+                }
+                Event::Call(_) | Event::Undecided => return Continue(()),
+            };
+            self.checked(step).map_or(Continue(()), Break)
+        });
+        let caller = step.ok_or(Failure::NoRule)?;
+        Ok(match phase {
+            Phase::Leaving => caller,
+            _ => with_sender_sp(caller, frame.cpu.get(R13)),
+        })
+    }
+
+    fn jumping_back(self, frame: &Frame<'_>, cpu: &Cpu<'_>, pc: Option<u64>) -> Step {
+        let pc = pc.ok_or(Failure::UnknownRegister)?;
+        // An interpreted caller is found by its frame pointer alone.
+        let is_interpreted = || self.is_in(pc, |it| matches!(it, Kind::Interpreter(_)));
+        let sp = (cpu.get(RSP)).or_else(|| is_interpreted().then_some(frame.sp + 8));
+        Ok(Caller {
+            pc,
+            sp: sp.ok_or(Failure::UnknownRegister)?,
+            fp: cpu.get(RBP),
+            is_inferred: false,
+        })
+    }
+
+    fn is_in(self, return_address: u64, is_wanted: impl Fn(&Kind) -> bool) -> bool {
+        let found = self.find(return_address.wrapping_sub(1));
+        matches!(found, Found::Blob { blob, .. } if is_wanted(&blob.kind))
+    }
+
+    fn out_of_nmethod(self, frame: &Frame<'_>, blob: &Blob, nmethod: &Nmethod) -> Step {
+        let (pc, cpu) = (frame.pc, &frame.cpu);
+        if !frame.is_exact && nmethod.is_native {
+            // Its slow paths push registers, and a continuation adds its arguments.
+            let extension = |fp: u64| (fp + 16).wrapping_sub(frame.sp + blob.frame_size);
+            return self.checked(match frame.fp().map(extension) {
+                Some(0..MAX_EXTENSION) => by_frame_pointer(frame),
+                _ => by_size(cpu, blob),
+            });
+        }
+        if !frame.is_exact && (nmethod.has_scope_at(pc) || nmethod.is_deopt_handler(pc)) {
+            return self.checked(by_size(cpu, blob));
+        }
+        if !nmethod.is_native && pc >= nmethod.stubs && frame.is_exact {
+            // Either a trampoline that this method has called, or one of its handlers.
+            let is_own = |it: &Caller| nmethod.has_scope_at(it.pc);
+            return match frameless(cpu).ok().filter(is_own) {
+                Some(caller) => Ok(caller),
+                None => self.checked(by_size(cpu, blob)).map(inferred),
+            };
+        }
+        let mut in_body = None;
+        let certain = frame.run(blob, METHOD_BUDGET, |cpu, event| match event {
+            Event::Return | Event::JumpOut => Break(frameless(cpu)),
+            Event::Call(next) if nmethod.has_scope_at(next) => Break(by_size(cpu, blob)),
+            Event::Undecided | Event::Indirect(_) if in_body.is_none() => {
+                in_body = Some(by_size(cpu, blob));
+                Continue(())
+            }
+            _ => Continue(()),
+        });
+        let step = certain.or(in_body).unwrap_or(Err(Failure::NoRule));
+        match self.checked(step) {
+            Err(Failure::NoRule | Failure::UnknownRegister) => {
+                self.checked(by_size(cpu, blob)).map(inferred)
+            }
+            step => step,
+        }
+    }
+
+    fn out_of_stub(self, frame: &Frame<'_>, blob: &Blob, kind: StubKind) -> Step {
+        let cpu = &frame.cpu;
+        match kind {
+            _ if !frame.is_exact && Some(frame.pc) == self.call_stub_return() => {
+                by_frame_pointer(frame)
+            }
+            _ if self.is_return_barrier(frame, blob, kind) => Err(Failure::NoRule),
+            StubKind::Frameless => self.checked(frameless(cpu)),
+            StubKind::Runtime if !frame.is_exact => self.checked(by_size(cpu, blob)),
+            // Past its first call, its caller's frame is gone and the new ones are not filled in.
+            StubKind::Deoptimizer => {
+                let caller = self.checked(by_size(cpu, blob))?;
+                let is_compiled = self.is_in(caller.pc, |it| matches!(it, Kind::Method(_)));
+                let is_intact = is_compiled && !frame.is_exact && self.is_first_call(frame, blob);
+                is_intact.then_some(caller).ok_or(Failure::NoRule)
+            }
+            _ => self.by_running_stub(frame, blob, kind),
+        }
+    }
+
+    /// Whether the stub makes another call after this one.
+    fn is_first_call(self, frame: &Frame<'_>, blob: &Blob) -> bool {
+        let next_call = frame.run(blob, STUB_BUDGET, |_, event| match event {
+            Event::Call(_) => Break(()),
+            _ => Continue(()),
+        });
+        next_call.is_some()
+    }
+
+    /// Whether `frame` stands for the outer frames of a virtual thread, which are on the heap. The
+    /// JVM puts a routine's address in place of the return address that leads to them.
+    pub fn is_return_barrier(self, frame: &Frame<'_>, blob: &Blob, kind: StubKind) -> bool {
+        kind == StubKind::Routines && !frame.is_exact && !blob.code.follows_call(frame.pc)
+    }
+
+    fn by_running_stub(self, frame: &Frame<'_>, blob: &Blob, kind: StubKind) -> Step {
+        let (mut jumping, mut failure) = (None, Failure::NoRule);
+        let returning = frame.run(blob, STUB_BUDGET, |cpu, event| {
+            match event {
+                Event::Return => match self.checked_unless(frameless(cpu), true) {
+                    Ok(caller) => return Break(caller),
+                    Err(cause) => failure = cause,
+                },
+                Event::Indirect(_) if kind == StubKind::Adapter => {
+                    if let Ok(caller) = self.checked(frameless(cpu)) {
+                        return Break(with_sender_sp(caller, cpu.get(R13)));
+                    }
+                }
+                Event::Indirect(_) | Event::JumpOut if jumping.is_none() => {
+                    jumping = self.checked(frameless(cpu)).ok();
+                }
+                _ => {}
+            }
+            Continue(())
+        });
+        returning.or(jumping.map(inferred)).ok_or(failure)
+    }
+}
