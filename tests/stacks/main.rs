@@ -1,7 +1,8 @@
 //! Records real programs with prec, reads them with perf, and demands their exact stacks.
 
-mod moved;
+#[cfg(target_arch = "x86_64")]
 mod java;
+mod moved;
 mod native;
 mod python;
 mod runtimes;

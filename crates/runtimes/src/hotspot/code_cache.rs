@@ -91,7 +91,8 @@ impl View<'_> {
 
     /// Whether it was there both before and after the sample, or the process is gone.
     fn is_current(self, entry: &Entry) -> bool {
-        if self.when.sampled <= entry.checked_at || matches!(entry.blob.kind, Kind::Interpreter(_)) {
+        if self.when.sampled <= entry.checked_at || matches!(entry.blob.kind, Kind::Interpreter(_))
+        {
             return true;
         }
         if self.has_changed(&entry.blob) {
@@ -167,7 +168,11 @@ impl View<'_> {
             }
         };
         let read = |index: u64| {
-            let heap = Object::read(memory, pointer_at(memory, pointers + 8 * index)?, layout.size)?;
+            let heap = Object::read(
+                memory,
+                pointer_at(memory, pointers + 8 * index)?,
+                layout.size,
+            )?;
             let log2 = heap.unsigned(layout.log2_segment_size)?;
             Some(Heap {
                 range: heap.pointer(layout.start)?..heap.pointer(layout.end)?,

@@ -82,6 +82,10 @@ impl<'a> Cpu<'a> {
         }
     }
 
+    pub fn has_stored(&self, address: u64) -> bool {
+        self.stores.iter().any(|it| it.0 == address)
+    }
+
     fn set(&mut self, register: Register, value: Option<u64>) -> Option<()> {
         self.registers[register.is_gpr64().then(|| register.number())?] = value;
         Some(())
@@ -133,7 +137,8 @@ impl<'a> Cpu<'a> {
                 return self.pop(Register::RBP);
             }
             Mnemonic::Mov if instruction.op0_kind() == OpKind::Memory => {
-                let is_on_stack = matches!(instruction.memory_base(), Register::RSP | Register::RBP);
+                let is_on_stack =
+                    matches!(instruction.memory_base(), Register::RSP | Register::RBP);
                 if is_on_stack && instruction.memory_size().size() == 8 {
                     self.store(address, operand(1));
                 }
@@ -204,7 +209,8 @@ impl<'a> Emulation<'a> {
     ) -> Option<T> {
         let mut info = InstructionInfoFactory::new();
         while let Some(mut cpu) = self.paths.pop() {
-            if let ControlFlow::Break(found) = self.follow(&mut cpu, budget, &mut info, &mut visit) {
+            if let ControlFlow::Break(found) = self.follow(&mut cpu, budget, &mut info, &mut visit)
+            {
                 return Some(found);
             }
         }
@@ -249,7 +255,10 @@ impl<'a> Emulation<'a> {
                 FlowControl::UnconditionalBranch if is_within => cpu.pc = target,
                 FlowControl::UnconditionalBranch => return visit(cpu, Event::JumpOut),
                 FlowControl::IndirectBranch => {
-                    return visit(cpu, Event::Indirect(register.is_gpr64().then_some(register)));
+                    return visit(
+                        cpu,
+                        Event::Indirect(register.is_gpr64().then_some(register)),
+                    );
                 }
                 FlowControl::Return => return visit(cpu, Event::Return),
                 FlowControl::Call | FlowControl::IndirectCall => {

@@ -143,7 +143,11 @@ impl BlobLayout {
             frame_size: structs.field("CodeBlob::_frame_size")?,
             oop_maps: structs.field("CodeBlob::_oop_maps")?,
             code: [
-                place(structs, "CodeBlob::_code_begin", &["CodeBlob::_code_offset"])?,
+                place(
+                    structs,
+                    "CodeBlob::_code_begin",
+                    &["CodeBlob::_code_offset"],
+                )?,
                 place(structs, "CodeBlob::_code_end", &["CodeBlob::_data_offset"])?,
             ],
         })
@@ -203,12 +207,18 @@ impl NmethodLayout {
                 place(
                     structs,
                     "CompiledMethod::_deopt_handler_begin",
-                    &["nmethod::_deopt_handler_offset", "nmethod::_deoptimize_offset"],
+                    &[
+                        "nmethod::_deopt_handler_offset",
+                        "nmethod::_deoptimize_offset",
+                    ],
                 )?,
                 place(
                     structs,
                     "CompiledMethod::_deopt_mh_handler_begin",
-                    &["nmethod::_deopt_mh_handler_offset", "nmethod::_deoptimize_mh_offset"],
+                    &[
+                        "nmethod::_deopt_mh_handler_offset",
+                        "nmethod::_deoptimize_mh_offset",
+                    ],
                 )?,
             ],
             metadata,
@@ -294,8 +304,10 @@ impl MethodLayout {
             pool_holder: structs.field("ConstantPool::_pool_holder")?,
             class_size: structs.size("InstanceKlass")?,
             class_name: structs.field("Klass::_name")?,
-            class_loader: structs
-                .any_field(&["Klass::_class_loader_data", "InstanceKlass::_class_loader_data"])?,
+            class_loader: structs.any_field(&[
+                "Klass::_class_loader_data",
+                "InstanceKlass::_class_loader_data",
+            ])?,
             source_file: (in_pool.map(SourceFile::InPool)).or(in_class.map(SourceFile::InClass))?,
             symbol_length: structs.field("Symbol::_length")?,
             symbol_body: structs.field("Symbol::_body")?.offset,

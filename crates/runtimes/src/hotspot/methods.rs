@@ -145,7 +145,11 @@ impl View<'_> {
     fn read_method(self, address: u64) -> Option<(Method, Class)> {
         let (layout, memory) = (&self.vm.layout.method, self.memory);
         let member = as_pointer(address)? + layout.const_method.offset as u64;
-        let header = Object::read(memory, pointer_at(memory, member)?, layout.const_method_size)?;
+        let header = Object::read(
+            memory,
+            pointer_at(memory, member)?,
+            layout.const_method_size,
+        )?;
         let pool = Object::read(memory, header.pointer(layout.pool)?, layout.pool_size)?;
         let constant = |index: u64| {
             let length = u64::try_from(pool.int(layout.pool_length)?).ok()?;

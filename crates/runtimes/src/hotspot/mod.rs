@@ -17,6 +17,8 @@ mod step;
 mod stream;
 mod structs;
 mod stubs;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
 mod text;
 mod unloading;
 mod vm;
@@ -105,7 +107,8 @@ impl HotSpot {
             return None;
         }
         let structs = Structs::read(&library.tables, memory, bias);
-        let Some((version, structs)) = structs.and_then(|it| Some((it.version(memory)?, it))) else {
+        let Some((version, structs)) = structs.and_then(|it| Some((it.version(memory)?, it)))
+        else {
             let is_hopeless = self.attempts.fetch_add(1, Relaxed) >= MAX_ATTEMPTS;
             return is_hopeless.then(|| Err(UNKNOWN_LAYOUT.into()));
         };

@@ -54,7 +54,9 @@ impl View<'_> {
                     Phase::Entering => self.entered(frame.cpu.get(RBX)).map(Named::from),
                     Phase::Intrinsic | Phase::Leaving => stub(it.name),
                 },
-                Kind::Method(it) if is_trampoline(&frame, it) => stub(self.vm.stub("static call stub")),
+                Kind::Method(it) if is_trampoline(&frame, it) => {
+                    stub(self.vm.stub("static call stub"))
+                }
                 Kind::Method(it) => self.compiled(&frame, &blob, it, is_doubtful),
                 Kind::Stub(it) if self.is_return_barrier(&frame, &blob, it.kind) => {
                     frames.miss(Language::Java, ON_THE_HEAP);
@@ -97,7 +99,10 @@ impl View<'_> {
         let (method, saved) = (frame.slot(METHOD_SLOT), frame.slot(layout.bcp_slot));
         let Some((method, saved)) = method.zip(saved) else {
             let is_being_built = |fp| fp - frame.sp < 8 * layout.bcp_slot && frame.is_exact;
-            frame.fp().filter(|&it| is_being_built(it)).ok_or(Miss::Unreadable)?;
+            frame
+                .fp()
+                .filter(|&it| is_being_built(it))
+                .ok_or(Miss::Unreadable)?;
             return self.entered(method.or(frame.cpu.get(RBX)));
         };
         let bci_at = |method: &Method, bcp: u64| {

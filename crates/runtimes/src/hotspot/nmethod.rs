@@ -101,12 +101,16 @@ impl View<'_> {
                 nmethod.pc_descs.push((code.start + u64::from(pc), scope));
             }
         }
-        nmethod.pc_descs.is_sorted_by_key(|it| it.0).then_some(nmethod)
+        nmethod
+            .pc_descs
+            .is_sorted_by_key(|it| it.0)
+            .then_some(nmethod)
     }
 
     fn table(self, blob: &Object, [start, end]: [Place; 2]) -> Option<Vec<u8>> {
         let start = start.locate(blob)?;
-        let len = (end.locate(blob)?.checked_sub(start)).filter(|&it| it <= MAX_BLOB_SIZE)? as usize;
+        let len =
+            (end.locate(blob)?.checked_sub(start)).filter(|&it| it <= MAX_BLOB_SIZE)? as usize;
         let within = start.checked_sub(blob.address);
         match within.and_then(|at| blob.bytes.get(at as usize..)?.get(..len)) {
             Some(bytes) => Some(bytes.to_vec()),

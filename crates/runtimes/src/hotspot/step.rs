@@ -98,8 +98,12 @@ fn inferred(caller: Caller) -> Caller {
 fn returning(cpu: &Cpu<'_>, sp: Option<u64>, fp: Option<u64>) -> Step {
     let sp = sp.and_then(as_pointer).ok_or(Failure::UnknownRegister)?;
     let slot = sp.wrapping_sub(8);
+    let lack = || match cpu.has_stored(slot) {
+        true => Failure::NoRule,
+        false => Failure::OutOfStack(slot),
+    };
     Ok(Caller {
-        pc: cpu.load(slot).ok_or(Failure::OutOfStack(slot))?,
+        pc: cpu.load(slot).ok_or_else(lack)?,
         sp,
         fp,
         is_inferred: false,
@@ -308,6 +312,11 @@ impl View<'_> {
                     Ok(caller) => return Break(caller),
                     Err(cause) => failure = cause,
                 },
+                Event::Call(_) if kind == StubKind::Runtime => {
+                    if let Ok(caller) = self.checked(by_size(cpu, blob)) {
+                        return Break(caller);
+                    }
+                }
                 Event::Indirect(_) if kind == StubKind::Adapter => {
                     if let Ok(caller) = self.checked(frameless(cpu)) {
                         return Break(with_sender_sp(caller, cpu.get(R13)));
@@ -320,6 +329,10 @@ impl View<'_> {
             }
             Continue(())
         });
-        returning.or(jumping.map(inferred)).ok_or(failure)
+        // C1's stubs that throw jump on with their frame. One so near can only be their own.
+        let is_own = |it: &Caller| it.sp - frame.sp <= blob.frame_size;
+        let framed = || self.checked(by_frame_pointer(frame)).ok().filter(is_own);
+        let guess = || framed().or(jumping).map(inferred);
+        returning.or_else(guess).ok_or(failure)
     }
 }

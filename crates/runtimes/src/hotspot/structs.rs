@@ -23,7 +23,9 @@ struct Table<const COLUMNS: usize> {
 impl<const COLUMNS: usize> Table<COLUMNS> {
     fn find(exports: &Exports<'_>, prefix: &str, columns: [&str; COLUMNS]) -> Option<Self> {
         let address = |suffix: &str| Some(exports.symbol(&format!("{prefix}{suffix}"))?.address);
-        let columns = columns.iter().map(|it| address(&format!("Entry{it}Offset")));
+        let columns = columns
+            .iter()
+            .map(|it| address(&format!("Entry{it}Offset")));
         Some(Self {
             entries: address("s")?,
             stride: address("EntryArrayStride")?,
@@ -91,7 +93,8 @@ impl Structs {
             structs.sizes.extend(name.map(|it| (it, size as usize)));
         }
         for [class, member, kind, offset, address] in tables.fields.read(memory, bias)? {
-            let Some((class, member)) = c_string(memory, class).zip(c_string(memory, member)) else {
+            let Some((class, member)) = c_string(memory, class).zip(c_string(memory, member))
+            else {
                 continue;
             };
             let name = format!("{class}::{member}");

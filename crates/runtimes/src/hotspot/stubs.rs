@@ -82,13 +82,19 @@ impl View<'_> {
 
     /// The JVM does not describe `StubCodeDesc`. It has a link, a group and a name, in JDK 8 an
     /// index, and then the bounds.
-    fn read_routines(self, blob: &Range<u64>, all: &mut Vec<(Range<u64>, FunctionId)>) -> Option<()> {
+    fn read_routines(
+        self,
+        blob: &Range<u64>,
+        all: &mut Vec<(Range<u64>, FunctionId)>,
+    ) -> Option<()> {
         let memory = &Pages::new(self.memory);
         let mut next = pointer_at(memory, self.vm.stub_list?)?;
         for _ in 0..MAX_ROUTINES {
             let routine = Object::read(memory, next, 48)?;
             let word = |index: usize| routine.pointer(Field::word(8 * index));
-            let bounds = [3, 4].into_iter().filter_map(|at| Some(word(at)?..word(at + 1)?));
+            let bounds = [3, 4]
+                .into_iter()
+                .filter_map(|at| Some(word(at)?..word(at + 1)?));
             let mut own = bounds.filter(|it| blob.contains(&it.start) && it.end <= blob.end);
             if let Some(range) = own.next() {
                 all.push((range, self.vm.stub(&c_string(memory, word(2)?)?)));

@@ -55,9 +55,8 @@ impl View<'_> {
         let (layout, memory) = (self.vm.layout.counters.as_ref()?, &Pages::new(self.memory));
         let size = layout.first_entry.end().max(layout.entries.end());
         let prologue = Object::read(memory, pointer_at(memory, layout.prologue)?, size)?;
-        let past = |object: &Object, field| {
-            Some(object.address + u64::try_from(object.int(field)?).ok()?)
-        };
+        let past =
+            |object: &Object, field| Some(object.address + u64::try_from(object.int(field)?).ok()?);
         let mut next = past(&prologue, layout.first_entry)?;
         for _ in 0..prologue.int(layout.entries)?.min(MAX_COUNTERS) {
             let entry = Object::read(memory, next, layout.entry_data.end())?;
