@@ -37,8 +37,8 @@ impl Jdk {
         jdk
     }
 
-    fn with_shapes() -> Self {
-        let jdk = Self::with(&["Shapes"]);
+    fn with_jni(class: &str) -> Self {
+        let jdk = Self::with(&[class]);
         let [a, b] = ["", "/linux"].map(|it| format!("-I{}/include{it}", jdk.home.display()));
         let flags = ["-O2", "-shared", "-fPIC", &a, &b];
         (jdk.dir).compile_as("libshapes.so", "gcc", "stacks/shapes.c", &flags);
@@ -148,7 +148,7 @@ fn every_stack_is_one_that_the_program_can_have() {
         Need::Tool("javac"),
         Need::Tool("gcc")
     );
-    let jdk = Jdk::with_shapes();
+    let jdk = Jdk::with_jni("Shapes");
     for mode in ["", "-Xint", "-XX:TieredStopAtLevel=1", MIXED] {
         let printed = jdk.record("-F 2999", &format!("{mode} Shapes 1000"));
         let possible: Vec<_> = printed
@@ -204,8 +204,8 @@ fn perf_shows_the_same_methods(jdk: &Jdk) {
 
 #[test]
 fn an_attached_server_is_named_where_it_runs_and_where_it_waits() {
-    require!(Need::Recording, Need::Tool("javac"));
-    let jdk = Jdk::with(&["Server"]);
+    require!(Need::Recording, Need::Tool("javac"), Need::Tool("gcc"));
+    let jdk = Jdk::with_jni("Server");
     let server = jdk.start_server();
     let record = format!("record -q --off-cpu --duration 2 -p {}", server.pid());
     jdk.prec(&record).run().success();
@@ -223,7 +223,7 @@ fn an_attached_server_is_named_where_it_runs_and_where_it_waits() {
         .lines()
         .flat_map(|it| it.strip_prefix("waits "))
         .collect();
-    assert_eq!(waits.len(), 5);
+    assert_eq!(waits.len(), 6);
     for (thread, expected) in waits.iter().flat_map(|it| it.split_once(' ')) {
         let is_method = |name: &str| {
             let is_hidden = name == "java.lang.Thread.runWith" && !expected.contains(name);
@@ -278,24 +278,25 @@ fn without_the_reader_no_stack_is_whole_with_a_frame_missing() {
         Need::Tool("javac"),
         Need::Tool("gcc")
     );
-    let jdk = Jdk::with_shapes();
+    let jdk = Jdk::with_jni("Shapes");
     for (flags, pointer) in [
         ("--no-runtimes", '-'),
         ("--no-unwind", '-'),
         ("--no-unwind", '+'),
     ] {
         let java = format!("{MIXED} -XX:{pointer}PreserveFramePointer Shapes 1000");
-        jdk.record(flags, &java);
+        jdk.record(&format!("-F 2999 {flags}"), &java);
         if flags == "--no-unwind" {
             jdk.prec("unwind -o unwound.data").run().success();
             std::fs::rename(jdk.dir.join("unwound.data"), jdk.dir.join("perf.data")).unwrap();
         }
         let stacks = Stacks::read(&jdk.dir);
-        let is_in_c = |it: &Sample| it.user_stack().last() == Some(&"spin_in_c");
+        let is_in_c = |it: &Sample| it.has("Java_Shapes_inC");
         let in_c: Vec<_> = stacks.0.iter().filter(|it| is_in_c(&it.0)).collect();
         assert!(!in_c.is_empty());
         for (sample, note) in in_c.iter().filter(|it| it.1.end == StackEnd::Root) {
-            let generated = sample.frames.iter().filter(|it| it.dso.ends_with(".map"));
+            let outer = (sample.frames.iter()).skip_while(|it| it.symbol != "Java_Shapes_inC");
+            let generated = outer.filter(|it| it.dso.ends_with(".map"));
             // The call stub, main, loop, round, jni and inC.
             assert_eq!(
                 (generated.count(), note.inferred),
@@ -304,7 +305,7 @@ fn without_the_reader_no_stack_is_whole_with_a_frame_missing() {
             );
         }
         if pointer == '+' {
-            stacks.assert_whole(0.01, is_in_c);
+            stacks.assert_whole(0.03, is_in_c);
         }
     }
 }

@@ -93,20 +93,18 @@ impl View<'_> {
             kind,
         };
         // Its tables took further reads, during which it may have been freed.
-        (!self.has_changed(&blob)).then_some(blob)
+        (self.has_changed(&blob) != Some(true)).then_some(blob)
     }
 
-    /// False if the process is gone.
-    pub fn has_changed(self, blob: &Blob) -> bool {
+    /// `None` if the process is gone.
+    pub fn has_changed(self, blob: &Blob) -> Option<bool> {
         let layout = &self.vm.layout;
         let size = match blob.kind {
             Kind::Method(_) => layout.nmethod.header_size,
             _ => layout.blob.header_size,
         };
         let header = self.read_header(blob.range.start - layout.heap.block_size as u64, size);
-        header.is_some_and(|it| {
-            it.and_then(|it| self.identity(&it, &blob.kind)) != Some(blob.identity)
-        })
+        header.map(|it| it.and_then(|it| self.identity(&it, &blob.kind)) != Some(blob.identity))
     }
 
     /// The inner `None` is for a block that is free.

@@ -13,6 +13,8 @@ use crate::When;
 /// A JVM has three.
 const MAX_HEAPS: i32 = 8;
 const MAX_CACHED_BYTES: usize = 128 << 20;
+/// To replace a method's code takes a deoptimisation, sweeps or collections, and a compilation.
+const TRUST_AFTER_EXIT: u64 = 1_000_000_000;
 const FREE_SEGMENT: u8 = 0xff;
 /// How much of the segment map one read takes, and how many there may be.
 const MAP_WINDOW: u64 = 2048;
@@ -77,11 +79,7 @@ impl View<'_> {
         let known = lock(blobs).overlapping(address..address + 1).cloned();
         let entry = match known {
             Some(entry) if self.is_current(&entry) => Some(entry),
-            // Code that has only been freed since was most likely still there.
-            known => self.read_entry(heap, address).or(known.map(|entry| Entry {
-                doubtful_until: u64::MAX,
-                ..entry
-            })),
+            known => (self.read_entry(heap, address)).or_else(|| self.as_last_seen(known?)),
         };
         entry.map_or(Found::Nothing, |entry| Found::Blob {
             is_doubtful: self.when.sampled <= entry.doubtful_until,
@@ -89,14 +87,28 @@ impl View<'_> {
         })
     }
 
-    /// Whether it was there both before and after the sample, or the process is gone.
+    /// Code that has been freed since, or whose process is gone, was most likely still there. But a
+    /// class that takes an unloaded one's place may have the very same code.
+    fn as_last_seen(self, mut entry: Entry) -> Option<Entry> {
+        entry.doubtful_until = u64::MAX;
+        (self.unloaded_now().changed_by <= entry.checked_at).then_some(entry)
+    }
+
+    /// Whether it was there both before and after the sample, or shortly before its process
+    /// exited.
     fn is_current(self, entry: &Entry) -> bool {
         if self.when.sampled <= entry.checked_at || matches!(entry.blob.kind, Kind::Interpreter(_))
         {
             return true;
         }
-        if self.has_changed(&entry.blob) {
-            return false;
+        match self.has_changed(&entry.blob) {
+            Some(false) => {}
+            Some(true) => return false,
+            None => {
+                let is_recent = self.when.sampled - entry.checked_at < TRUST_AFTER_EXIT
+                    && self.unloaded().changed_by <= entry.checked_at;
+                return is_recent || !matches!(entry.blob.kind, Kind::Method(_));
+            }
         }
         let mut blobs = lock(&self.vm.code.blobs);
         let cached = blobs.by_start.get_mut(&entry.blob.range.start);

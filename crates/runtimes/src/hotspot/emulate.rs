@@ -86,7 +86,7 @@ impl<'a> Cpu<'a> {
         self.stores.iter().any(|it| it.0 == address)
     }
 
-    fn set(&mut self, register: Register, value: Option<u64>) -> Option<()> {
+    pub fn set(&mut self, register: Register, value: Option<u64>) -> Option<()> {
         self.registers[register.is_gpr64().then(|| register.number())?] = value;
         Some(())
     }

@@ -13,6 +13,7 @@ use crate::FunctionId;
 /// In words below the frame pointer.
 pub(super) const SENDER_SP_SLOT: u64 = 1;
 pub(super) const METHOD_SLOT: u64 = 3;
+pub(super) const MONITOR_WORDS: u64 = 2;
 
 /// There are about 280, and a few dozen exits.
 const MAX_CODELETS: usize = 1024;

@@ -281,6 +281,8 @@ pub(super) struct MethodLayout {
     pub class_size: usize,
     pub class_name: Field,
     pub class_loader: Field,
+    /// The link from a loader to its newest class, and from that to the next. Not in JDK 8.
+    pub class_list: Option<[Field; 2]>,
     pub source_file: SourceFile,
     pub symbol_length: Field,
     pub symbol_body: usize,
@@ -308,6 +310,9 @@ impl MethodLayout {
                 "Klass::_class_loader_data",
                 "InstanceKlass::_class_loader_data",
             ])?,
+            class_list: (structs.field("ClassLoaderData::_klasses"))
+                .zip(structs.field("Klass::_next_link"))
+                .map(Into::into),
             source_file: (in_pool.map(SourceFile::InPool)).or(in_class.map(SourceFile::InClass))?,
             symbol_length: structs.field("Symbol::_length")?,
             symbol_body: structs.field("Symbol::_body")?.offset,

@@ -41,29 +41,20 @@ impl Method {
 struct Entry {
     method: Arc<Method>,
     read_at: u64,
+    /// A count of unloaded classes at which it was alive. Freed memory keeps its contents.
     unloaded: Option<u64>,
     /// Samples up to this time may have had another method at the address.
     doubtful_until: u64,
 }
 
-/// A class that shows its loader to be alive, for as long as it keeps its name and its place.
-#[derive(Clone)]
-struct Witness {
-    class: u64,
-    name: String,
-    since: u64,
-}
-
 #[derive(Default)]
 pub(super) struct Methods {
     by_address: FxHashMap<u64, Entry>,
-    by_loader: FxHashMap<u64, Witness>,
     bytes: usize,
 }
 
-struct Class {
-    address: u64,
-    name: String,
+pub(super) struct Class {
+    pub name: String,
     loader: u64,
 }
 
@@ -90,23 +81,18 @@ impl View<'_> {
 
     fn reread_method(self, address: u64, old: Option<&Entry>, count: Option<u64>) -> Option<Entry> {
         let (method, class) = self.read_method(address)?;
+        let changed_by = self.unloaded_now().changed_by;
         let doubtful_until = match old {
             Some(old) if *old.method == method => old.doubtful_until,
-            _ => {
-                let changed_by = self.unloaded_now().changed_by;
-                let loader_since = self.loader_alive_since(class, changed_by);
-                match old {
-                    // Without a counter, a change of name is the only sign of unloading.
-                    Some(_) if count.is_none() => self.when.now,
-                    Some(_) => changed_by,
-                    None => changed_by.min(loader_since),
-                }
-            }
+            // Without a counter, a change of name is the only sign of unloading.
+            Some(_) if count.is_none() => self.when.now,
+            Some(_) => changed_by,
+            None => changed_by.min(self.loader_alive_since(class.loader, changed_by)),
         };
         let entry = Entry {
             method: Arc::new(method),
             read_at: self.when.now,
-            unloaded: count,
+            unloaded: count.filter(|_| changed_by < self.when.sampled),
             doubtful_until,
         };
         let mut methods = lock(&self.vm.methods);
@@ -118,28 +104,6 @@ impl View<'_> {
         }
         methods.by_address.insert(address, entry.clone());
         Some(entry)
-    }
-
-    /// Classes are unloaded with their loader, so those of a loader that lives on are not.
-    fn loader_alive_since(self, class: Class, changed_by: u64) -> u64 {
-        let known = lock(&self.vm.methods).by_loader.get(&class.loader).cloned();
-        let is_alive = |it: &Witness| {
-            let now = || self.read_class(it.class).map(|it| it.0);
-            changed_by < self.when.sampled
-                || now().is_some_and(|now| now.name == it.name && now.loader == class.loader)
-        };
-        if let Some(witness) = known.filter(is_alive) {
-            return witness.since;
-        }
-        let witness = Witness {
-            class: class.address,
-            name: class.name,
-            since: self.when.now,
-        };
-        let mut methods = lock(&self.vm.methods);
-        methods.bytes += size_of::<Witness>() + witness.name.len();
-        methods.by_loader.insert(class.loader, witness);
-        self.when.now
     }
 
     fn read_method(self, address: u64) -> Option<(Method, Class)> {
@@ -189,11 +153,10 @@ impl View<'_> {
         Some((method, class))
     }
 
-    fn read_class(self, address: u64) -> Option<(Class, Object)> {
+    pub fn read_class(self, address: u64) -> Option<(Class, Object)> {
         let layout = &self.vm.layout.method;
         let object = Object::read(self.memory, address, layout.class_size)?;
         let class = Class {
-            address,
             name: self.symbol(object.pointer(layout.class_name)?)?,
             loader: object.pointer(layout.class_loader)?,
         };

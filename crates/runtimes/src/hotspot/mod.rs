@@ -134,7 +134,7 @@ impl Runtime for HotSpot {
             return JitStep::Unknown;
         };
         let frame = step::Frame::new(frame.registers, frame.is_exact, frame.stack);
-        frame.map_or(JitStep::Unknown, |it| View { vm, memory, when }.step(&it))
+        frame.map_or(JitStep::Unknown, |it| View { vm, memory, when }.step(it))
     }
 
     fn name(&self, walked: &Walked<'_>, frames: &mut Frames) {

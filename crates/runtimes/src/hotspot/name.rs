@@ -44,13 +44,18 @@ impl View<'_> {
                 }
                 Found::Blob { blob, is_doubtful } => (blob, is_doubtful),
             };
-            let Some(frame) = Frame::new(registers, state.is_exact, walked.stack) else {
+            let Some(mut frame) = Frame::new(registers, state.is_exact, walked.stack) else {
                 continue;
             };
+            frames.is_inferred |= self.recover_fp(&mut frame, &blob);
             let stub = |function| Ok(crate::Frame::new(function, None).into());
             let named = match &blob.kind {
                 Kind::Interpreter(it) => match it.phase(frame.pc, frame.is_exact) {
-                    Phase::Running => self.interpreted(&frame).map(Named::from),
+                    // Without its slots, the walk is cut here.
+                    Phase::Running => match self.interpreted(&frame) {
+                        Some(named) => named.map(Named::from),
+                        None => stub(it.name),
+                    },
                     Phase::Entering => self.entered(frame.cpu.get(RBX)).map(Named::from),
                     Phase::Intrinsic | Phase::Leaving => stub(it.name),
                 },
@@ -93,18 +98,19 @@ impl View<'_> {
         Ok(method.frame(None))
     }
 
-    /// The saved bytecode pointer is from the sample's moment, and must lie in the method.
-    fn interpreted(self, frame: &Frame<'_>) -> Result<crate::Frame, Miss> {
+    fn interpreted(self, frame: &Frame<'_>) -> Option<Result<crate::Frame, Miss>> {
         let layout = &self.vm.layout.interpreter;
         let (method, saved) = (frame.slot(METHOD_SLOT), frame.slot(layout.bcp_slot));
-        let Some((method, saved)) = method.zip(saved) else {
-            let is_being_built = |fp| fp - frame.sp < 8 * layout.bcp_slot && frame.is_exact;
-            frame
-                .fp()
-                .filter(|&it| is_being_built(it))
-                .ok_or(Miss::Unreadable)?;
-            return self.entered(method.or(frame.cpu.get(RBX)));
-        };
+        if let Some((method, saved)) = method.zip(saved) {
+            return Some(self.at_bytecode(frame, method, saved));
+        }
+        let is_being_built = frame.is_exact && frame.fp()? - frame.sp < 8 * layout.bcp_slot;
+        is_being_built.then(|| self.entered(method.or(frame.cpu.get(RBX))))
+    }
+
+    /// The `saved` bytecode pointer is from the sample's moment, and must lie in the method.
+    fn at_bytecode(self, frame: &Frame<'_>, method: u64, saved: u64) -> Result<crate::Frame, Miss> {
+        let layout = &self.vm.layout.interpreter;
         let bci_at = |method: &Method, bcp: u64| {
             (method.code.contains(&bcp)).then(|| bcp - method.code.start)
         };

@@ -8,7 +8,7 @@ use prec_unwind::{JitStep, Registers, Stack, Stop};
 use super::blob::{Blob, Kind};
 use super::code_cache::Found;
 use super::emulate::{Cpu, Emulation, Event};
-use super::interpreter::{Phase, SENDER_SP_SLOT};
+use super::interpreter::{METHOD_SLOT, MONITOR_WORDS, Phase, SENDER_SP_SLOT};
 use super::nmethod::Nmethod;
 use super::object::as_pointer;
 use super::stubs::StubKind;
@@ -143,11 +143,13 @@ fn with_sender_sp(caller: Caller, sender_sp: Option<u64>) -> Caller {
 }
 
 impl View<'_> {
-    pub fn step(self, frame: &Frame<'_>) -> JitStep {
+    pub fn step(self, mut frame: Frame<'_>) -> JitStep {
         // Without the blob, the frame pointer may still serve.
         let Found::Blob { blob, is_doubtful } = self.find(frame.address()) else {
             return JitStep::Unknown;
         };
+        let is_inferred = self.recover_fp(&mut frame, &blob) || is_doubtful;
+        let frame = &frame;
         let step = match &blob.kind {
             Kind::Interpreter(interpreter) => {
                 let phase = interpreter.phase(frame.pc, frame.is_exact);
@@ -161,12 +163,42 @@ impl View<'_> {
                 pc: caller.pc,
                 sp: caller.sp,
                 fp: caller.fp,
-                is_inferred: caller.is_inferred || is_doubtful,
+                is_inferred: caller.is_inferred || is_inferred,
             },
             Err(Failure::OutOfStack(address)) => JitStep::OutOfStack(address),
             Err(Failure::UnknownRegister) => JitStep::Stop(Stop::UnknownRegister),
             Err(Failure::NoRule) => JitStep::Stop(Stop::NoUnwindInfo),
         }
+    }
+
+    /// Of a thread that was found asleep, rbp is known only if native code has saved it. If not, the
+    /// frame of an interpreted native method is the first that lies above its arguments.
+    /// Returns whether it was found that way.
+    pub fn recover_fp(self, frame: &mut Frame<'_>, blob: &Blob) -> bool {
+        if frame.cpu.get(RBP).is_some() || !matches!(blob.kind, Kind::Interpreter(_)) {
+            return false;
+        }
+        let bcp_slot = self.vm.layout.interpreter.bcp_slot;
+        let slot = |fp: u64, words: u64| frame.cpu.load(fp - 8 * words);
+        // The last slot points to the end of the monitors, in later versions as a number of words.
+        let is_frame = |&fp: &u64| {
+            let last = bcp_slot + 1;
+            let is_end = |words: u64| {
+                [Some(fp.wrapping_sub(8 * words)), Some(words.wrapping_neg())]
+                    .contains(&slot(fp, last))
+            };
+            (is_end(last) || is_end(last + MONITOR_WORDS))
+                && slot(fp, SENDER_SP_SLOT).is_some_and(|it| it.wrapping_sub(fp) < MAX_FRAME_SIZE)
+        };
+        let is_native = |&fp: &u64| {
+            let method = slot(fp, METHOD_SLOT).and_then(|it| self.method(it, |_| true).ok());
+            method.is_some_and(|it| it.code.is_empty())
+        };
+        let first = frame.sp + 8 * (bcp_slot + 1);
+        let mut candidates = (first..first + MAX_EXTENSION).step_by(8);
+        let fp = candidates.find(is_frame).filter(is_native);
+        frame.cpu.set(RBP, fp);
+        fp.is_some()
     }
 
     /// Only generated code calls Java.

@@ -83,8 +83,11 @@ impl Jvm {
                 ] {
                     let mut registers = Registers::new(Arch::X86_64);
                     (0..16)
+                        .filter(|&it| it != RBP)
                         .for_each(|it| registers.set(it, random(dice, it.into()) >> (dice % 64)));
-                    registers.set(RBP, pair[0]);
+                    if is_exact || dice % 4 != 0 {
+                        registers.set(RBP, pair[0]);
+                    }
                     registers.set_pc(pc);
                     registers.set_sp(sp);
                     starts.push(Start {
@@ -110,11 +113,12 @@ impl Jvm {
         for (sampled, start) in (1..).step_by(100_000_000).zip(self.starts(seed)) {
             let (sp, bytes) = &self.stacks[start.stack];
             let stack = Stack::new(Window { start: *sp, bytes });
-            let frame = step::Frame::new(&start.registers, start.is_exact, &stack).unwrap();
+            let new = || step::Frame::new(&start.registers, start.is_exact, &stack).unwrap();
+            let frame = new();
             let now = sampled + 250_000_000;
             if let Some(vm) = hotspot.vm(memory) {
                 let when = When { sampled, now };
-                View { vm, memory, when }.step(&frame);
+                View { vm, memory, when }.step(new());
             }
             let walked = Walked {
                 frames: &[FrameState {

@@ -1,20 +1,37 @@
 //! Tells when classes were unloaded, after which their memory may hold others.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::object::{Object, c_string, pointer_at};
+use rustc_hash::FxHashMap;
+
+use super::object::{Field, Object, c_string, pointer_at};
 use super::structs::Pages;
 use super::vm::{View, get_or_read, lock};
 
 const COUNTER: &str = "java.cls.unloadedClasses";
 /// A JVM has a few hundred.
 const MAX_COUNTERS: i32 = 4096;
+/// Each lambda may have a loader of its own.
+const MAX_LOADERS: usize = 1 << 14;
+/// How many classes a loader may have added since its witness.
+const MAX_NEW_CLASSES: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Unloading {
     /// `None` under `-XX:-UsePerfData`.
     counter: OnceLock<Option<u64>>,
     last: Mutex<Unloaded>,
+    by_loader: Mutex<FxHashMap<u64, Witness>>,
+}
+
+/// A class that tells its loader from a later one at the same address.
+#[derive(Clone)]
+struct Witness {
+    class: u64,
+    name: Arc<str>,
+    /// When the loader was first and last known to be there.
+    since: u64,
+    until: u64,
 }
 
 /// A reading of the JVM's count of unloaded classes.
@@ -49,6 +66,43 @@ impl View<'_> {
         }
         last.read_at = last.read_at.max(self.when.now);
         *last
+    }
+
+    /// Classes are unloaded only with their loader, so those of one that lives on stay in place.
+    pub fn loader_alive_since(self, loader: u64, changed_by: u64) -> u64 {
+        let by_loader = &self.vm.unloading.by_loader;
+        let known = lock(by_loader).get(&loader).cloned();
+        if let Some(known) = known.as_ref().filter(|it| it.until >= changed_by) {
+            return known.since;
+        }
+        let Some(witness) = self.read_witness(loader, known) else {
+            return self.when.now;
+        };
+        let (mut by_loader, since) = (lock(by_loader), witness.since);
+        if by_loader.len() >= MAX_LOADERS {
+            by_loader.clear();
+        }
+        by_loader.insert(loader, witness);
+        since
+    }
+
+    /// Freed memory keeps its contents, so the `old` witness must still be in the loader's list.
+    fn read_witness(self, loader: u64, old: Option<Witness>) -> Option<Witness> {
+        let [first, next] = self.vm.layout.method.class_list?;
+        let follow = |from: u64, link: Field| pointer_at(self.memory, from + link.offset as u64);
+        let name_of = |class| Some(Arc::from(self.read_class(class)?.0.name));
+        let newest = follow(loader, first)?;
+        let is_listed = |old: &Witness| {
+            let classes = std::iter::successors(Some(newest), |&it| follow(it, next));
+            name_of(old.class).as_ref() == Some(&old.name)
+                && classes.take(MAX_NEW_CLASSES).any(|it| it == old.class)
+        };
+        Some(Witness {
+            class: newest,
+            name: name_of(newest).filter(|it: &Arc<str>| it.len() <= 1024)?,
+            since: old.filter(is_listed).map_or(self.when.now, |it| it.since),
+            until: self.when.now,
+        })
     }
 
     fn find_counter(self) -> Option<u64> {

@@ -53,16 +53,21 @@ impl Walker<'_> {
             return false;
         }
         let stack = self.memory.stack;
+        // The adapter to compiled code copies the return address down, past stale words. The
+        // original shows that this frame is the one that made the call.
+        let pc = self.registers.pc();
         let end = match interpreted_call_sp(stack, fp) {
-            Some(end) => end,
+            Some(end) if stack.word(end.wrapping_sub(8)) == pc => return false,
+            Some(end) => end.saturating_sub(8),
             None if !self.is_jit_code(caller.address) => fp,
             None => return false,
         };
         let slots = (1..=MAX_PAIR_DEPTH).map_while(|words| end.checked_sub(8 * (words + 1)));
-        let mut pairs = slots
+        let mut return_addresses = slots
             .take_while(|&slot| slot >= sp)
-            .filter(|&slot| stack.word(slot) == Some(fp));
-        pairs.any(|slot| stack.word(slot + 8).is_some_and(|pc| self.is_jit_code(pc)))
+            .filter(|&slot| stack.word(slot) == Some(fp))
+            .filter_map(|slot| stack.word(slot + 8));
+        return_addresses.any(|it| Some(it) != pc && self.is_jit_code(it))
             && self.regions.space.holds_hotspot()
     }
 
