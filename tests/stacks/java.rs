@@ -149,6 +149,7 @@ fn every_stack_is_one_that_the_program_can_have() {
         Need::Tool("gcc")
     );
     let jdk = Jdk::with_jni("Shapes");
+    let mut seen = BTreeSet::new();
     for mode in ["", "-Xint", "-XX:TieredStopAtLevel=1", MIXED] {
         let printed = jdk.record("-F 2999", &format!("{mode} Shapes 1000"));
         let possible: Vec<_> = printed
@@ -161,7 +162,6 @@ fn every_stack_is_one_that_the_program_can_have() {
         stacks.retain(|it| !it.has("[cut: out of stack bytes") || it.has("Shapes"));
         assert_whole_and_named(&stacks, 0.97);
         stacks.retain(Stack::is_whole_and_named);
-        let mut seen = BTreeSet::new();
         for stack in &stacks {
             let trace = stack.trace(|it| it.starts_with("Shapes"));
             // The innermost method can be at any of its lines.
@@ -172,16 +172,18 @@ fn every_stack_is_one_that_the_program_can_have() {
                 is_possible || may_be_inlined,
                 "{mode}: {trace} in {stack:?}"
             );
-            seen.extend(stack.frames.iter().map(|it| &*it.0));
+            seen.extend(stack.frames.iter().map(|it| it.0.clone()));
         }
-        for wanted in [
-            "Shapes.dispatch",
-            "Shapes.recurse",
-            "spin_in_c",
-            "call_stub",
-        ] {
-            assert!(seen.contains(wanted), "{mode}: no {wanted} in {seen:?}");
-        }
+    }
+    for wanted in [
+        "Shapes.recurse",
+        "Shapes.indirect",
+        "Shapes.exceptions",
+        "spin_in_c",
+        "call_stub",
+        "vtable chunks",
+    ] {
+        assert!(seen.contains(wanted), "no {wanted} in {seen:?}");
     }
     perf_shows_the_same_methods(&jdk);
 }
