@@ -6,6 +6,7 @@
 mod frames;
 mod measure;
 mod offline;
+mod python;
 mod recording;
 mod scale;
 
@@ -13,9 +14,11 @@ use measure::Bench;
 
 type Measure = fn(&Bench);
 
-const MEASURES: [(&str, Measure); 12] = [
+const MEASURES: [(&str, Measure); 14] = [
     ("recorder-cpu", recording::recorder_cpu),
     ("slowdown", recording::slowdown),
+    ("python", python::slowdown),
+    ("python-shares", python::shares_beside_py_spy),
     ("start-up", recording::start_up),
     ("file-size", recording::file_size),
     ("rate", recording::loss_free_rate),

@@ -49,7 +49,7 @@ impl Bench {
                 &["-O2", "-fomit-frame-pointer"],
             );
         }
-        for input in ["heavy.cpp", "pywork.py"] {
+        for input in ["heavy.cpp", "pyreal.py", "pywork.py"] {
             fs::copy(fixture("programs").join(input), dir.join(input)).unwrap();
         }
         let bench = Self { dir };
@@ -191,4 +191,15 @@ pub fn compare(
         );
     }
     results.into_iter().map(|(values, _)| values).collect()
+}
+
+/// By how much the times in `more` exceed those of the same rounds in `less`.
+pub fn print_paired(label: &str, more: &[f64], less: &[f64]) {
+    let pairs = more.iter().zip(less);
+    let points: Vec<f64> = pairs
+        .map(|(more, less)| (more / less - 1.0) * 100.0)
+        .collect();
+    let [low, median, high] = quartiles(&points);
+    let doubt = 1.57 * (high - low) / (points.len() as f64).sqrt();
+    println!("{label}, paired: {median:+.2} points, give or take {doubt:.2} at 95%");
 }

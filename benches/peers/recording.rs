@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use prec_testkit::Run;
 
-use crate::measure::{Bench, anonymous_megabytes, compare, quartiles};
+use crate::measure::{Bench, anonymous_megabytes, compare, print_paired};
 
 const PYWORK: &str = "/usr/bin/python3 pywork.py";
 const PERF_DWARF: &str = "perf record -F 999 --call-graph dwarf";
@@ -58,13 +58,7 @@ pub fn slowdown(bench: &Bench) {
         )
     });
     for (label, more, less) in [("perf", 1, 0), ("prec", 2, 0), ("prec beyond perf", 2, 1)] {
-        let pairs = times[more].iter().zip(&times[less]);
-        let points: Vec<f64> = pairs
-            .map(|(more, less)| (more / less - 1.0) * 100.0)
-            .collect();
-        let [low, median, high] = quartiles(&points);
-        let doubt = 1.57 * (high - low) / (points.len() as f64).sqrt();
-        println!("{label}, paired: {median:+.2} points, give or take {doubt:.2} at 95%");
+        print_paired(label, &times[more], &times[less]);
     }
 }
 

@@ -9,6 +9,8 @@ pub(crate) struct ThreadActivity {
     pub pid: i32,
     switched_in: u64,
     sampled: u64,
+    /// Sampled with the frames of its language runtime.
+    captured: u64,
     pub blocked: u64,
     pub exited: u64,
 }
@@ -18,12 +20,17 @@ impl ThreadActivity {
         self.pid = other.pid;
         self.switched_in = self.switched_in.max(other.switched_in);
         self.sampled = self.sampled.max(other.sampled);
+        self.captured = self.captured.max(other.captured);
         self.blocked = self.blocked.max(other.blocked);
         self.exited = self.exited.max(other.exited);
     }
 
     pub fn lacks_stack(self) -> bool {
         self.blocked > self.switched_in && self.sampled <= self.switched_in
+    }
+
+    pub fn lacks_capture(self) -> bool {
+        self.blocked > self.switched_in && self.captured <= self.switched_in
     }
 }
 
@@ -80,6 +87,11 @@ impl Activity {
     pub fn sampled(&mut self, pid: i32, tid: i32, time: u64) {
         let thread = self.thread(pid, tid);
         thread.sampled = thread.sampled.max(time);
+    }
+
+    pub fn captured(&mut self, pid: i32, tid: i32, time: u64) {
+        let thread = self.thread(pid, tid);
+        thread.captured = thread.captured.max(time);
     }
 
     pub fn exited(&mut self, pid: i32, tid: i32, time: u64) {

@@ -3,7 +3,7 @@
 //! The pipeline sees a mapping tens of milliseconds late. A drain's hint comes sooner, and so does
 //! the first reading of a blocked thread. Both lead to a look at the process itself.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -38,6 +38,8 @@ pub struct Pythons {
     /// To the thread `prec-python`, which starts with the first request.
     requests: OnceLock<SyncSender<Request>>,
     processes: Mutex<HashMap<i32, (Instant, Option<Interpreter>)>>,
+    /// The processes that have seemed to be Python at some time.
+    likely: Mutex<HashSet<i32>>,
 }
 
 impl Pythons {
@@ -53,6 +55,7 @@ impl Pythons {
             fix,
             requests: OnceLock::new(),
             processes: Mutex::default(),
+            likely: Mutex::default(),
         })
     }
 
@@ -114,6 +117,21 @@ impl Pythons {
         processes.insert(pid, (Instant::now(), interpreter));
     }
 
+    fn add_likely(&self, pid: i32) {
+        let mut likely = self.likely();
+        if likely.len() >= MAX_PROCESSES {
+            // Those that live on tend to have the lowest numbers.
+            let mut pids = Vec::from_iter(likely.drain());
+            pids.sort_unstable();
+            likely.extend(&pids[..MAX_PROCESSES / 2]);
+        }
+        likely.insert(pid);
+    }
+
+    fn likely(&self) -> MutexGuard<'_, HashSet<i32>> {
+        self.likely.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn processes(&self) -> MutexGuard<'_, HashMap<i32, (Instant, Option<Interpreter>)>> {
         self.processes
             .lock()
@@ -146,8 +164,23 @@ impl RuntimeHooks for Pythons {
     fn mapped(&self, pid: i32, path: &[u8]) {
         if may_be_python(path) {
             self.processes().remove(&pid);
+            self.add_likely(pid);
             self.send(Request::LookAt(pid));
         }
+    }
+
+    fn forked(&self, parent: i32, child: i32) {
+        if self.has_runtime(parent) {
+            self.add_likely(child);
+        }
+    }
+
+    fn has_runtime(&self, pid: i32) -> bool {
+        self.likely().contains(&pid)
+    }
+
+    fn needs_readings(&self) -> bool {
+        self.fix.get().is_some() && !self.likely().is_empty()
     }
 
     fn capture(&self, pid: i32, tid: i32, sp: u64) -> Vec<Vec<u8>> {
@@ -164,6 +197,7 @@ impl RuntimeHooks for Pythons {
 
 impl Capturer for Pythons {
     fn request(&self, pid: i32, interpreter: Interpreter) {
+        self.add_likely(pid);
         self.remember(pid, Some(interpreter));
         self.send(Request::Publish(interpreter));
     }

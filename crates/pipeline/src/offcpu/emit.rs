@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use prec_format::{Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
+use prec_format::{NamedFrame, Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
 
 use crate::resolve::Resolver;
 use crate::{Sink, Summary};
@@ -33,6 +33,10 @@ impl WaitStack {
         !self.dump.is_empty() || self.chain.iter().any(|it| code.contains(it))
     }
 
+    pub(super) fn has_named_frames(&self) -> bool {
+        has_named_frames(self.chain.iter().copied())
+    }
+
     pub fn of(sample: &Sample<'_>) -> Self {
         Self {
             misc: sample.misc,
@@ -44,6 +48,10 @@ impl WaitStack {
             dump: sample.stack_user.to_vec(),
         }
     }
+}
+
+pub(super) fn has_named_frames(mut chain: impl Iterator<Item = u64>) -> bool {
+    chain.any(|it| NamedFrame::at(it).is_some())
 }
 
 /// Where waits go.

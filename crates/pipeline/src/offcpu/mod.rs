@@ -18,6 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Live;
 use emit::Waiter;
+use emit::has_named_frames;
 pub(crate) use emit::{Emitter, WaitStack};
 use merge::Wait;
 use short::ShortWaits;
@@ -287,7 +288,13 @@ impl OffCpu {
                 source = Source::Chance { time: sample.time };
             }
         }
-        if thread.stack.is_none() {
+        // A reading can have the frames of a runtime that the sample of the switch lacks.
+        let is_better = |old: &Arc<WaitStack>| {
+            role == EventRole::BlockedThreads
+                && has_named_frames(sample.callchain.iter())
+                && !old.has_named_frames()
+        };
+        if thread.stack.as_ref().is_none_or(is_better) {
             (thread.stack, thread.source) = (stack().map(Arc::new), source);
             thread.if_still_until = if_still_until;
         }

@@ -1,7 +1,7 @@
 //! The thread that finds waits without a stack, and reads them while they last.
 //!
-//! That covers threads that were asleep before the recording, long waits in a storm, and users who
-//! may not sample in the kernel.
+//! That covers threads that were asleep before the recording, long waits in a storm, users who
+//! may not sample in the kernel, and a runtime's frames that BPF did not read.
 
 mod kernel;
 mod read;
@@ -70,7 +70,7 @@ impl BlockedSampler {
             thread.merge(latest);
             if thread.exited != 0 {
                 self.threads.remove(&tid);
-            } else if latest.blocked != 0 && thread.lacks_stack() {
+            } else if latest.blocked != 0 && self.reader.is_needed_for(*thread) {
                 self.candidates.push_back((tid, thread.blocked));
             }
         }
@@ -86,7 +86,7 @@ impl BlockedSampler {
             if !self
                 .threads
                 .get(&tid)
-                .is_some_and(|it| it.blocked == since && it.lacks_stack())
+                .is_some_and(|it| it.blocked == since && self.reader.is_needed_for(*it))
             {
                 continue;
             }

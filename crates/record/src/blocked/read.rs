@@ -6,6 +6,7 @@ use std::sync::Arc;
 use prec_format::{Codec, Regs, Sample, StackExtension, Trailer, misc};
 
 use super::KernelFrames;
+use crate::activity::ThreadActivity;
 use crate::procfs::{SyscallState, state_of};
 use crate::{RuntimeHooks, StackReader, now};
 
@@ -54,6 +55,16 @@ impl Reader {
             hooks,
             stack: vec![0; room.min(MAX_STACK_BYTES)],
         }
+    }
+
+    /// Whether the thread is in a wait that a reading would tell more about.
+    pub fn is_needed_for(&self, thread: ThreadActivity) -> bool {
+        let has_runtime = || {
+            self.hooks
+                .as_ref()
+                .is_some_and(|it| it.has_runtime(thread.pid))
+        };
+        thread.lacks_stack() || thread.lacks_capture() && has_runtime()
     }
 
     /// Appends a sample whose period is how long the reading took. Only the switch records can

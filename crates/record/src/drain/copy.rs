@@ -170,6 +170,10 @@ impl Copier {
                     }
                     // The sooner the pipeline sees it, the sooner the program gets a plan.
                     (is_extended, self.saw_urgent) = (true, true);
+                } else if let (RingKind::Switches, Some(activity)) =
+                    (state.kind, &mut self.activity)
+                {
+                    activity.captured(dump.pid, dump.tid, time);
                 }
                 self.sender.reserve(body.len() + 128);
                 self.write(&record);
@@ -208,11 +212,14 @@ impl Copier {
             return;
         }
         self.saw_urgent |= raw.kind == RecordKind::MMAP2;
-        if let (RecordKind::MMAP2, Some(hooks)) = (raw.kind, &self.hooks)
-            && let Ok(Record::Mmap(mmap)) = self.codec.decode(raw)
-            && mmap.is_executable()
-        {
-            hooks.mapped(mmap.pid, mmap.path);
+        if let (RecordKind::MMAP2 | RecordKind::FORK, Some(hooks)) = (raw.kind, &self.hooks) {
+            match self.codec.decode(raw) {
+                Ok(Record::Mmap(mmap)) if mmap.is_executable() => hooks.mapped(mmap.pid, mmap.path),
+                Ok(Record::Fork(task)) if task.pid != task.ppid => {
+                    hooks.forked(task.ppid, task.pid)
+                }
+                _ => {}
+            }
         }
         self.losses.throttles += u64::from(raw.kind == RecordKind::THROTTLE);
         if let Some(activity) = &mut self.activity {

@@ -200,7 +200,13 @@ impl Drain {
     fn needs_fast_polling(&self) -> bool {
         let misses_switches =
             self.samplers().next().is_none() || self.samplers().any(|it| it.lock().is_storm());
-        self.copier.sender.has_backlog() || self.context.activity.is_some() && misses_switches
+        let misses_captures = self
+            .context
+            .hooks
+            .as_ref()
+            .is_some_and(|it| it.needs_readings());
+        self.copier.sender.has_backlog()
+            || self.context.activity.is_some() && (misses_switches || misses_captures)
     }
 
     fn rotate_events(&mut self) {

@@ -49,7 +49,7 @@ pub(super) fn parts(exports: &Exports<'_>, symbol: Symbol) -> Vec<Range<u64>> {
             && exports
                 .bytes_at(target)
                 .is_some_and(|it| it.starts_with(b"\xff\x25"));
-        if !is_stub && (has_others || function.end - function.start >= LARGE_PART) {
+        if !is_stub && (has_others || function.end.saturating_sub(function.start) >= LARGE_PART) {
             parts.push(function);
         }
     }

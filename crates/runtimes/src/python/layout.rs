@@ -297,6 +297,3 @@ impl Interpreter {
         ]
     }
 }
-
-#[cfg(test)]
-pub(super) const FIXED_LAYOUTS: [Layout; 3] = [PYTHON_3_8, PYTHON_3_11, PYTHON_3_12];
