@@ -129,7 +129,9 @@ fn callers_that_alternate_keep_their_own_callees_in_prec_and_in_every_perf() {
 
     let mut pairs = BTreeMap::<_, u64>::new();
     for (stack, count) in folded(&dir, "--view cpu") {
-        if let Some(main) = stack.iter().rposition(|it| it == "main")
+        if let Some(main) = stack
+            .iter()
+            .rposition(|it| it.split(' ').next() == Some("main"))
             && let [caller, callee, ..] = &stack[main + 1..]
             && stack[main - 1] == "<module> (alternate.py:1)"
             && (callee.starts_with("work_") || callee == "deflate")

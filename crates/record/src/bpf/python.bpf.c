@@ -10,7 +10,7 @@ static long (*const map_update_elem)(void *map, const void *key, const void *val
 enum { FIND_PYTHON, FIND_THREAD, READ_FRAMES, COPY_CODE };
 
 #define MAX_CANDIDATES 64
-#define THREADS_PER_CALL 128
+#define THREADS_PER_CALL 64
 #define FRAMES_PER_CALL 48
 #define CODES_PER_CALL 4
 #define MAX_NEW_CODES 32
@@ -79,6 +79,8 @@ struct code {
 
 // The loops keep their variables here, where the verifier does not follow their values, so that its paths merge.
 struct walk {
+    u32 slot;
+    u64 settled, number;
     u64 interpreter, cursor, best, best_rank;
     u64 frame, cframe, first_cframe, count, code, fingerprint;
     u64 new_codes, new_code[MAX_NEW_CODES], new_fingerprint[MAX_NEW_CODES];
@@ -133,25 +135,27 @@ INLINE int adopt_candidate(volatile struct walk *walk, volatile struct thread *t
     u32 slot = MAX_CANDIDATES;
     const struct layout *last = map_lookup_elem(&candidates, &slot);
     if (!last || last->number <= thread->settled) return 0;
-    u64 latest = last->number, settled = thread->settled;
+    u64 latest = last->number, settled = walk->settled = thread->settled;
     thread->tries = latest == thread->latest ? thread->tries + 1 : 0;
     thread->latest = latest;
     if (thread->tries >= RETRIES) thread->settled = latest;
     else if (latest > settled + RETRIED_CANDIDATES) thread->settled = latest - RETRIED_CANDIDATES;
+    volatile struct layout *candidate;
+    walk->slot = 0;
 #pragma nounroll
-    for (u32 i = 0; i < MAX_CANDIDATES; i++) {
-        slot = i;
-        volatile struct layout *candidate = map_lookup_elem(&candidates, &slot);
-        if (!candidate || !candidate->interpreters) return 0;
-        u64 version = candidate->number;
-        if (version <= settled || !holds(walk, candidate)) continue;
-        __builtin_memcpy((void *)&thread->layout, (void *)candidate, sizeof thread->layout);
-        thread->state = 0;
-        // The recorder clears the number while it fills a slot.
-        if (candidate->number == version) return 1;
-        thread->layout.interpreters = 0;
-        return 0;
+    for (u64 i = 0; i < MAX_CANDIDATES; i++, walk->slot++) {
+        candidate = map_lookup_elem(&candidates, (void *)&walk->slot);
+        if (!candidate || !candidate->interpreters) break;
+        walk->number = candidate->number;
+        if (walk->number > walk->settled && holds(walk, candidate)) goto found;
     }
+    return 0;
+found:
+    *(struct layout *)&thread->layout = *(struct layout *)candidate;
+    thread->state = 0;
+    // The recorder clears the number while it fills a slot.
+    if (candidate->number == walk->number) return 1;
+    thread->layout.interpreters = 0;
     return 0;
 }
 

@@ -64,16 +64,22 @@ fn distinct_names(all: FxHashSet<&NamedFunction>) -> FxHashMap<&NamedFunction, S
         for (parameters, same) in overloads {
             let name = name.clone() + if is_overloaded { &parameters } else { "" };
             let files: FxHashSet<_> = same.iter().map(|it| &*it.file).collect();
-            let is_enough = |&count: &usize| {
-                let tails: FxHashSet<_> = files.iter().map(|it| tail(it, count)).collect();
-                tails.len() == files.len()
-            };
-            let components = (1..=MAX_PATH_COMPONENTS).find(is_enough);
+            let mut tails = FxHashMap::<_, usize>::default();
+            for (file, count) in files
+                .iter()
+                .flat_map(|it| (1..=MAX_PATH_COMPONENTS).map(move |count| (it, count)))
+            {
+                *tails.entry((count, tail(file, count))).or_default() += 1;
+            }
             let needs_place = same.len() > 1 || is_anonymous(&name);
             for function in same {
                 // Every package has one, so its directory says more than its name.
                 let least = 1 + usize::from(function.file.ends_with("/__init__.py"));
-                let file = tail(&function.file, components.unwrap_or(usize::MAX).max(least));
+                let mut choices =
+                    (least..=MAX_PATH_COMPONENTS).map(|it| (it, tail(&function.file, it)));
+                let file = choices
+                    .find(|it| tails[it] == 1)
+                    .map_or(&*function.file, |it| it.1);
                 let name = match needs_place && !file.is_empty() {
                     true => format!("{name} ({file}:{})", function.start_line),
                     false => name.clone(),
@@ -119,6 +125,7 @@ mod tests {
             ("parse", "(String)", "A.java", 9, "parse(String)"),
             ("run", "", "/a/b/x.py", 3, "run (b/x.py:3)"),
             ("run", "", "/a/c/x.py", 3, "run (c/x.py:3)"),
+            ("run", "", "/a/c/y.py", 3, "run (y.py:3)"),
             ("f.<lambda>", "", "/a/x.py", 4, "f.<lambda> (x.py:4)"),
             ("f.<lambda>", "", "/a/x.py", 5, "f.<lambda> (x.py:5)"),
             (
