@@ -16,7 +16,7 @@ use prec_record::host::Refusal;
 use prec_record::{BpfProgram, RuntimeHooks, StackReader, read_memory};
 use prec_runtimes::Exports;
 use prec_runtimes::python::{Capturer, Interpreter};
-use prec_symbols::{Finder, Inode, Wanted};
+use prec_symbols::{Binary, Finder, Inode, Wanted};
 use prec_util::maps::{self, MapsEntry};
 
 /// What is left out is asked for again by the pipeline.
@@ -40,6 +40,7 @@ pub struct Pythons {
     processes: Mutex<HashMap<i32, (Instant, Option<Interpreter>)>>,
     /// The processes that have seemed to be Python at some time.
     likely: Mutex<HashSet<i32>>,
+    last_binary: Mutex<Option<(Inode, Binary)>>,
 }
 
 impl Pythons {
@@ -56,6 +57,7 @@ impl Pythons {
             requests: OnceLock::new(),
             processes: Mutex::default(),
             likely: Mutex::default(),
+            last_binary: Mutex::default(),
         })
     }
 
@@ -104,9 +106,39 @@ impl Pythons {
         let text = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
         let mut mappings =
             maps::parse(&text).filter(|it| it.is_executable && may_be_python(it.name));
-        let interpreter = mappings.find_map(|mapping| interpreter_in(pid, &mapping));
+        let interpreter = mappings.find_map(|mapping| {
+            let binary = self.binary(pid, &mapping)?;
+            let exports = Exports::parse(binary.bytes())?;
+            Interpreter::of(&exports, exports.bias(mapping.range.start, mapping.offset)?)
+        });
         self.remember(pid, interpreter);
         interpreter
+    }
+
+    /// Finding a file without a build id reads all of it, so the last one is kept.
+    fn binary(&self, pid: i32, mapping: &MapsEntry<'_>) -> Option<Binary> {
+        let inode = Inode {
+            major: mapping.major,
+            minor: mapping.minor,
+            number: mapping.inode,
+            generation: 0,
+        };
+        let last = || {
+            self.last_binary
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        if let Some((_, binary)) = last().as_ref().filter(|it| it.0 == inode) {
+            return Some(binary.clone());
+        }
+        let mut wanted = Wanted::new(OsStr::from_bytes(mapping.name).as_ref());
+        (wanted.live_pid, wanted.inode) = (u32::try_from(pid).ok(), Some(inode));
+        wanted.range = Some(mapping.range.clone());
+        let binary = Finder::new().find(&wanted).ok()?;
+        // A small program often comes before the library that it links.
+        Exports::parse(binary.bytes()).and_then(|it| Interpreter::of(&it, 0))?;
+        *last() = Some((inode, binary.clone()));
+        Some(binary)
     }
 
     fn remember(&self, pid: i32, interpreter: Option<Interpreter>) {
@@ -144,20 +176,6 @@ fn may_be_python(path: &[u8]) -> bool {
     let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
     let name = name.strip_prefix(b"lib").unwrap_or(name);
     name.starts_with(b"python") || name.starts_with(b"platform-python")
-}
-
-fn interpreter_in(pid: i32, mapping: &MapsEntry<'_>) -> Option<Interpreter> {
-    let mut wanted = Wanted::new(OsStr::from_bytes(mapping.name).as_ref());
-    (wanted.live_pid, wanted.range) = (u32::try_from(pid).ok(), Some(mapping.range.clone()));
-    wanted.inode = Some(Inode {
-        major: mapping.major,
-        minor: mapping.minor,
-        number: mapping.inode,
-        generation: 0,
-    });
-    let binary = Finder::new().find(&wanted).ok()?;
-    let exports = Exports::parse(binary.bytes())?;
-    Interpreter::of(&exports, exports.bias(mapping.range.start, mapping.offset)?)
 }
 
 impl RuntimeHooks for Pythons {

@@ -20,7 +20,8 @@ pub fn deep_stacks(host: &HostState) -> Result<Verdict, Refusal> {
     {
         Some(Ok(_)) => {
             return Ok(Verdict::Works(
-                "stacks beyond 64 KiB are copied at the sample, and are exact".into(),
+                "stacks beyond 64 KiB and Python's frames are copied at the sample, and are exact"
+                    .into(),
             ));
         }
         Some(Err(why)) => why,
@@ -30,7 +31,7 @@ pub fn deep_stacks(host: &HostState) -> Result<Verdict, Refusal> {
         ),
     };
     let cause = format!(
-        "stacks beyond 64 KiB are inferred or cut, where BPF would make them exact: {}",
+        "stacks beyond 64 KiB are inferred or cut, where BPF would make them exact, and running Python lacks some frames or lines: {}",
         why.cause
     );
     Err(Refusal::new(cause, why.fix))
