@@ -108,6 +108,7 @@ impl Jvm {
             pid: 0,
             bias: self.bias,
             functions: functions.clone(),
+            capturer: None,
         };
         let hotspot = HotSpot::new(self.library.clone(), process);
         for (sampled, start) in (1..).step_by(100_000_000).zip(self.starts(seed)) {
