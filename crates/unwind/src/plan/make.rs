@@ -47,6 +47,9 @@ pub(crate) fn make(module: &Module, address: ElfAddress, exact: bool, detail: De
     if !exact && idioms::ends_coroutine(&text, pc) {
         return Plan::CoroutineRoot;
     }
+    if !exact && idioms::resumes_v8_frame(&text, pc) {
+        return Plan::Row(forward::frame_pointer_row(text.arch));
+    }
     let clone = idioms::after_clone(&text, address.0, exact);
     let plan = match description {
         _ if clone == Some(AfterClone::Child) => Plan::Root,

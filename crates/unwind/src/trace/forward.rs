@@ -47,6 +47,14 @@ pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
             .or_insert_with(|| within_limit && text.surely_returns(callee))
     };
     let certain = search.run(|path, _, flow| {
+        // V8's baseline code calls a builtin to set up its frame. Both are left in one step.
+        if flow == Flow::Return
+            && path.calls.is_empty()
+            && has_pushed_frame(&path.machine)
+            && let Some(row) = by_frame_pointer(&path.machine)
+        {
+            return ControlFlow::Break(Exit::Certain(row));
+        }
         let pushed = match flow {
             Flow::Return | Flow::Indirect => 0,
             Flow::Tail { pushed } => pushed,
@@ -140,6 +148,14 @@ fn row_at_return(machine: &Machine, pushed: u8) -> Option<Row> {
             row(machine, slot.plus(arch.word().into())?, return_address)
         }
     }
+}
+
+/// Whether the trace has saved the frame pointer, and left it pointing there.
+fn has_pushed_frame(machine: &Machine) -> bool {
+    let register = machine.arch.fp();
+    machine.get(register).is_some_and(|fp| {
+        fp.above(machine.sp()) > Some(0) && machine.load(Some(fp)) == Some(Value::of(register))
+    })
 }
 
 fn by_frame_pointer(machine: &Machine) -> Option<Row> {

@@ -99,6 +99,19 @@ pub(crate) fn ends_coroutine(text: &Text, pc: u64) -> bool {
     }
 }
 
+/// Whether `pc` is the start of a builtin that V8's deoptimizer gives as the return address of a frame
+/// that it has rebuilt. Each begins by loading from that frame.
+pub(crate) fn resumes_v8_frame(text: &Text, pc: u64) -> bool {
+    let loads_frame = matches!(
+        text.from(pc),
+        // The function, its shared part, and that one's bytecode.
+        [0x48, 0x8b, 0x5d | 0x7d, 0xf0, 0x48, 0x8b, 0x5b | 0x5f, _, 0x48, 0x8b, 0x5b, 0x07, ..]
+        // The bytecode and the offset in it.
+        | [0x4c, 0x8b, 0x65, 0xe0, 0x44, 0x8b, 0x4d, 0xdc, 0x49, 0x83, 0xf9, ..]
+    );
+    text.arch == Arch::X86_64 && loads_frame
+}
+
 /// The row for `address` if it is in a function that only gives 32-bit code its own address.
 pub(crate) fn pc_thunk(text: &Text, address: u64) -> Option<Row> {
     let mut starts = [0, 3].into_iter().map(|back| address.wrapping_sub(back));

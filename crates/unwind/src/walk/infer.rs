@@ -54,6 +54,7 @@ impl Walker<'_> {
             Some(_) => CallSite::Plausible,
             None if idioms::signal_return(&text, pc, false).is_some() => CallSite::Plausible,
             None if idioms::ends_coroutine(&text, pc) => CallSite::Plausible,
+            None if idioms::resumes_v8_frame(&text, pc) => CallSite::Plausible,
             None => CallSite::NoCall,
         }
     }
