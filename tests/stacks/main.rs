@@ -4,6 +4,8 @@
 mod java;
 mod moved;
 mod native;
+#[cfg(target_arch = "x86_64")]
+mod node;
 mod python;
 mod runtimes;
 

@@ -335,6 +335,10 @@ impl Memory for ProcessView<'_> {
         })
     }
 
+    fn read_code(&self, address: u64, buffer: &mut [u8]) -> usize {
+        (self.live).map_or(0, |live| live.read(self.tid, address, buffer))
+    }
+
     fn is_generated(&self, address: u64) -> bool {
         (self.space.find(address)).is_some_and(|it| it.backing.is_none())
     }

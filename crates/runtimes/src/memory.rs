@@ -13,6 +13,11 @@ pub trait Memory {
         self.read(address, buffer)
     }
 
+    /// Like [`read`](Self::read), for generated code, of which a copy outlasts the process.
+    fn read_code(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.read(address, buffer)
+    }
+
     /// Whether `address` lay in code that no file holds, at the moment of the sample.
     fn is_generated(&self, address: u64) -> bool {
         let _ = address;

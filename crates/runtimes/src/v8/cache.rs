@@ -42,8 +42,8 @@ pub(super) struct Cache {
     /// By id, each with the time at which it was read.
     scripts: FxHashMap<(HeapId, i32), (Arc<Script>, u64)>,
     epochs: FxHashMap<HeapId, Epochs>,
-    /// Whether the interpreter's call of a bytecode handler ends at an address.
-    dispatches: FxHashMap<u64, bool>,
+    /// Whether the call at an address is the interpreter's.
+    calls: FxHashMap<u64, bool>,
     bytes: usize,
 }
 
@@ -86,13 +86,13 @@ impl Cache {
         self.epochs.entry(heap).or_default()
     }
 
-    pub fn is_dispatch(&self, address: u64) -> Option<bool> {
-        self.dispatches.get(&address).copied()
+    pub fn is_interpreter(&self, address: u64) -> Option<bool> {
+        self.calls.get(&address).copied()
     }
 
-    pub fn add_dispatch(&mut self, address: u64, is_dispatch: bool) {
+    pub fn add_call(&mut self, address: u64, is_interpreter: bool) {
         self.reserve(size_of::<(u64, bool)>());
-        self.dispatches.insert(address, is_dispatch);
+        self.calls.insert(address, is_interpreter);
     }
 
     fn reserve(&mut self, bytes: usize) {

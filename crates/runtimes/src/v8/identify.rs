@@ -31,6 +31,7 @@ pub(super) enum Anchor {
 pub(super) enum Unnamed {
     Unreadable,
     Collected,
+    NotJavaScript,
 }
 
 /// Identifies the frames of one sample.
@@ -58,16 +59,20 @@ impl<'a> Identifier<'a> {
         }
     }
 
-    /// Whether the frame at `address` is the interpreter's, in its call of a bytecode handler.
-    /// `None` if the process cannot be read.
-    pub fn is_dispatch(&self, address: u64) -> Option<bool> {
-        // call rcx; mov r12, [rbp - 32]
-        const DISPATCH: [u8; 6] = [0xff, 0xd1, 0x4c, 0x8b, 0x65, 0xe0];
-        let known = self.cache().is_dispatch(address);
+    /// Whether the frame that makes a call at `address` is the interpreter's. `None` if the process
+    /// cannot be read.
+    pub fn is_interpreter(&self, address: u64) -> Option<bool> {
+        let known = self.cache().is_interpreter(address);
         known.or_else(|| {
-            let is_dispatch = self.objects.raw().array(address.checked_sub(1)?)? == DISPATCH;
-            self.cache().add_dispatch(address, is_dispatch);
-            Some(is_dispatch)
+            let is_it = matches!(
+                self.objects.raw().array(address.checked_sub(1)?)?,
+                // `call rcx` runs a bytecode handler, and `mov r12, [rbp - 32]` follows.
+                [0xff, 0xd1, 0x4c, 0x8b, 0x65, 0xe0]
+                // After deoptimization it returns past padding, to a builtin that loads its slots.
+                | [_, 0xcc, 0x4c, 0x8b, 0x65, 0xe0] | [_, 0xcc, 0x48, 0x8b, 0x5d | 0x7d, 0xf0]
+            );
+            self.cache().add_call(address, is_it);
+            Some(is_it)
         })
     }
 
@@ -90,7 +95,10 @@ impl<'a> Identifier<'a> {
         let Some(found) = self.find(anchor, slots) else {
             return match cached {
                 Some(known) => self.vanished(known, slots),
-                None => Err(self.cause()),
+                None => Err(match self.cause() {
+                    Unnamed::Collected if slots.closure().is_none() => Unnamed::NotJavaScript,
+                    cause => cause,
+                }),
             };
         };
         let heap = HeapId {
@@ -210,11 +218,7 @@ impl<'a> Identifier<'a> {
         const FEEDBACK_SHARED: u64 = 24;
         // A call passes the closure in rdi.
         const RDI: u8 = 5;
-        let passed = self
-            .walked
-            .sampled
-            .get(RDI)
-            .filter(|_| slots.state.is_exact);
+        let passed = self.walked.sampled.get(RDI);
         let closures = slots.closure().or(passed.map(Tagged)).into_iter();
         let closures = closures.map(|it| (it, self.objects.layout.version.closure_shared));
         let vectors = slots.feedback_vectors().map(|it| (it, FEEDBACK_SHARED));

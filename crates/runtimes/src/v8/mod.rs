@@ -1,25 +1,32 @@
 //! JavaScript frames of V8, as node builds it.
 //!
-//! V8 keeps frame pointers, so the walk needs no help. `stack` reads a frame's slots, `identify`
+//! V8 keeps frame pointers, so the walk needs little help. `stack` reads a frame's slots, `identify`
 //! decides which code it ran, and `code` turns an offset in that into functions and lines.
 
 mod cache;
 mod code;
 mod epochs;
+mod frameless;
 mod identify;
 mod layout;
 mod objects;
 mod source;
 mod stack;
 mod tables;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, Mutex, OnceLock};
+
+use prec_unwind::{JitFrame, JitStep};
 
 use self::cache::{Cache, Known};
 use self::identify::{Anchor, Identifier, Unnamed};
 use self::layout::Layout;
 use self::stack::Slots;
-use crate::{Build, Exports, Frame, Frames, Functions, Language, Process, Runtime, Walked};
+use crate::{
+    Build, Exports, Frame, Frames, Functions, Language, Memory, Process, Runtime, Walked, When,
+};
 
 pub(crate) fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {
     Some(Arc::new(V8Build(Layout::of(exports)?)))
@@ -53,6 +60,12 @@ struct V8 {
 }
 
 impl Runtime for V8 {
+    fn step(&self, frame: &JitFrame<'_>, memory: &dyn Memory, _: When) -> JitStep {
+        let layout = self.build.0.as_ref().ok();
+        let step = layout.and_then(|it| frameless::step(frame, memory, &it.version));
+        step.unwrap_or(JitStep::Unknown)
+    }
+
     fn name(&self, walked: &Walked<'_>, frames: &mut Frames) {
         let all = || (0..walked.frames.len()).map(|index| Slots::of(walked, index));
         let is_generated = |it: &Slots<'_>| walked.memory.is_generated(it.state.address);
@@ -111,7 +124,7 @@ impl Namer<'_> {
             let is_it = is_possible
                 && self
                     .identifier
-                    .is_dispatch(state.address)
+                    .is_interpreter(state.address)
                     .unwrap_or(!is_generated);
             is_it.then_some(bytecode)
         };
@@ -130,10 +143,13 @@ impl Namer<'_> {
             let function = self.functions.id(code::regexp());
             self.frames.replace(index, Frame::new(function, None));
         } else if is_marked(markers.wasm) {
-            let cause = "prec does not name WebAssembly. Run node with --perf-basic-prof";
-            self.frames.miss(Language::JavaScript, cause);
-        } else if slots.closure().is_some() || state.is_exact {
-            let known = self.identifier.identify(Anchor::Pc(state.address), slots);
+            self.replace(index, Err(Unnamed::NotJavaScript), |_| None);
+        } else {
+            // Only at its start or its end has a function no closure in its frame.
+            let known = match slots.closure() {
+                None if index > 1 && !state.is_exact => Err(Unnamed::NotJavaScript),
+                _ => self.identifier.identify(Anchor::Pc(state.address), slots),
+            };
             let offset = |it: &Known| Some((state.address - it.code.addresses.start) as u32);
             self.replace(index, known, offset);
         }
@@ -141,10 +157,16 @@ impl Namer<'_> {
 
     /// Builtins set up and take down the frames of unoptimized functions.
     fn name_builtins_frame(&mut self, index: usize, slots: &Slots<'_>) {
-        if let Some(bytecode) = slots.bytecode()
-            && let Ok(known) = self.identifier.identify(Anchor::Bytecode(bytecode), slots)
-            && self.identifier.has_closure_of(slots, &known)
-        {
+        let known = match (slots.bytecode(), slots.call_of_prologue()) {
+            (Some(bytecode), _) => (self
+                .identifier
+                .identify(Anchor::Bytecode(bytecode), slots)
+                .ok())
+            .filter(|it| self.identifier.has_closure_of(slots, it)),
+            (_, Some(call)) => self.identifier.identify(Anchor::Pc(call), slots).ok(),
+            _ => None,
+        };
+        if let Some(known) = known {
             self.frames
                 .add_above(index, Frame::new(known.code.function, None));
             self.frames.is_inferred |= known.is_inferred;
@@ -172,6 +194,9 @@ impl Namer<'_> {
             }
             Err(Unnamed::Collected) => {
                 "V8's garbage collector moved or freed them before they were read. Run node with --perf-prof to name all"
+            }
+            Err(Unnamed::NotJavaScript) => {
+                "prec does not name WebAssembly or other generated code. Run node with --perf-basic-prof"
             }
             Err(Unnamed::Unreadable) => {
                 "the thread had exited before they were read, or prec lacks ptrace permission on it"

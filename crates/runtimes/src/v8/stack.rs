@@ -20,6 +20,7 @@ const FEEDBACK_VECTOR: u64 = 48;
 pub(super) struct Slots<'a> {
     walked: &'a Walked<'a>,
     pub state: FrameState,
+    caller_sp: Option<u64>,
     /// If the frame has set up its own.
     fp: Option<u64>,
 }
@@ -32,7 +33,13 @@ impl<'a> Slots<'a> {
             None => !state.is_exact,
         };
         let fp = state.fp.filter(is_own);
-        Self { walked, state, fp }
+        let caller_sp = walked.frames.get(index + 1).and_then(|it| it.sp);
+        Self {
+            walked,
+            state,
+            caller_sp,
+            fp,
+        }
     }
 
     fn get(&self, below: u64) -> Option<Tagged> {
@@ -60,6 +67,14 @@ impl<'a> Slots<'a> {
         self.closure()?;
         self.get(ARGUMENT_COUNT).filter(|it| it.0 < MAX_ARGUMENTS)?;
         self.object(BYTECODE)
+    }
+
+    /// Where baseline code called this builtin to set up its frame, if that has not yet begun. The
+    /// two return addresses are then all that the frame holds.
+    pub fn call_of_prologue(&self) -> Option<u64> {
+        let sp = (self.state.sp).filter(|it| it.checked_add(16) == self.caller_sp)?;
+        let call = self.walked.stack.word(sp)?.checked_sub(1)?;
+        self.walked.memory.is_generated(call).then_some(call)
     }
 
     /// From the tagged pointer to the `BytecodeArray`. The interpreter saves it only for calls.
