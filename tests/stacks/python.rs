@@ -132,9 +132,11 @@ fn callers_that_alternate_keep_their_own_callees_in_prec_and_in_every_perf() {
         if let Some(main) = stack
             .iter()
             .rposition(|it| it.split(' ').next() == Some("main"))
-            && let [caller, callee, ..] = &stack[main + 1..]
+            && let [caller, below @ ..] = &stack[main + 1..]
             && stack[main - 1] == "<module> (alternate.py:1)"
-            && (callee.starts_with("work_") || callee == "deflate")
+            && let Some(callee) = below
+                .iter()
+                .find(|it| it.starts_with("work_") || *it == "deflate")
         {
             *pairs.entry(format!("{caller};{callee}")).or_default() += count;
         }

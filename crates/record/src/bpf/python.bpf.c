@@ -33,6 +33,8 @@ struct layout {
     u64 frame_size, caller, code, instruction, entry, entry_kind;
     u64 code_size, first_line, file, name, table, version;
     u64 length, text;
+    // A free-threaded build runs copies of the bytecode. Their array comes just before the original; 0 if there is none.
+    u64 copies, copy_index;
     // Candidates count up from 1. The slot after the last holds the latest number.
     u64 number;
 };
@@ -295,6 +297,10 @@ SECTION("perf_event") int read_frames(void *context) {
             if (read_word(walk, walk->cframe + layout->cframe_frame) != walk->frame) goto broken;
         } else if (layout->entry_kind != ENTRY_NONE) {
             frame->anchor = 0;
+        }
+        if (layout->copies) {
+            u64 array = frame->code + layout->copies, index = half_at(walk->buffer, layout->copy_index);
+            frame->instruction += array + 8 - read_word(walk, read_word(walk, array) + 8 + 8 * index);
         }
         if (frame->code != walk->code) {
             if (!read_object(walk->buffer, layout->code_size, frame->code)) goto broken;

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::capture::{Chain, Definition, RawFrame};
 use super::code::{CodeId, Fields};
-use super::layout::{Entry, Interpreter, THREAD_INTERPRETER, THREAD_NEXT, THREAD_SIZE};
+use super::layout::{COPY_INDEX, Entry, Interpreter, THREAD_INTERPRETER, THREAD_NEXT, THREAD_SIZE};
 use crate::Memory;
 
 const MAX_THREADS: usize = 4096;
@@ -114,12 +114,20 @@ impl Interpreter {
             let id = *ids
                 .entry(address)
                 .or_insert_with(|| CodeId::read(layout, memory, address));
+            // From the thread's own copy of the bytecode to the original, which follows their array.
+            let to_original = layout.bytecode_copies.map_or(0, |copies| {
+                let copy = word(
+                    word(address, copies),
+                    8 + 8 * u64::from(frame.half(COPY_INDEX)),
+                );
+                address.wrapping_add(layout.bytecode).wrapping_sub(copy)
+            });
             frames.push(RawFrame {
                 code: id.unwrap_or(CodeId {
                     address,
                     fingerprint: 0,
                 }),
-                instruction: frame.word(layout.instruction),
+                instruction: frame.word(layout.instruction).wrapping_add(to_original),
                 anchor,
             });
             next = frame.word(layout.caller);

@@ -9,7 +9,6 @@ use crate::{FunctionId, Functions, Memory};
 /// In characters. Anything longer is no name or path.
 const MAX_STRING: u64 = 1 << 16;
 const MAX_TABLE: u64 = 4 << 20;
-const MAX_BYTECODE_COPIES: u64 = 4096;
 
 /// The start of an object.
 pub(super) struct Fields([u8; MAX_OBJECT_SIZE as usize + 8]);
@@ -125,23 +124,14 @@ pub(super) struct Code {
 
 impl Code {
     /// The line of a frame with this word in its field for the instruction.
-    pub fn line(&self, layout: &Layout, instruction: u64, memory: &dyn Memory) -> Option<u32> {
+    pub fn line(&self, layout: &Layout, instruction: u64) -> Option<u32> {
         let offset = match layout.minor {
             Minor(..10) => i64::from(instruction as i32),
             Minor(10) => 2 * i64::from(instruction as i32),
             _ => {
-                let within = |start: u64| {
-                    let offset = instruction.wrapping_sub(start) as i64;
-                    (-2..self.bytecode_size as i64)
-                        .contains(&offset)
-                        .then_some(offset)
-                };
-                let in_copy = || {
-                    self.bytecode_copies(layout, memory)?
-                        .into_iter()
-                        .find_map(within)
-                };
-                within(self.address.wrapping_add(layout.bytecode)).or_else(in_copy)?
+                let start = self.address.wrapping_add(layout.bytecode);
+                Some(instruction.wrapping_sub(start) as i64)
+                    .filter(|it| (-2..self.bytecode_size as i64).contains(it))?
             }
         };
         match u32::try_from(offset) {
@@ -149,22 +139,6 @@ impl Code {
             // It has not begun.
             Err(_) => Some(self.function?.start_line),
         }
-    }
-
-    /// A copy stays where it is for as long as its code object lives.
-    fn bytecode_copies(&self, layout: &Layout, memory: &dyn Memory) -> Option<Vec<u64>> {
-        let array = memory.u64(self.address.wrapping_add(layout.bytecode_copies?))?;
-        let count = memory.u64(array)?.min(MAX_BYTECODE_COPIES);
-        let bytes = memory.bytes(array.wrapping_add(8), 8 * count as usize)?;
-        Some(
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(u64::from_le_bytes)
-                .collect(),
-        )
     }
 }
 

@@ -11,6 +11,8 @@ pub(super) const THREAD_INTERPRETER: u64 = 16;
 pub(super) const THREAD_SIZE: u64 = 192;
 /// No object's fields lie further in, and the BPF program has no room for more.
 pub(super) const MAX_OBJECT_SIZE: u64 = 248;
+/// In a frame: which copy of the bytecode it runs.
+pub(super) const COPY_INDEX: u64 = 72;
 /// What a free-threaded build adds to the header of each object.
 const FREE_THREADED_HEADER: u64 = 16;
 
@@ -269,7 +271,7 @@ impl Interpreter {
     }
 
     /// The BPF program's `struct layout`, less its number.
-    pub fn words(&self) -> [u64; 22] {
+    pub fn words(&self) -> [u64; 24] {
         let it = &self.layout;
         [
             self.interpreters,
@@ -294,6 +296,8 @@ impl Interpreter {
             it.version,
             it.length,
             it.ascii_text,
+            it.bytecode_copies.unwrap_or(0),
+            COPY_INDEX,
         ]
     }
 }

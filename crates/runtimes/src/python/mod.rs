@@ -175,10 +175,7 @@ impl Attached {
                     continue;
                 };
                 if let Some(function) = code.function {
-                    frames.add_above(
-                        native,
-                        Frame::new(function, code.line(layout, instruction, walked.memory)),
-                    );
+                    frames.add_above(native, Frame::new(function, code.line(layout, instruction)));
                 }
             }
         }
