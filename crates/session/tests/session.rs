@@ -302,7 +302,7 @@ impl Sink for Latest {
     }
 }
 
-/// With a single pass over the events, about one resume in ten loses the relay.
+/// A thread that misses the resume passes that on to all its successors.
 #[test]
 fn a_resume_reaches_a_thread_that_is_being_cloned() {
     require!(Need::Recording, Need::Tool("gcc"));

@@ -221,7 +221,6 @@ fn mmap_of<'a>(
         flags: MAP_PRIVATE,
         path,
         trailer,
-        ..Mmap::default()
     }
 }
 
