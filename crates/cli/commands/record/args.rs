@@ -111,7 +111,7 @@ pub struct Args {
     pub no_deep_stacks: bool,
 
     /// Do not use BPF. Stacks deeper than the stack dump are then inferred where that is safe, and
-    /// otherwise cut
+    /// otherwise cut. Python 3.11 and later may lack their own frames
     #[arg(long, help_heading = "Stacks")]
     pub no_bpf: bool,
 

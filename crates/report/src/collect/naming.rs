@@ -277,7 +277,8 @@ impl Namer<'_> {
                             counted(malformed_lines, "line")
                         ),
                         true => "the runtime's map file does not cover the code.".into(),
-                        false => "there is no /tmp/perf-PID.map or jitdump. Run node with --perf-basic-prof, \
+                        false => "there is no /tmp/perf-PID.map or jitdump. prec record names Python, Java and JavaScript \
+                            itself, if it unwinds while recording. Otherwise run node with --perf-basic-prof, \
                             java with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit, or Python with -X perf.".into(),
                     });
                     continue;
