@@ -71,8 +71,21 @@ fn distinct_names(all: FxHashSet<&NamedFunction>) -> FxHashMap<&NamedFunction, S
             {
                 *tails.entry((count, tail(file, count))).or_default() += 1;
             }
-            let needs_place = same.len() > 1 || is_anonymous(&name);
-            for function in same {
+            // Python's perf support tells no line. Such a function is its only namesake in its file.
+            let mut lines = FxHashMap::<_, Vec<_>>::default();
+            for function in same.iter().filter(|it| it.start_line != 0) {
+                lines
+                    .entry(&function.file)
+                    .or_default()
+                    .push(function.start_line);
+            }
+            let line_of = |it: &NamedFunction| match lines.get(&it.file).map(Vec::as_slice) {
+                Some(&[line]) => line,
+                _ => it.start_line,
+            };
+            let places: FxHashSet<_> = same.iter().map(|it| (&it.file, line_of(it))).collect();
+            let needs_place = places.len() > 1 || is_anonymous(&name);
+            for &function in &same {
                 // Every package has one, so its directory says more than its name.
                 let least = 1 + usize::from(function.file.ends_with("/__init__.py"));
                 let mut choices =
@@ -80,9 +93,10 @@ fn distinct_names(all: FxHashSet<&NamedFunction>) -> FxHashMap<&NamedFunction, S
                 let file = choices
                     .find(|it| tails[it] == 1)
                     .map_or(&*function.file, |it| it.1);
-                let name = match needs_place && !file.is_empty() {
-                    true => format!("{name} ({file}:{})", function.start_line),
-                    false => name.clone(),
+                let name = match (needs_place && !file.is_empty(), line_of(function)) {
+                    (true, 0) => format!("{name} ({file})"),
+                    (true, line) => format!("{name} ({file}:{line})"),
+                    (false, _) => name.clone(),
                 };
                 names.insert(function, name);
             }
@@ -126,6 +140,9 @@ mod tests {
             ("run", "", "/a/b/x.py", 3, "run (b/x.py:3)"),
             ("run", "", "/a/c/x.py", 3, "run (c/x.py:3)"),
             ("run", "", "/a/c/y.py", 3, "run (y.py:3)"),
+            ("both", "", "/a/x.py", 0, "both"),
+            ("both", "", "/a/x.py", 7, "both"),
+            ("f.<lambda>", "", "/a/x.py", 0, "f.<lambda> (x.py)"),
             ("f.<lambda>", "", "/a/x.py", 4, "f.<lambda> (x.py:4)"),
             ("f.<lambda>", "", "/a/x.py", 5, "f.<lambda> (x.py:5)"),
             (
