@@ -21,11 +21,20 @@ pub enum Stdout {
     ToStderr,
 }
 
+/// The byte that opens the gate.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Environment {
+    Inherited = 1,
+    WithPythonPerfSupport = 2,
+}
+
 /// All that the child needs, made beforehand: another thread may hold the allocator's lock at the fork.
 struct ExecArgs {
     path: *const c_char,
     argv: Vec<*const c_char>,
     shell_argv: Vec<*const c_char>,
+    /// For [`Environment::WithPythonPerfSupport`].
+    envp: Vec<*const c_char>,
     stdout: Stdout,
     open_files: Option<Rlimit>,
     gate: RawFd,
@@ -47,11 +56,16 @@ pub(super) fn fork_gated(
         .map(|word| word.as_ptr())
         .chain([ptr::null()])
         .collect();
+    let variables = std::env::vars_os()
+        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
+    let variables = variables.collect::<Result<Vec<_>, _>>()?;
+    let last = [c"PYTHONPERFSUPPORT=1".as_ptr(), ptr::null()];
     let (ours, theirs) = UnixStream::pair()?;
     let args = ExecArgs {
         path: path.as_ptr(),
         shell_argv: [&[c"/bin/sh".as_ptr(), path.as_ptr()], &argv[1..]].concat(),
         argv,
+        envp: variables.iter().map(|it| it.as_ptr()).chain(last).collect(),
         stdout,
         open_files: crate::host::original_descriptor_limit(),
         gate: theirs.as_raw_fd(),
@@ -80,12 +94,12 @@ pub(super) fn fork_gated(
 }
 
 /// A plain write would raise SIGPIPE if the child had been killed.
-pub(super) fn open_gate(gate: &OwnedFd) -> rustix::io::Result<()> {
+pub(super) fn open_gate(gate: &OwnedFd, environment: Environment) -> rustix::io::Result<()> {
     // SAFETY: the descriptor is open, and the buffer holds the one byte that is sent.
     match unsafe {
         libc::send(
             gate.as_raw_fd(),
-            [1u8].as_ptr().cast(),
+            [environment as u8].as_ptr().cast(),
             1,
             libc::MSG_NOSIGNAL,
         )
@@ -108,7 +122,7 @@ fn is_ignored(signal: i32) -> bool {
 /// Only for the child of a fork, with the strings of `args` alive.
 unsafe fn run_child(args: &ExecArgs) -> ! {
     const LAST_SIGNAL: i32 = 64;
-    // SAFETY: every call is async-signal-safe, and both argument lists end with a null pointer.
+    // SAFETY: every call is async-signal-safe, and the lists of strings end with a null pointer.
     unsafe {
         libc::close(args.parents_end);
         for signal in 1..=LAST_SIGNAL {
@@ -137,11 +151,15 @@ unsafe fn run_child(args: &ExecArgs) -> ! {
                 _ => libc::_exit(126),
             }
         }
-        libc::execv(args.path, args.argv.as_ptr());
+        let exec = |path, argv: &[*const c_char]| match byte == Environment::Inherited as u8 {
+            true => libc::execv(path, argv.as_ptr()),
+            false => libc::execve(path, argv.as_ptr(), args.envp.as_ptr()),
+        };
+        exec(args.path, &args.argv);
         let failure = errno();
         if failure == libc::ENOEXEC && !is_elf(args.path) {
             // A script without a #! line, which shells and execvp hand to sh.
-            libc::execv(args.shell_argv[0], args.shell_argv.as_ptr());
+            exec(args.shell_argv[0], &args.shell_argv);
         }
         libc::write(
             args.gate,

@@ -4,6 +4,7 @@ mod child;
 mod error;
 mod fork;
 mod program;
+mod python;
 
 use std::ffi::OsString;
 use std::io;
@@ -14,7 +15,10 @@ use rustix::io::{Errno, retry_on_intr};
 
 pub use child::{Child, Exit};
 pub use error::LaunchError;
+use fork::Environment;
 pub use fork::Stdout;
+#[doc(hidden)]
+pub use python::asks_for_perf_support;
 
 /// A forked process that does not exec the command until [`start`](Self::start), so that events can
 /// be opened on it first. If this is dropped, or the parent dies, it exits instead.
@@ -24,7 +28,9 @@ pub struct Gated {
     /// The socket that the process is blocked on.
     gate: OwnedFd,
     name: OsString,
+    arguments: Vec<OsString>,
     path: PathBuf,
+    environment: Environment,
 }
 
 impl Gated {
@@ -39,7 +45,9 @@ impl Gated {
             child,
             gate,
             name,
+            arguments: command.iter().skip(1).cloned().collect(),
             path,
+            environment: Environment::Inherited,
         })
     }
 
@@ -53,10 +61,21 @@ impl Gated {
         program::escapes_events(&self.path)
     }
 
+    /// Sets `PYTHONPERFSUPPORT=1` for the command, if it may run Python 3.12 or later and the user has
+    /// not decided about that. Returns whether it did.
+    #[doc(hidden)]
+    pub fn turn_on_python_perf_support(&mut self) -> bool {
+        let is_wanted = python::wants_perf_support(&self.path, &self.arguments);
+        if is_wanted {
+            self.environment = Environment::WithPythonPerfSupport;
+        }
+        is_wanted
+    }
+
     /// Lets the process exec, and returns once that has succeeded or failed.
     pub fn start(self) -> Result<Child, LaunchError> {
         let mut errno = [0; 4];
-        let reply = fork::open_gate(&self.gate)
+        let reply = fork::open_gate(&self.gate, self.environment)
             .and_then(|_| retry_on_intr(|| rustix::io::read(&self.gate, &mut errno)));
         match reply {
             // A successful exec closes the other end.
