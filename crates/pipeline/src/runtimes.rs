@@ -58,7 +58,7 @@ impl Runtimes {
             return false;
         }
         all.truncate(MAX_PER_PROCESS - 1);
-        all.insert(0, self.attach(mmap.pid, build, bias));
+        all.insert(0, self.attach(mmap.pid, build, bias, None));
         self.by_pid.insert(mmap.pid, all.into());
         true
     }
@@ -74,7 +74,8 @@ impl Runtimes {
                     .of(task.ppid)
                     .filter(|_| task.misc & misc::FORK_EXEC == 0);
                 if let Some(inherited) = parent {
-                    let copy = |it: &Attached| self.attach(task.pid, it.build.clone(), it.bias);
+                    let copy =
+                        |it: &Attached| self.attach(task.pid, it.build.clone(), it.bias, Some(it));
                     self.by_pid
                         .insert(task.pid, inherited.iter().map(copy).collect());
                 }
@@ -99,15 +100,22 @@ impl Runtimes {
         }
     }
 
-    fn attach(&self, pid: i32, build: Arc<dyn Build>, bias: u64) -> Attached {
+    fn attach(
+        &self,
+        pid: i32,
+        build: Arc<dyn Build>,
+        bias: u64,
+        parent: Option<&Attached>,
+    ) -> Attached {
         let process = Process {
             pid,
             bias,
             functions: self.functions.clone(),
             capturer: self.capturer.clone(),
         };
+        let forked = parent.and_then(|it| it.runtime.fork(process.clone()));
         Attached {
-            runtime: build.clone().attach(process),
+            runtime: forked.unwrap_or_else(|| build.clone().attach(process)),
             build,
             bias,
         }

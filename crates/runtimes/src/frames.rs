@@ -50,7 +50,7 @@ pub enum Link {
 #[derive(Debug, Default)]
 pub struct Frames {
     /// The index, and whether the native frame stays.
-    placed: Vec<(usize, bool, Frame)>,
+    placed: Vec<(usize, bool, Option<Frame>)>,
     /// The first thing that cost this stack some frames or names.
     pub problem: Option<Problem>,
     /// Some frame or its place rests on more than evidence from the sample's moment.
@@ -60,12 +60,17 @@ pub struct Frames {
 impl Frames {
     /// Shows `frame` in place of a native frame. Several for one index go innermost first.
     pub fn replace(&mut self, index: usize, frame: Frame) {
-        self.placed.push((index, false, frame));
+        self.placed.push((index, false, Some(frame)));
+    }
+
+    /// Leaves out a native frame.
+    pub fn remove(&mut self, index: usize) {
+        self.placed.push((index, false, None));
     }
 
     /// Shows `frame` between a native frame and its caller. Several go innermost first.
     pub fn add_above(&mut self, index: usize, frame: Frame) {
-        self.placed.push((index, true, frame));
+        self.placed.push((index, true, Some(frame)));
     }
 
     /// Says that some frame or name is missing.
@@ -74,7 +79,7 @@ impl Frames {
         self.problem.get_or_insert(Problem { language, cause });
     }
 
-    /// Whether no frame was added.
+    /// Whether no frame was added or removed.
     pub fn is_empty(&self) -> bool {
         self.placed.is_empty()
     }
@@ -88,7 +93,7 @@ impl Frames {
                 push(Link::Native(index));
             }
             while let Some((.., frame)) = placed.next_if(|it| it.0 == index) {
-                push(Link::Named(frame));
+                frame.into_iter().map(Link::Named).for_each(&mut push);
             }
         }
     }

@@ -35,6 +35,12 @@ pub struct Process {
 
 /// A runtime in one process. Samples come from several threads at once, roughly in time order.
 pub trait Runtime: Send + Sync {
+    /// For a forked child, if that needs something of its parent. Otherwise it is attached anew.
+    fn fork(&self, child: Process) -> Option<Arc<dyn Runtime>> {
+        let _ = child;
+        None
+    }
+
     /// What [`name`](Self::name) needs to know of each frame of a sample with these `captures`.
     fn detail(&self, captures: &[&[u8]]) -> FrameDetail {
         let _ = captures;

@@ -21,6 +21,10 @@ pub struct Config {
     pub bpf: bool,
     /// Whether to add the frames of Python, Java and JavaScript. On by default.
     pub runtimes: bool,
+    /// Whether a command's environment may be added to. Without BPF, Python 3.12 and later then get
+    /// `PYTHONPERFSUPPORT=1`, and the files that this causes are removed when the [`Outcome`](crate::Outcome)
+    /// is dropped. Off by default, since the user should be told.
+    pub environment: bool,
     /// Gets copies of binaries and JIT files that a later report would not find. By default perf's.
     pub cache: Option<Cache>,
     /// The most threads to unwind on; by default one for each CPU.
@@ -39,6 +43,7 @@ impl Config {
             deep_stacks: true,
             bpf: true,
             runtimes: true,
+            environment: false,
             cache: Cache::of_user(),
             unwind_threads: None,
             catalog,

@@ -28,6 +28,7 @@ mod header;
 mod live;
 mod open;
 mod perf_data;
+mod perf_maps;
 mod pipeline_thread;
 mod python;
 mod session;

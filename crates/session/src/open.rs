@@ -10,10 +10,11 @@ use prec_pipeline::{Options, Pipeline, Recording, Sink, StackWatcher};
 use prec_record::host::HostState;
 use prec_record::launch::Gated;
 use prec_record::synthesize::{Kernel, Synthesizer};
-use prec_record::{DumpHint, Opened, Recorder, Target};
+use prec_record::{CallGraph, DumpHint, Opened, Recorder, Target};
 use prec_symbols::{Cache, CacheWriter, Finder};
 
 use crate::live::LiveSystem;
+use crate::perf_maps::PerfMaps;
 use crate::pipeline_thread::Source;
 use crate::python::Pythons;
 use crate::session::Control;
@@ -36,6 +37,7 @@ impl OpenSession {
             cache,
             catalog,
             host,
+            mut command,
             ..
         } = config;
         let tracing_data = (catalog.tracing_data(&settings.groups))
@@ -43,6 +45,7 @@ impl OpenSession {
         let (cpus, unwinds) = (settings.cpus.as_slice().to_vec(), settings.unwinds);
         let is_command = matches!(settings.target, Target::Command(_));
         let is_cgroup = matches!(settings.target, Target::Cgroups(_));
+        let has_dumps = matches!(settings.call_graph, CallGraph::Dwarf(_));
         let has_deep_stacks = config.deep_stacks && unwinds;
 
         let mut opened = Opened::new(settings, &catalog, &host)?;
@@ -53,7 +56,17 @@ impl OpenSession {
             Ok(program) => (program, None),
             Err(refusal) => (None, Some(refusal)),
         };
-        let pythons = has_runtimes.then(|| Pythons::new(bpf.clone(), bpf_refusal.as_ref()));
+        // With another target, the command's processes could not be told from the rest.
+        let may_set_variable = config.environment && is_command && cfg!(target_arch = "x86_64");
+        let needs_trampolines = may_set_variable && has_runtimes && has_dumps && bpf.is_none();
+        let caused = (command.as_mut().filter(|_| needs_trampolines)).and_then(|it| {
+            it.turn_on_python_perf_support()
+                .then(|| PerfMaps::caused_by(it.pid()))
+        });
+        let (perf_maps, cleanup) = caused.unzip();
+        let perf_maps = perf_maps.unwrap_or_default();
+        let pythons =
+            has_runtimes.then(|| Pythons::new(bpf.clone(), bpf_refusal.as_ref(), perf_maps));
         if let Some(pythons) = &pythons {
             opened.set_runtime_hooks(pythons.clone());
         }
@@ -108,6 +121,7 @@ impl OpenSession {
                 warnings,
                 bpf_refusal,
                 samples_switches,
+                cleanup,
             },
             source: Source {
                 input,
@@ -119,7 +133,7 @@ impl OpenSession {
                 cache_writer,
                 features,
             },
-            command: config.command,
+            command,
         })
     }
 
@@ -132,6 +146,11 @@ impl OpenSession {
     /// are not taken here stay for [`Session::take_warnings`].
     pub fn take_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.control.warnings)
+    }
+
+    /// Whether the command gets `PYTHONPERFSUPPORT=1`; see [`Config::environment`].
+    pub fn sets_python_perf_support(&self) -> bool {
+        self.control.cleanup.is_some()
     }
 
     /// Runs the command, if there is one, and begins to give items to `sink`.

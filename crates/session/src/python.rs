@@ -15,9 +15,11 @@ use prec_format::{Codec, RawRecords, Record};
 use prec_record::host::Refusal;
 use prec_record::{BpfProgram, RuntimeHooks, StackReader, read_memory};
 use prec_runtimes::Exports;
-use prec_runtimes::python::{Capturer, Interpreter};
+use prec_runtimes::python::{Capturer, Interpreter, PerfMap};
 use prec_symbols::{Binary, Finder, Inode, Wanted};
 use prec_util::maps::{self, MapsEntry};
+
+use crate::perf_maps::PerfMaps;
 
 /// What is left out is asked for again by the pipeline.
 const MAX_QUEUED: usize = 1024;
@@ -27,12 +29,13 @@ const MAX_PROCESSES: usize = 4096;
 
 enum Request {
     LookAt(i32),
-    Publish(Interpreter),
+    Publish(Box<Interpreter>),
 }
 
 pub struct Pythons {
     this: Weak<Self>,
     bpf: Option<Arc<BpfProgram>>,
+    perf_maps: PerfMaps,
     /// How to get BPF, once it is known to be missing.
     fix: OnceLock<String>,
     /// To the thread `prec-python`, which starts with the first request.
@@ -44,7 +47,11 @@ pub struct Pythons {
 }
 
 impl Pythons {
-    pub fn new(bpf: Option<Arc<BpfProgram>>, refusal: Option<&Refusal>) -> Arc<Self> {
+    pub fn new(
+        bpf: Option<Arc<BpfProgram>>,
+        refusal: Option<&Refusal>,
+        perf_maps: PerfMaps,
+    ) -> Arc<Self> {
         let fix = match (&bpf, refusal) {
             (Some(_), _) => OnceLock::new(),
             (None, Some(refusal)) => refusal.fix.clone().into(),
@@ -53,6 +60,7 @@ impl Pythons {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             bpf,
+            perf_maps,
             fix,
             requests: OnceLock::new(),
             processes: Mutex::default(),
@@ -92,7 +100,7 @@ impl Pythons {
     fn serve(&self, request: Request) {
         let interpreter = match request {
             Request::LookAt(pid) => self.look_at(pid),
-            Request::Publish(interpreter) => Some(interpreter),
+            Request::Publish(interpreter) => Some(*interpreter),
         };
         if let (Some(bpf), Some(interpreter)) = (&self.bpf, interpreter)
             && let Err(refusal) = bpf.read_python(&interpreter.words())
@@ -217,10 +225,14 @@ impl Capturer for Pythons {
     fn request(&self, pid: i32, interpreter: Interpreter) {
         self.add_likely(pid);
         self.remember(pid, Some(interpreter));
-        self.send(Request::Publish(interpreter));
+        self.send(Request::Publish(interpreter.into()));
     }
 
     fn bpf_fix(&self) -> Option<&str> {
         self.fix.get().map(String::as_str)
+    }
+
+    fn perf_map(&self, pid: i32) -> Box<dyn PerfMap> {
+        self.perf_maps.of(pid as u32)
     }
 }

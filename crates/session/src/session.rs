@@ -18,6 +18,7 @@ use prec_util::time::Timestamp;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::live::LiveSystem;
+use crate::perf_maps::Cleanup;
 use crate::pipeline_thread::{Action, Finished, PipelineThread, Request, Shared, Source};
 use crate::{Error, Header};
 
@@ -35,6 +36,7 @@ pub(crate) struct Control {
     pub warnings: Vec<String>,
     pub bpf_refusal: Option<Refusal>,
     pub samples_switches: bool,
+    pub cleanup: Option<Cleanup>,
 }
 
 /// A running recording, whose items go to a sink of type `S`.
@@ -111,6 +113,8 @@ pub struct Outcome<S> {
     pub bpf_refusal: Option<Refusal>,
     /// Whether stacks could be taken at context switches. Otherwise only long waits have stacks.
     pub samples_switches: bool,
+    /// A command that was taken may be ended only after the stop.
+    _cleanup: Option<Cleanup>,
 }
 
 impl<S: Sink + Send + 'static> Session<S> {
@@ -296,6 +300,7 @@ impl<S: Sink + Send + 'static> Session<S> {
             warnings: control.warnings,
             bpf_refusal: control.bpf_refusal,
             samples_switches: control.samples_switches,
+            _cleanup: control.cleanup,
         })
     }
 }

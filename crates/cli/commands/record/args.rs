@@ -119,6 +119,11 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks")]
     pub no_runtimes: bool,
 
+    /// Leave the command's environment alone. Otherwise Python 3.12 and later get PYTHONPERFSUPPORT=1
+    /// when BPF is not in use
+    #[arg(long, help_heading = "Stacks")]
+    pub no_env: bool,
+
     /// Unwind on at most N threads [default: as the load needs, up to one for each CPU]
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,
@@ -168,7 +173,7 @@ impl Args {
         let (host, catalog) = (HostState::read(), Catalog::system());
         let mut config = Config::new(self.settings(&catalog, &host)?, catalog, host)?;
         (config.deep_stacks, config.bpf) = (!self.no_deep_stacks, !self.no_bpf);
-        config.runtimes = !self.no_runtimes;
+        (config.runtimes, config.environment) = (!self.no_runtimes, !self.no_env);
         config.cache.take_if(|_| self.no_buildid_cache);
         config.unwind_threads = self.unwind_threads;
         if !self.command.is_empty() {

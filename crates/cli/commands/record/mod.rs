@@ -66,6 +66,11 @@ fn record(args: &Args, output: &Path) -> anyhow::Result<ExitCode> {
     let destination = Destination::open_interruptible(output, signals.is_stopping.clone())?;
     let mut opened = OpenSession::new(config)?;
     opened.take_warnings().iter().for_each(warn);
+    if opened.sets_python_perf_support() {
+        say(
+            "prec: setting PYTHONPERFSUPPORT=1, so that Python 3.12 and later name their functions without BPF; it slows their calls and limits deep recursion, and --no-env turns it off",
+        );
+    }
     let header = opened.header().clone();
     let writer = destination.writer(
         header.codec.events(),

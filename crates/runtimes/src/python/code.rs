@@ -149,7 +149,7 @@ fn bytes(layout: &Layout, memory: &dyn Memory, address: u64) -> Option<Vec<u8>> 
     memory.bytes(address.wrapping_add(layout.length + 16), length as usize)
 }
 
-fn string(layout: &Layout, memory: &dyn Memory, address: u64) -> Option<String> {
+pub(super) fn string(layout: &Layout, memory: &dyn Memory, address: u64) -> Option<String> {
     let fields = Fields::read(memory, address, layout.length + 20)?;
     let (length, state) = (
         fields.word(layout.length),
