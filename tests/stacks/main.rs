@@ -7,6 +7,8 @@ mod native;
 #[cfg(target_arch = "x86_64")]
 mod node;
 mod python;
+#[cfg(target_arch = "x86_64")]
+mod python_without_bpf;
 mod runtimes;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};

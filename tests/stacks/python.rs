@@ -13,14 +13,14 @@ fn python() -> String {
     std::env::var("PREC_PYTHON").unwrap_or("/usr/bin/python3".into())
 }
 
-fn prec(dir: &Scratch, args: &str) -> Command {
+pub(super) fn prec(dir: &Scratch, args: &str) -> Command {
     let mut command = dir.command(PREC);
     command.args(args.split(' '));
     command
 }
 
 /// Each folded stack with its weight.
-fn folded(dir: &Scratch, options: &str) -> Vec<(Vec<String>, u64)> {
+pub(super) fn folded(dir: &Scratch, options: &str) -> Vec<(Vec<String>, u64)> {
     let report = prec(dir, &format!("report --format folded {options}"))
         .run()
         .success();
@@ -53,7 +53,7 @@ fn python_stacks(dir: &Scratch, options: &str, leaf: &str) -> BTreeSet<String> {
     stacks.collect()
 }
 
-fn tour(dir: &Scratch) -> PathBuf {
+pub(super) fn tour(dir: &Scratch) -> PathBuf {
     dir.write("tour.py", include_str!("../../fixtures/python/tour.py"))
 }
 

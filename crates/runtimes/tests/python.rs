@@ -1,6 +1,10 @@
 //! Reads a real, sleeping Python, as it is and with its memory and captures corrupted.
 
-use std::cell::Cell;
+#[cfg(target_arch = "x86_64")]
+#[path = "python/without_bpf.rs"]
+mod without_bpf;
+
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -110,6 +114,73 @@ impl Sleeper {
     }
 }
 
+/// The number of a read, a word of it, and its new value. `None` makes the object point to itself.
+type Fault = (u64, usize, Option<u64>);
+
+fn faults(reads: u64) -> impl Strategy<Value = Vec<Fault>> {
+    let value = prop_oneof![
+        Just(None),
+        any::<u64>().prop_map(Some),
+        (0..300u64).prop_map(Some),
+        Just(Some(u64::MAX))
+    ];
+    prop::collection::vec((0..reads, 0..32usize, value), 0..6)
+}
+
+fn runner(cases: u32) -> TestRunner {
+    TestRunner::new(ProptestConfig {
+        rng_seed: RngSeed::Fixed(13),
+        cases,
+        failure_persistence: None,
+        ..Default::default()
+    })
+}
+
+/// Memory in which each fault stays once it has struck.
+struct Corrupt<'a> {
+    real: &'a dyn Memory,
+    faults: Vec<Fault>,
+    reads: Cell<u64>,
+    spoilt: RefCell<Vec<(u64, usize, u64)>>,
+}
+
+impl<'a> Corrupt<'a> {
+    fn new(real: &'a dyn Memory, faults: Vec<Fault>) -> Self {
+        Self {
+            real,
+            faults,
+            reads: Cell::new(0),
+            spoilt: RefCell::default(),
+        }
+    }
+}
+
+impl Memory for Corrupt<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        let (len, nth) = (
+            self.real.read(address, buffer),
+            self.reads.replace(self.reads.get() + 1),
+        );
+        let mut spoilt = self.spoilt.borrow_mut();
+        for (_, word, value) in self.faults.iter().filter(|it| it.0 == nth) {
+            spoilt.push((
+                address,
+                word % len.div_ceil(8).max(1),
+                value.unwrap_or(address),
+            ));
+        }
+        for &(_, word, value) in spoilt.iter().filter(|it| it.0 == address) {
+            (buffer.iter_mut().skip(8 * word).zip(value.to_le_bytes()))
+                .for_each(|(to, byte)| *to = byte);
+        }
+        len
+    }
+
+    fn is_generated(&self, address: u64) -> bool {
+        self.real.is_generated(address)
+    }
+}
+
 #[test]
 fn corrupt_memory_and_captures_cost_frames_and_nothing_else() {
     require!(Need::Root, Need::File(PYTHON));
@@ -121,41 +192,12 @@ fn corrupt_memory_and_captures_cost_frames_and_nothing_else() {
         ["inner:3", "outer:5", "<module>:6"]
     );
 
-    let value = prop_oneof![
-        Just(None),
-        any::<u64>().prop_map(Some),
-        (0..300u64).prop_map(Some),
-        Just(Some(u64::MAX))
-    ];
-    let faults = prop::collection::vec((0..150u64, 0..32usize, value), 0..6);
     let flips = prop::collection::vec(
         (any::<prop::sample::Index>(), 0..640usize, any::<u8>()),
         0..3,
     );
-    let config = ProptestConfig {
-        rng_seed: RngSeed::Fixed(13),
-        cases: 2000,
-        failure_persistence: None,
-        ..Default::default()
-    };
-    let result = TestRunner::new(config).run(&(faults, flips), |(faults, flips)| {
-        let (reads, spoilt) = (Cell::new(0), std::cell::RefCell::new(Vec::new()));
-        // A fault hits a word of the nth read, and stays there. `None` makes the object point to itself.
-        let corrupt = |address: u64, buffer: &mut [u8]| {
-            let (len, nth) = (real(address, buffer), reads.replace(reads.get() + 1));
-            for (_, word, value) in faults.iter().filter(|it| it.0 == nth) {
-                spoilt.borrow_mut().push((
-                    address,
-                    word % len.div_ceil(8).max(1),
-                    value.unwrap_or(address),
-                ));
-            }
-            for &(_, word, value) in spoilt.borrow().iter().filter(|it| it.0 == address) {
-                (buffer.iter_mut().skip(8 * word).zip(value.to_le_bytes()))
-                    .for_each(|(to, byte)| *to = byte);
-            }
-            len
-        };
+    let result = runner(2000).run(&(faults(150), flips), |(faults, flips)| {
+        let corrupt = Corrupt::new(&real, faults);
         sleeper.names(&corrupt, |captures| {
             for (capture, at, byte) in flips
                 .iter()
@@ -167,7 +209,7 @@ fn corrupt_memory_and_captures_cost_frames_and_nothing_else() {
                 capture[at] = *byte;
             }
         });
-        prop_assert!(reads.get() < MAX_READS);
+        prop_assert!(corrupt.reads.get() < MAX_READS);
         Ok(())
     });
     result.unwrap();
