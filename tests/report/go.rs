@@ -62,6 +62,49 @@ fn the_compiler_refuses_time_that_is_not_cpu_time() {
 }
 
 #[test]
+fn a_callback_on_a_thread_of_c_is_cut_and_one_below_go_is_whole() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    for go in Go::all() {
+        go.build(&dir.join("app"), &[], &["report/callback.go"]);
+        prec(&dir, "record -e cpu-clock:u -- ./app").success();
+        let folded = Folded::of(&dir, "");
+        for (callback, is_whole) in [("fromGoroutine", true), ("fromThread", false)] {
+            let leaf = format!(";main.{callback};main.spin");
+            assert!(folded.with(&leaf) > 0, "{:#?}", folded.0);
+            for stack in folded.0.keys().filter(|it| it.ends_with(&leaf)) {
+                assert_eq!(stack.contains(";runtime.goexit;"), is_whole, "{stack}");
+                assert_eq!(stack.contains(";main.main;"), is_whole, "{stack}");
+            }
+        }
+        let text = prec(&dir, "report").success().stdout;
+        assert!(text.contains("no unwind information"), "{text}");
+    }
+}
+
+#[test]
+fn tables_of_an_unknown_version_give_one_note() {
+    require!(Need::Recording);
+    let (dir, go) = (Scratch::new(), &Go::all()[0]);
+    let app = dir.join("app");
+    go.build(&app, &["-ldflags=-s -w -B 0x0123456789abcdef"], &[SOURCE]);
+    prec(&dir, "record -e cpu-clock:u -- ./app").success();
+    let mut bytes = std::fs::read(&app).unwrap();
+    for at in (0..bytes.len()).step_by(8) {
+        if let [magic @ (0xf0 | 0xf1), 0xff, 0xff, 0xff, 0, 0, ..] = &mut bytes[at..] {
+            *magic = 0xf7;
+        }
+    }
+    dir.write("app", bytes);
+    let text = prec(&dir, "report --format folded").success().stderr;
+    let notes = Vec::from_iter(text.lines().filter(|it| it.contains("/app")));
+    assert!(
+        matches!(notes[..], [note] if note.contains("Names are missing") && note.contains("Go tables")),
+        "{text}"
+    );
+}
+
+#[test]
 fn the_flame_graph_has_a_colour_for_go() {
     require!(Need::Recording, Need::Tool("gcc"));
     let dir = Scratch::new();

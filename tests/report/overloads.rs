@@ -80,6 +80,12 @@ fn cpp_overloads_and_lambdas() {
             &found,
             &["inlines;both", "inlines;mix(int)", "inlines;mix(double)"],
         );
+        let twins = found.iter().filter(|it| it.starts_with("twins;"));
+        assert_eq!(twins.count(), 4, "{found:#?}");
+        if compiler == "g++" {
+            let at = place("overloads.cpp", "void hold()", 0);
+            assert_has(&found, &[&format!("twins;Holder<twins()::Two>::hold {at}")]);
+        }
         for index in 0..2 {
             let expected = match compiler {
                 "g++" => {
@@ -93,6 +99,33 @@ fn cpp_overloads_and_lambdas() {
                 ],
             };
             assert_has(&found, &[&expected[0], &expected[1]]);
+        }
+    }
+}
+
+#[test]
+fn static_functions_of_different_files() {
+    require!(Need::Recording, Need::Tool("g++"), Need::Tool("clang++"));
+    let dir = Scratch::new();
+    let other = fixture("report/statics_other.c");
+    for compiler in ["gcc", "g++", "clang++"] {
+        for debug in ["-g0", "-g"] {
+            let flags = ["-O2", debug, other.to_str().unwrap()];
+            dir.compile(compiler, "report/statics.c", &flags);
+            let (folded, found) = stacks(&dir, "statics", ";main;");
+            let named = |name: &str| {
+                ["statics.c", "statics_other.c"].map(|file| match debug {
+                    "-g" => format!("{name} {}", place(file, &format!("void {name}("), 0)),
+                    _ => format!("{name} ({file})"),
+                })
+            };
+            let [first, second] = named("helper");
+            assert_three_to_one(&folded, [&first, &second]);
+            if debug == "-g" {
+                let [inlined, _] = named("step");
+                assert_has(&found, &[&inlined, "shared", "other;shared"]);
+                assert_eq!(folded.with(&format!("other;{inlined}")), 0);
+            }
         }
     }
 }
@@ -119,6 +152,9 @@ fn rust_closures() {
                 of_main[0].ends_with(&place("closures.rs", "spin!(9)", 0)),
                 "{of_main:?}"
             );
+            let mut inner = closures_of("nested");
+            inner.retain(|name| name.contains("{{closure}}::{{closure}}"));
+            assert_eq!(inner.len(), 2, "{:#?}", folded.0);
             assert_eq!(closures_of("inlines").len(), 2, "{:#?}", folded.0);
         }
     }

@@ -21,7 +21,7 @@ fn the_users_are_in_the_table_and_the_tree_and_start_up_code_is_in_no_table() {
         let (_, rest) = text.split_once("by total").unwrap();
         let (table, tree) = rest.split_once("Call tree").unwrap();
         let has = |part: &str, name| part.split_whitespace().any(|it| it == name);
-        for name in "main a b c d e f g h spin".split(' ') {
+        for name in "main a b c d e f g h clone spin".split(' ') {
             assert!(has(table, name) && has(tree, name), "{name} in\n{text}");
         }
         assert!(!table.contains("__libc_start_"), "{text}");

@@ -201,8 +201,14 @@ impl Namer<'_> {
             .finder
             .name_offsets(&wanted, mapped.clone(), &batch.offsets, self.detail)
         {
-            Ok(found) => {
+            Ok(mut found) => {
+                let lacks_names =
+                    (found.places.iter()).any(|it| matches!(it, Place::Unnamed { .. }));
+                // One note is enough for one cause.
+                let blames_go = lacks_names && found.gaps.contains(&Gap::GoTables);
+                found.gaps.retain(|gap| !blames_go || *gap != Gap::GoTables);
                 batch.advice = Some(match found.source {
+                    _ if blames_go => format!("{}.", Gap::GoTables),
                     _ if path == b"[vdso]" => "the kernel exports only its entry points.".into(),
                     names::Source::Exports => {
                         "the symbols were stripped. Install debug packages, or set DEBUGINFOD_URLS."
@@ -417,11 +423,12 @@ impl Namer<'_> {
 }
 
 fn gap_note(path: &str, gap: &Gap) -> String {
-    let fix = match gap {
-        Gap::GoTables => "",
-        _ => " Put that build's .dwo or .dwp files beside the binary, or under --symfs DIR.",
-    };
-    format!("Inlined frames are missing in {path}: {gap}.{fix}")
+    match gap {
+        Gap::GoTables => format!("Inlined frames or lines are missing in {path}: {gap}."),
+        _ => format!(
+            "Inlined frames are missing in {path}: {gap}. Put that build's .dwo or .dwp files beside the binary, or under --symfs DIR."
+        ),
+    }
 }
 
 fn listed(mut places: Vec<String>) -> String {

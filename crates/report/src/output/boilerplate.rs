@@ -18,7 +18,8 @@ const LIBRARIES: &[&str] = &[
     "libgcc_s.so",
 ];
 
-/// What starts a program or a thread from within its own binary.
+/// What starts a program or a thread from within its own binary. A static glibc's `start_thread`
+/// and `clone` are not here, since programs have functions of their own by those names.
 const START_UP: &[&str] = &[
     "_start",
     "_start_c",
@@ -26,9 +27,6 @@ const START_UP: &[&str] = &[
     "__libc_start_main_impl",
     "__libc_start_call_main",
     "libc_start_main_stage2",
-    "start_thread",
-    "clone",
-    "clone3",
     "__clone",
     "__clone3",
     "__GI___clone3",

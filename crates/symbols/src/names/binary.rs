@@ -14,7 +14,7 @@ use super::closures::{RustFunctions, closure_parts};
 use super::dwarf::{self, Lookup, Sections};
 use super::split::{Absent, SplitFiles, Storage};
 use super::table::{Table, mini_debug_info};
-use super::text::{demangle, escape_control_chars};
+use super::text::{demangle, escape_control_chars, may_be_static};
 use super::{Frame, Place, go, plt};
 use crate::{Binary, Finder, Missing, Wanted};
 
@@ -46,13 +46,16 @@ pub enum Source {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Gap {
-    /// Go's tree of inlined calls could not be read.
+    /// Some of Go's tables could not be read. In a stripped binary that may cost names too.
     #[error("its Go tables are damaged, or of an unknown version")]
     GoTables,
     /// These `.dwo` files were not found, and no `.dwp` file.
     #[error("its split DWARF was not found ({})", first_of(.0))]
     SplitDwarfNotFound(Vec<PathBuf>),
-    /// What was found for these `.dwo` files does not match the binary.
+    /// There is a `.dwp` file, but it has no units for these `.dwo` files.
+    #[error("its .dwp file is incomplete or of another build (it lacks {})", first_of(.0))]
+    SplitDwarfNotInPackage(Vec<PathBuf>),
+    /// What was found for these `.dwo` or `.dwp` files is unreadable or does not match the binary.
     #[error("its split DWARF is damaged or of another build ({})", first_of(.0))]
     SplitDwarfOfOtherBuild(Vec<PathBuf>),
 }
@@ -186,7 +189,7 @@ impl Finder {
         let storage = Storage::default();
         let lookup = sections.as_ref().and_then(|main| {
             let split = SplitFiles::new(self, &storage, (binary, debug), recorded_path);
-            Lookup::new(main, supplement.as_ref(), split, &table, others)
+            Lookup::new(main, supplement.as_ref(), split, &table, others.clone())
         });
 
         let mut namer = Namer {
@@ -207,7 +210,12 @@ impl Finder {
             .collect();
         let absent = namer.lookup.map(|it| it.absent).unwrap_or_default();
         let mut gaps = split_gaps(&absent);
-        let is_go_damaged = in_go.iter().flatten().any(|go| go.is_damaged);
+        let is_go_lost = || match &go {
+            Some(go) => others.iter().any(|&at| go.has_lost(at)),
+            None => GoSymbols::are_expected_in(binary.bytes()),
+        };
+        let is_go_damaged =
+            in_go.iter().flatten().any(|go| go.is_damaged) || with_dwarf.is_none() && is_go_lost();
         gaps.extend(is_go_damaged.then_some(Gap::GoTables));
         if binary.is_damaged() || debug.is_some_and(Binary::is_damaged) {
             return Err(Missing::Unreadable(
@@ -236,8 +244,10 @@ fn split_gaps(absent: &BTreeMap<PathBuf, Absent>) -> Vec<Gap> {
         (!paths.is_empty()).then_some(paths)
     };
     let not_found = paths(Absent::NotFound).map(Gap::SplitDwarfNotFound);
+    let not_packed = paths(Absent::NotInPackage).map(Gap::SplitDwarfNotInPackage);
     let other_build = paths(Absent::OtherBuild).map(Gap::SplitDwarfOfOtherBuild);
-    not_found.into_iter().chain(other_build).collect()
+    let gaps = [not_found, not_packed, other_build];
+    gaps.into_iter().flatten().collect()
 }
 
 struct Namer<'a> {
@@ -283,8 +293,15 @@ impl Namer<'_> {
         if let Some(symbol) = symbol {
             let entry = self.demangled.entry(symbol.as_ptr());
             let (name, shared) = entry.or_insert_with(|| (demangle(symbol), symbol.into()));
-            frames[0].name.clone_from(name);
-            frames[0].identity.symbol = Some(shared.clone());
+            let frame = &mut frames[0];
+            // Where the linker has merged equal functions, DWARF may describe another of them.
+            if !symbol.starts_with(b"_Z") && !name.starts_with(&frame.name) {
+                frame.identity.declaration = None;
+            }
+            frame.name.clone_from(name);
+            frame.identity.symbol = Some(shared.clone());
+            let unit = self.table.unit(address).filter(|_| may_be_static(symbol));
+            frame.identity.unit = unit.map(|it| escape_control_chars(it).into());
         }
         for identity in frames.iter_mut().map(|frame| &mut frame.identity) {
             let closure = identity.symbol.as_deref().and_then(closure_parts);

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::overloads::Declaration;
 use super::reader::StackLimited;
+use super::scopes::Scopes;
 use super::text::escape_control_chars;
 
 /// An inlined call refers to its function, and that to its declaration in a class. From a lambda
@@ -20,27 +21,65 @@ pub(super) struct Declared<'a> {
     file: Option<&'a [u8]>,
     column: Option<u64>,
     name: Option<&'a [u8]>,
-    is_cpp: bool,
+    linkage_name: Option<&'a [u8]>,
+    language: Language,
+    /// As [`Scopes::around`] gives them, if the function's names and place may not be enough.
+    scopes: Vec<(Option<&'a [u8]>, u64)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Language {
+    Cpp,
+    Rust,
+    #[default]
+    Other,
 }
 
 impl Declared<'_> {
     /// For the kinds of function that can share a name with another.
     pub(super) fn declaration(&self) -> Option<Declaration> {
-        // rustc gives no columns, but names a closure `{closure#0}`.
-        let closure = || {
-            let name = str::from_utf8(self.name?).ok()?.strip_prefix('{')?;
-            name.split_once('#')?.1.split_once('}')?.0.parse().ok()
-        };
-        let position = match self.is_cpp {
-            true => self.column.unwrap_or(0),
-            false => closure()?,
+        let names = self.scopes.iter().filter_map(|it| it.0);
+        let (scope, position) = match self.language {
+            // rustc gives no columns.
+            Language::Rust => {
+                let own = closure_number(self.name?)?;
+                let outer = names.filter_map(closure_number);
+                (String::new(), outer.chain([own]).collect())
+            }
+            _ => {
+                let twins = self.scopes.iter().map(|it| it.1).filter(|&it| it != 0);
+                let names: Vec<_> = names.map(escape_control_chars).collect();
+                let column = self.column.unwrap_or(0);
+                (
+                    names.join("::"),
+                    [column].into_iter().chain(twins).collect(),
+                )
+            }
         };
         Some(Declaration {
             file: escape_control_chars(self.file?.rsplit(|&b| b == b'/').next()?),
             line: self.line?,
             position,
+            scope,
         })
     }
+
+    /// Finding them takes a pass over the unit, which most functions can do without.
+    fn needs_scopes(&self) -> bool {
+        match (self.language, self.linkage_name) {
+            (Language::Cpp, name) => name.is_none(),
+            (Language::Rust, Some(name)) => {
+                str::from_utf8(name).is_ok_and(|name| name.matches("$closure$").count() > 1)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// rustc names a closure `{closure#0}`.
+fn closure_number(name: &[u8]) -> Option<u64> {
+    let name = str::from_utf8(name).ok()?.strip_prefix('{')?;
+    name.split_once('#')?.1.split_once('}')?.0.parse().ok()
 }
 
 /// The units that other units refer to: in Go, after link-time optimisation, and after `dwz`.
@@ -49,6 +88,8 @@ pub(super) struct Units<'a> {
     main: Parsed<'a>,
     supplement: Parsed<'a>,
     skeletons: Option<FxHashMap<DwoId, DebugInfoOffset>>,
+    /// By the address of the unit's entries.
+    scopes: FxHashMap<*const u8, Scopes>,
 }
 
 /// What has been read of one file's units.
@@ -67,6 +108,7 @@ impl<'a> Units<'a> {
             main: Parsed::default(),
             supplement: Parsed::default(),
             skeletons: None,
+            scopes: FxHashMap::default(),
         }
     }
 
@@ -96,7 +138,7 @@ impl<'a> Units<'a> {
         offset: UnitOffset,
     ) -> Declared<'a> {
         let mut declared = Declared {
-            is_cpp: is_cpp(&unit),
+            language: language(&unit),
             ..Declared::default()
         };
         self.follow(unit, offset, &mut declared);
@@ -119,18 +161,17 @@ impl<'a> Units<'a> {
             };
             let entry = unit.entry(offset).ok()?;
             let number = |name| entry.attr(name)?.udata_value();
+            let string = |value| Some(dwarf.attr_string(unit, value).ok()?.bytes());
             let is_function = matches!(
                 entry.tag(),
                 gimli::DW_TAG_subprogram | gimli::DW_TAG_inlined_subroutine
             );
             if is_function || entry.tag() == gimli::DW_TAG_structure_type {
-                let name = || {
-                    dwarf
-                        .attr_string(unit, entry.attr_value(gimli::DW_AT_name)?)
-                        .ok()
-                };
+                let text = |name| string(entry.attr_value(name)?);
                 let line = || number(gimli::DW_AT_decl_line)?.try_into().ok();
-                declared.name = declared.name.or_else(|| Some(name()?.bytes()));
+                declared.name = declared.name.or_else(|| text(gimli::DW_AT_name));
+                declared.linkage_name =
+                    (declared.linkage_name).or_else(|| text(gimli::DW_AT_linkage_name));
                 declared.line = declared.line.or_else(line);
                 declared.column = declared.column.or_else(|| number(gimli::DW_AT_decl_column));
                 if let (None, Some(index)) = (declared.file, number(gimli::DW_AT_decl_file)) {
@@ -141,16 +182,23 @@ impl<'a> Units<'a> {
                     };
                 }
             }
+            let origin = (entry.attr_value(gimli::DW_AT_abstract_origin))
+                .or(entry.attr_value(gimli::DW_AT_specification));
+            if is_function && origin.is_none() && declared.needs_scopes() {
+                let entries = unit.header.range_from(unit.header.root_offset()..).ok()?;
+                let scopes = self.scopes.entry(entries.bytes().as_ptr());
+                let scopes = scopes.or_insert_with(|| Scopes::read(unit).unwrap_or_default());
+                declared.scopes = (scopes.around(unit, offset).into_iter())
+                    .map(|(name, twins)| (name.and_then(string), twins))
+                    .collect();
+            }
             // g++ gives the place of a lambda only to its type, which `this` points to.
             let to_type = match is_function {
                 true => gimli::DW_AT_object_pointer,
                 false => gimli::DW_AT_type,
             };
-            let link = (entry.attr_value(gimli::DW_AT_abstract_origin))
-                .or(entry.attr_value(gimli::DW_AT_specification))
-                .or(entry
-                    .attr_value(to_type)
-                    .filter(|_| declared.line.is_none()))?;
+            let its_type = entry.attr_value(to_type);
+            let link = origin.or(its_type.filter(|_| declared.line.is_none()))?;
             in_supplement |= matches!(link, AttributeValue::DebugInfoRefSup(_));
             (other, offset) = match link {
                 AttributeValue::UnitRef(offset) => (other, offset),
@@ -170,22 +218,23 @@ impl<'a> Units<'a> {
     }
 }
 
-fn is_cpp(unit: &Unit<StackLimited<'_>>) -> bool {
+fn language(unit: &Unit<StackLimited<'_>>) -> Language {
     let root = unit.entry(unit.header.root_offset());
     let language = root
         .ok()
         .and_then(|it| it.attr_value(gimli::DW_AT_language));
-    matches!(
-        language,
+    match language {
         Some(AttributeValue::Language(
             gimli::DW_LANG_C_plus_plus
-                | gimli::DW_LANG_C_plus_plus_03
-                | gimli::DW_LANG_C_plus_plus_11
-                | gimli::DW_LANG_C_plus_plus_14
-                | gimli::DW_LANG_C_plus_plus_17
-                | gimli::DW_LANG_C_plus_plus_20
-        ))
-    )
+            | gimli::DW_LANG_C_plus_plus_03
+            | gimli::DW_LANG_C_plus_plus_11
+            | gimli::DW_LANG_C_plus_plus_14
+            | gimli::DW_LANG_C_plus_plus_17
+            | gimli::DW_LANG_C_plus_plus_20,
+        )) => Language::Cpp,
+        Some(AttributeValue::Language(gimli::DW_LANG_Rust)) => Language::Rust,
+        _ => Language::Other,
+    }
 }
 
 fn file_name<'a>(

@@ -14,7 +14,7 @@ use super::Frame;
 use super::declaration::Units;
 use super::overloads::{Declaration, Identity};
 use super::reader::StackLimited;
-use super::split::{Absent, Skeleton, SplitFiles};
+use super::split::{Absent, SplitFiles};
 use super::table::Table;
 use super::text::{MAX_NAME, demangle, escape_control_chars};
 
@@ -145,7 +145,8 @@ impl<'a> Lookup<'a> {
             let split = self.units.skeleton(id).and_then(|(dwarf, unit)| {
                 match self.split.find(dwarf, &unit, self.symbols) {
                     Ok((split, _)) => return Some(Arc::new(split)),
-                    Err(why) => self.absent.insert(Skeleton::of(dwarf, &unit)?.path(), why),
+                    Err(_) if has_inlined_calls(&unit) => None,
+                    Err((why, path)) => self.absent.insert(path, why),
                 };
                 None
             });
@@ -186,6 +187,7 @@ impl<'a> Lookup<'a> {
                 start_line: start_line.filter(|_| lines),
                 identity: Identity {
                     symbol,
+                    unit: None,
                     declaration,
                 },
                 ..Frame::default()
@@ -194,6 +196,13 @@ impl<'a> Lookup<'a> {
         frames.reverse();
         Ok(frames)
     }
+}
+
+/// With `-fsplit-dwarf-inlining`, a skeleton has its own copy of them.
+fn has_inlined_calls(skeleton: &gimli::Unit<StackLimited<'_>>) -> bool {
+    let mut entries = skeleton.entries();
+    std::iter::from_fn(|| Some(entries.next_dfs().ok()??.tag()))
+        .any(|tag| tag == gimli::DW_TAG_inlined_subroutine)
 }
 
 /// addr2line reads the tables of every unit at the start, which for libc's thousands takes longer

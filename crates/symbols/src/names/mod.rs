@@ -14,6 +14,7 @@ mod ocaml;
 mod overloads;
 mod plt;
 mod reader;
+mod scopes;
 mod split;
 mod table;
 mod text;

@@ -19,7 +19,7 @@ use super::dwarf::{Sections, endian, is_present, section_data};
 use super::reader::StackLimited;
 use super::table::Table;
 use crate::open::{under, without_deleted};
-use crate::{Binary, Finder, Origin};
+use crate::{Binary, Finder, Missing, Origin};
 
 /// Where an archive keeps the files, by their ids, since the recorded paths may be anything.
 const ARCHIVED: &str = "/.dwo";
@@ -34,7 +34,7 @@ pub(super) struct Storage {
 }
 
 /// What a binary says of one split unit.
-pub(super) struct Skeleton<'a> {
+struct Skeleton<'a> {
     id: DwoId,
     /// The compiler's working directory.
     directory: &'a Path,
@@ -45,6 +45,8 @@ pub(super) struct Skeleton<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Absent {
     NotFound,
+    NotInPackage,
+    /// Or damaged.
     OtherBuild,
 }
 
@@ -57,8 +59,10 @@ pub(super) struct SplitFiles<'a> {
     /// Where an archive keeps the binary's package.
     archived_package: PathBuf,
     packages: Option<Vec<(&'a Binary, DwarfPackage<StackLimited<'a>>)>>,
+    /// A package that is there but cannot be read.
+    damaged_package: Option<PathBuf>,
     /// By canonical path, since any number of skeletons may name one file.
-    objects: FxHashMap<PathBuf, Option<SplitObject<'a>>>,
+    objects: FxHashMap<PathBuf, Result<SplitObject<'a>, Absent>>,
 }
 
 /// A `.dwo` file.
@@ -79,10 +83,7 @@ impl<'a> SplitObject<'a> {
 }
 
 impl<'a> Skeleton<'a> {
-    pub(super) fn of(
-        dwarf: &Dwarf<StackLimited<'a>>,
-        unit: &Unit<StackLimited<'a>>,
-    ) -> Option<Self> {
+    fn of(dwarf: &Dwarf<StackLimited<'a>>, unit: &Unit<StackLimited<'a>>) -> Option<Self> {
         let path = |text: StackLimited<'a>| Path::new(OsStr::from_bytes(text.bytes()));
         let name = unit.dwo_name().ok().flatten();
         let name = name.and_then(|name| dwarf.attr_string(unit, name).ok());
@@ -93,7 +94,7 @@ impl<'a> Skeleton<'a> {
         })
     }
 
-    pub(super) fn path(&self) -> PathBuf {
+    fn path(&self) -> PathBuf {
         self.directory.join(self.name)
     }
 
@@ -125,39 +126,50 @@ impl<'a> SplitFiles<'a> {
                 None => package_of(recorded),
             },
             packages: None,
+            damaged_package: None,
             objects: FxHashMap::default(),
         }
     }
 
     /// The DWARF of the unit that `unit` of `parent` is the skeleton of, and the file that has it.
+    /// An error comes with the file that is at fault.
     pub(super) fn find(
         &mut self,
         parent: &Dwarf<StackLimited<'a>>,
         unit: &Unit<StackLimited<'a>>,
         symbols: &Table<'_>,
-    ) -> Result<(Dwarf<StackLimited<'a>>, &'a Binary), Absent> {
-        let skeleton = Skeleton::of(parent, unit).ok_or(Absent::NotFound)?;
+    ) -> Result<(Dwarf<StackLimited<'a>>, &'a Binary), (Absent, PathBuf)> {
+        let skeleton = Skeleton::of(parent, unit).ok_or((Absent::NotFound, PathBuf::new()))?;
         let storage = self.storage;
         let mut why = Absent::NotFound;
         let fits = |split: &Dwarf<StackLimited<'a>>| fits(split, unit, symbols) == Ok(true);
         for (file, package) in self.packages() {
             match package.find_cu(skeleton.id, parent) {
                 Ok(Some(split)) if fits(&split) => return Ok((split, file)),
+                Ok(None) => why = why.max(Absent::NotInPackage),
                 _ => why = Absent::OtherBuild,
             }
         }
         let paths = self.paths(&skeleton).into_iter();
         for path in paths.filter_map(|path| path.canonicalize().ok()) {
             let entry = self.objects.entry(path);
-            let Some(object) = entry.or_insert_with_key(|path| storage.object(open(path)?)) else {
-                continue;
+            let load = |path: &PathBuf| storage.object(open(path)?).ok_or(Absent::OtherBuild);
+            let object = match entry.or_insert_with_key(load) {
+                Ok(object) => object,
+                Err(absent) => {
+                    why = why.max(*absent);
+                    continue;
+                }
             };
             match object.unit(skeleton.id, parent) {
                 Some(split) if fits(&split) => return Ok((split, object.file)),
                 _ => why = Absent::OtherBuild,
             }
         }
-        Err(why)
+        Err(match (why, &self.damaged_package) {
+            (Absent::NotFound, Some(package)) => (Absent::OtherBuild, package.clone()),
+            _ => (why, skeleton.path()),
+        })
     }
 
     fn packages(&mut self) -> &[(&'a Binary, DwarfPackage<StackLimited<'a>>)] {
@@ -165,15 +177,19 @@ impl<'a> SplitFiles<'a> {
             let symfs = self.finder.symfs();
             let archived = symfs.map(|root| under(root, &self.archived_package));
             let beside = self.owners.iter().map(|owner| package_of(owner));
-            let files = archived
-                .into_iter()
-                .chain(beside)
-                .filter_map(|it| open(&it));
-            let load = |file| {
-                let file = &*self.storage.files.alloc(file);
-                Some((file, self.storage.package(file)?))
+            let load = |path: &Path| {
+                let file = &*self.storage.files.alloc(open(path)?);
+                Ok((file, self.storage.package(file).ok_or(Absent::OtherBuild)?))
             };
-            files.filter_map(load).collect()
+            let mut packages = Vec::new();
+            for path in archived.into_iter().chain(beside) {
+                match load(&path) {
+                    Ok(package) => packages.push(package),
+                    Err(Absent::OtherBuild) => drop(self.damaged_package.get_or_insert(path)),
+                    Err(_) => {}
+                }
+            }
+            packages
         })
     }
 
@@ -192,8 +208,11 @@ impl<'a> SplitFiles<'a> {
     }
 }
 
-fn open(path: &Path) -> Option<Binary> {
-    Binary::open(path, Origin::DebugDirectory).ok()
+fn open(path: &Path) -> Result<Binary, Absent> {
+    Binary::open(path, Origin::DebugDirectory).map_err(|why| match why {
+        Missing::NotElf => Absent::OtherBuild,
+        _ => Absent::NotFound,
+    })
 }
 
 fn package_of(binary: &Path) -> PathBuf {
@@ -203,7 +222,8 @@ fn package_of(binary: &Path) -> PathBuf {
 }
 
 /// gcc's id covers the declarations but not the code, so it survives a change to a function's body.
-/// The functions of such a unit have other sizes than their symbols.
+/// The functions of such a unit have other sizes than their symbols. clang's id covers no lines,
+/// so it survives a new comment. A function below that is then declared after its opening brace.
 fn fits<'a>(
     split: &Dwarf<StackLimited<'a>>,
     skeleton: &Unit<StackLimited<'a>>,
@@ -214,6 +234,11 @@ fn fits<'a>(
     };
     let mut unit = split.unit(header)?;
     unit.copy_relocated_attributes(skeleton);
+    let producer = (unit.entry(unit.header.root_offset())?).attr_value(gimli::DW_AT_producer);
+    let producer = producer.and_then(|it| split.attr_string(&unit, it).ok());
+    let is_clang =
+        producer.is_some_and(|it| String::from_utf8_lossy(it.bytes()).contains("clang version"));
+    let braces = is_clang.then(|| opening_braces(skeleton, symbols));
     let mut entries = unit.entries();
     while let Some(entry) = entries.next_dfs()? {
         if entry.tag() != gimli::DW_TAG_subprogram {
@@ -231,8 +256,39 @@ fn fits<'a>(
                 return Ok(false);
             }
         }
+        let number = |name| entry.attr(name)?.udata_value();
+        let is_declared_late = || {
+            let start = split.attr_address(&unit, entry.attr_value(gimli::DW_AT_low_pc)?);
+            let place = (start.ok()??, number(gimli::DW_AT_decl_file)?);
+            Some(number(gimli::DW_AT_decl_line)? > *braces.as_ref()?.get(&place)?)
+        };
+        if is_declared_late() == Some(true) {
+            return Ok(false);
+        }
     }
     Ok(true)
+}
+
+/// The line of each function's opening brace, by its address and file. clang gives it to the prologue.
+fn opening_braces(
+    skeleton: &Unit<StackLimited<'_>>,
+    symbols: &Table<'_>,
+) -> FxHashMap<(u64, u64), u64> {
+    let mut lines = FxHashMap::<_, u64>::default();
+    let Some(mut rows) = skeleton.line_program.clone().map(|it| it.rows()) else {
+        return lines;
+    };
+    while let Ok(Some((_, row))) = rows.next_row() {
+        let is_prologue = !row.prologue_end() && !row.end_sequence();
+        if let Some(line) = row.line().filter(|_| is_prologue)
+            && symbols.end_of(row.address()).is_some()
+        {
+            // Functions that the linker has merged have one address.
+            let last = lines.entry((row.address(), row.file_index())).or_default();
+            *last = line.get().max(*last);
+        }
+    }
+    lines
 }
 
 impl Storage {

@@ -14,6 +14,8 @@ struct Symbol<'a> {
     /// Among aliases the highest wins. The order is perf's, so that both show the same name.
     rank: (bool, bool, bool, Reverse<usize>, usize),
     name: &'a [u8],
+    /// The source file of a local symbol, or nothing.
+    unit: &'a [u8],
 }
 
 /// The functions of one or more symbol tables, by address.
@@ -50,9 +52,13 @@ impl<'a> Table<'a> {
             let strings = strings
                 .and_then(|s| s.data(endian, file.data()))
                 .unwrap_or_default();
+            let mut unit: &[u8] = &[];
             self.symbols
                 .extend(table.enumerate().filter_map(|(index, symbol)| {
                     let kind = symbol.st_type();
+                    if kind == elf::STT_FILE {
+                        unit = string_at(strings, symbol.st_name(endian)).unwrap_or_default();
+                    }
                     let is_function = kind == elf::STT_FUNC || kind == elf::STT_GNU_IFUNC;
                     let section = table.symbol_section(endian, symbol, index).ok()??;
                     let section = sections.section(section).ok()?;
@@ -76,11 +82,14 @@ impl<'a> Table<'a> {
                     let underscores = name.iter().take_while(|&&b| b == b'_').count();
                     let (strong, global) = (!symbol.is_weak(), symbol.st_bind() == elf::STB_GLOBAL);
                     let rank = (size != 0, strong, global, Reverse(underscores), name.len());
+                    // gold lists the hidden symbols, which it makes local, after the last file's.
+                    let is_static = symbol.is_local() && symbol.st_visibility() == elf::STV_DEFAULT;
                     Some(Symbol {
                         start,
                         end,
                         rank,
                         name,
+                        unit: if is_static { unit } else { &[] },
                     })
                 }));
         }
@@ -88,13 +97,22 @@ impl<'a> Table<'a> {
 
     /// The symbol that covers `address`, and whether its size says so.
     pub(super) fn find(&self, address: u64) -> Option<(&'a [u8], bool)> {
+        self.covering(address).map(|it| (it.name, it.rank.0))
+    }
+
+    /// The source file of that symbol, without its directory, if the symbol is local.
+    pub(super) fn unit(&self, address: u64) -> Option<&'a [u8]> {
+        let name = self.covering(address)?.unit.rsplit(|&b| b == b'/').next();
+        name.filter(|name| !name.is_empty())
+    }
+
+    fn covering(&self, address: u64) -> Option<&Symbol<'a>> {
         // Assembly code has labels and second entry points inside its functions.
         const MAX_NESTED: usize = 16;
         let before = &self.symbols[..self.symbols.partition_point(|s| s.start <= address)];
         let nearest = before.iter().rev().take(MAX_NESTED);
         let sized = nearest.filter(|s| s.rank.0).find(|s| address < s.end);
-        let symbol = sized.or(before.last().filter(|s| address < s.end))?;
-        Some((symbol.name, symbol.rank.0))
+        sized.or(before.last().filter(|s| address < s.end))
     }
 
     /// The end of the symbol that starts at `start` and has a size.

@@ -46,6 +46,25 @@ pub(super) fn signature(symbol: &[u8]) -> String {
     text
 }
 
+/// Whether another source file may have another function with this symbol: it is not mangled, or
+/// is C++'s for a function that is static or in an anonymous namespace.
+pub(super) fn may_be_static(symbol: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(symbol);
+    let Some(path) = text.strip_prefix("_Z") else {
+        return !text.starts_with("_R") && ocaml::demangle(symbol).is_none();
+    };
+    // An `L` follows the namespaces, each of which starts with its length.
+    let mut rest = path.trim_start_matches(['Z', 'N']);
+    let after_namespace = |text: &str| {
+        let digits = text.find(|c: char| !c.is_ascii_digit())?;
+        digits.checked_add(text[..digits].parse().ok()?)
+    };
+    while let Some(next) = after_namespace(rest).and_then(|at| rest.get(at..)) {
+        rest = next;
+    }
+    rest.starts_with('L') || path.contains("12_GLOBAL__N_")
+}
+
 fn demangle_as(symbol: &[u8], in_full: bool) -> String {
     let symbol = without_version(symbol);
     if let Some((mut name, number)) = ocaml::demangle(symbol) {
@@ -174,6 +193,23 @@ mod tests {
             for symbol in symbols {
                 assert_eq!(signature(symbol.as_bytes()), expected, "{symbol}");
             }
+        }
+    }
+
+    #[test]
+    fn only_internal_linkage_lets_files_share_a_symbol() {
+        for (symbol, expected) in [
+            ("helper", true),
+            ("_ZL1fi.isra.0", true),
+            ("_ZN2ns5innerL1fEv", true),
+            ("_ZZL1fvENKUlvE_clEv", true),
+            ("_ZN12_GLOBAL__N_11fEi", true),
+            ("_Z1fi.isra.0", false),
+            ("_ZN2ns4ListILi3EE3getEv", false),
+            ("_ZN3app4work17h0123456789abcdefE", false),
+            ("_ZN99999999999999999999999a", false),
+        ] {
+            assert_eq!(may_be_static(symbol.as_bytes()), expected, "{symbol}");
         }
     }
 

@@ -68,7 +68,12 @@ fn stripped_programs_have_the_names_that_their_runtime_gives() {
             let bytes = fs::read(&program).unwrap();
             let file = object::File::parse(&*bytes).unwrap();
             let main = object::ObjectSymbol::address(&file.symbol_by_name("main.main").unwrap());
+            let text = file.section_by_name(".text").unwrap().file_range().unwrap();
             shell(&dir, "strip program");
+            let spread: Vec<_> = (text.0..text.0 + text.1).step_by(61).collect();
+            let names =
+                Finder::new().name_offsets(&Wanted::new(&program), 0..0, &spread, everything());
+            assert_eq!(names.unwrap().gaps, [], "{go:?} {flags:?}");
             assert_agrees_with_runtime(&dir, &go, &program, main);
         }
     }
@@ -115,6 +120,27 @@ fn inlined_calls_agree_with_dwarf_and_start_lines_with_the_source() {
     }
 }
 
+/// Copies of a program, each with one part of the table at offset `table` damaged, and whether the
+/// table should still name the function that is `entry` bytes into the text.
+fn damaged_parts(bytes: &[u8], table: usize, entry: u64) -> Vec<(&'static str, Vec<u8>, bool)> {
+    let word = |at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap());
+    let [count, text, files, values, index] = [0, 2, 5, 6, 7].map(|field| table + 8 + 8 * field);
+    let [files, values, index] = [files, values, index].map(|at| table + word(at) as usize);
+    let mut slots = (index..).step_by(8);
+    let slot = slots.find(|&at| u64::from(word(at)) == entry).unwrap();
+    let with = |at: usize, new: &[u8]| [&bytes[..at], new, &bytes[at + new.len()..]].concat();
+    let set = |at, value: u32| with(at, &value.to_le_bytes());
+    vec![
+        ("version", with(table, &[0xf7]), false),
+        ("count", set(count, word(count) / 2), false),
+        ("text", set(text, word(text) + 0x100), false),
+        ("record", set(slot + 4, word(slot + 12)), false),
+        ("start", set(slot, word(slot) + 4), false),
+        ("files", with(files, &vec![0; values - files]), true),
+        ("lines", with(values, &vec![0; index - values]), true),
+    ]
+}
+
 #[test]
 fn damaged_tables_cost_frames_and_say_so() {
     let dir = Scratch::new();
@@ -124,6 +150,8 @@ fn damaged_tables_cost_frames_and_say_so() {
         let bytes = fs::read(&program).unwrap();
         let file = object::File::parse(&*bytes).unwrap();
         let table = file.section_by_name(".gopclntab").unwrap();
+        let text = file.symbol_by_name("runtime.text").unwrap();
+        let entry = addresses_in(&program, "main.outer")[0] - object::ObjectSymbol::address(&text);
         let outer = offsets(&bytes, &addresses_in(&program, "main.outer"));
         let name = |bytes: &[u8], offsets: &[u64]| {
             fs::write(&program, bytes).unwrap();
@@ -145,6 +173,18 @@ fn damaged_tables_cost_frames_and_say_so() {
         assert!(names.places.iter().all(|it| stack(it) == "main.outer"));
 
         let (start, size) = table.file_range().unwrap();
+        for (part, damaged, is_from_tables) in damaged_parts(&bytes, start as usize, entry) {
+            let names = name(&damaged, &outer[..1]);
+            assert_eq!(names.gaps, [Gap::GoTables], "{part} {go:?}");
+            assert_eq!(stack(&names.places[0]), "main.outer", "{part} {go:?}");
+            let frame = &frames(&names.places[0])[0];
+            assert_eq!(
+                (frame.is_go, &frame.file),
+                (is_from_tables, &None),
+                "{part} {go:?}"
+            );
+        }
+
         let spread: Vec<_> = (0..outer[0]).step_by(1009).collect();
         let whole = name(&bytes, &spread).places;
         let mut seed = 1u64;

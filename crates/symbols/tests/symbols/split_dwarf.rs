@@ -133,6 +133,35 @@ fn a_missing_or_stale_file_is_reported_and_symfs_finds_the_right_one() {
 }
 
 #[test]
+fn each_fault_of_clangs_files_has_its_own_gap() {
+    require!(Need::Tool("clang++"), Need::Tool("llvm-dwp"));
+    let dir = Scratch::new();
+    let (app, dwo) = (dir.join("app"), dir.join("inlined.dwo"));
+    build(&dir, "clang++", "-gsplit-dwarf");
+    let gaps_after = |script| {
+        shell(&dir, script);
+        names(&Finder::new(), &app, "3sumEv").gaps
+    };
+    let other_build = |path: &Path| [Gap::SplitDwarfOfOtherBuild(vec![path.into()])];
+    let new_comment = "sed -i '1i //' inlined.cpp; clang++ -O2 -g -gsplit-dwarf -c inlined.cpp";
+    assert_eq!(gaps_after(new_comment), other_build(&dwo));
+    for script in ["truncate -s 500 inlined.dwo", "truncate -s 0 inlined.dwo"] {
+        assert_eq!(gaps_after(script), other_build(&dwo));
+    }
+    assert_eq!(
+        gaps_after("llvm-dwp first.dwo -o app.dwp; rm *.dwo"),
+        [Gap::SplitDwarfNotInPackage(vec![dwo])]
+    );
+    let package = dir.join("app.dwp");
+    assert_eq!(gaps_after("truncate -s 500 app.dwp"), other_build(&package));
+
+    build(&dir, "clang++", "-gsplit-dwarf -fsplit-dwarf-inlining");
+    shell(&dir, "rm *.dwo");
+    let places = complete(&Finder::new(), &app, "3sumEv");
+    assert!(places.iter().any(|it| stack(it).contains(";row;mix")));
+}
+
+#[test]
 fn damaged_files_never_cost_the_functions_own_name() {
     require!(Need::Tool("g++"), Need::Tool("dwp"));
     let dir = Scratch::new();

@@ -42,7 +42,7 @@ pub struct GoFrame<'a> {
 pub struct GoFrames<'a> {
     /// The function that holds the address, then those inlined there. Never empty.
     pub frames: Vec<GoFrame<'a>>,
-    /// The inlined calls could not be read, so there is one frame, without file and line.
+    /// A file or a line could not be read. If the inlined calls could not, there is one frame.
     pub is_damaged: bool,
 }
 
@@ -77,12 +77,19 @@ impl<'a> GoSymbols<'a> {
         Some(symbols)
     }
 
+    /// Whether an ELF image has Go code, so that [`new`](Self::new) fails only for tables that are
+    /// damaged or of an unknown version.
+    pub fn are_expected_in(image: &[u8]) -> bool {
+        Table::is_expected(image)
+    }
+
     /// What is at the ELF address `address`, if that is Go code.
     pub fn frames(&self, address: u64) -> Option<GoFrames<'a>> {
         let function = self.table.around(self.image, address)?;
         let offset = address.checked_sub(function.range.start)?;
-        // Padding has no line, and nor has the C code that Go's own linker puts into the table.
-        function.line(offset)?;
+        if function.line(offset).is_none() && function.is_foreign(offset) {
+            return None;
+        }
         let own = GoFrame {
             name: function.full_name().filter(|name| !name.is_empty())?,
             file: None,
@@ -91,10 +98,25 @@ impl<'a> GoSymbols<'a> {
             is_wrapper: self.wrapper_id.is_some() && function.id() == self.wrapper_id,
         };
         let frames = self.with_inlined(&function, offset, own);
+        let frames = frames.unwrap_or_else(|| vec![own]);
         Some(GoFrames {
-            is_damaged: frames.is_none(),
-            frames: frames.unwrap_or_else(|| vec![own]),
+            is_damaged: (frames.iter()).any(|it| it.file.is_none() || it.line.is_none()),
+            frames,
         })
+    }
+
+    /// Whether damage may be why `address` has no [frames](Self::frames).
+    pub fn has_lost(&self, address: u64) -> bool {
+        let function_at = |address| self.table.around(self.image, address);
+        let is_in_text = |address| self.table.spans(self.image, address);
+        match function_at(address) {
+            _ if !is_in_text(address) => false,
+            // If the next function's start is wrong, its code looks like this one's padding.
+            Some(it) if it.is_foreign(address.wrapping_sub(it.range.start)) => {
+                is_in_text(it.range.end) && function_at(it.range.end).is_none()
+            }
+            _ => true,
+        }
     }
 
     fn with_inlined(

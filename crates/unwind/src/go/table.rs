@@ -13,6 +13,7 @@ const MAX_SHORT_NAME: usize = 64;
 const MAX_STRING: usize = 16 << 10;
 
 /// Offsets in a function's record.
+const START: usize = 0;
 const NAME: usize = 4;
 const SP_DELTAS: usize = 16;
 const FILES: usize = 20;
@@ -84,6 +85,12 @@ fn offset(bytes: &[u8], at: usize, size: usize) -> Option<usize> {
 }
 
 impl Table {
+    /// Whether Go's linker made some of the image.
+    pub(super) fn is_expected(image: &[u8]) -> bool {
+        let names = [".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo"];
+        (names.iter()).any(|name| section_by_name(image, name).is_some())
+    }
+
     pub(crate) fn find(image: &[u8], layout: &Layout) -> Option<Self> {
         let section = |name| Some(section_by_name(image, name)?.0);
         let parse = |address| Self::parse(image, layout, address);
@@ -129,10 +136,19 @@ impl Table {
             index: field(7)?,
             range,
         };
-        // From Go 1.26 the header leaves the start of the text out. lld leaves it to the loader.
-        if table.text == 0 {
-            table.text = ModuleData::find(image, layout, address, table.text_size(image)?)?.text();
+        // The records follow the index, so the first one tells the number of functions again.
+        let entries = table.entries(image)?;
+        let first_record = u32::from_le_bytes(entries.first()?[1]) as usize;
+        if first_record.abs_diff(size_of_val(entries)) >= size_of::<u64>() {
+            return None;
         }
+        let module = ModuleData::find(image, layout, address, table.text_size(image)?);
+        table.text = match (table.text, module.map(|it| it.text())) {
+            // From Go 1.26 the header leaves the start of the text out. lld leaves it to the loader.
+            (0, text) => text?,
+            (text, Some(other)) if other != text => return None,
+            (text, _) => text,
+        };
         layout.is_code(ElfAddress(table.text)).then_some(table)
     }
 
@@ -160,6 +176,9 @@ impl Table {
         let address = |offset| self.text.wrapping_add(u32::from_le_bytes(offset).into());
         let records = self.part(image, self.index)?;
         let record = records.get(u32::from_le_bytes(record) as usize..)?;
+        if record.get(START..)?.first_chunk() != Some(&start) {
+            return None;
+        }
         let names = self.part(image, self.names)?;
         let name = names.get(offset(record, NAME, 4)?..)?;
         let name = &name[..name.len().min(MAX_SHORT_NAME)];
@@ -185,8 +204,15 @@ impl Table {
         self.function(image, after.checked_sub(1)?)
     }
 
+    /// Whether `address` is between the first function's start and the last one's end.
+    pub(super) fn spans(&self, image: &[u8], address: u64) -> bool {
+        let first = self.entries(image).and_then(|it| it.first());
+        let start = first.map_or(0, |it| u32::from_le_bytes(it[0]).into());
+        (start..self.text_size(image).unwrap_or(0)).contains(&address.wrapping_sub(self.text))
+    }
+
     pub(super) fn all<'a>(&self, image: &'a [u8]) -> impl Iterator<Item = Function<'a>> {
-        (0..self.functions).map_while(move |position| self.function(image, position))
+        (0..self.functions).filter_map(move |position| self.function(image, position))
     }
 }
 
@@ -228,6 +254,14 @@ impl<'a> Function<'a> {
         (self.table.version != Version::Go118 && line != 0).then_some(line)
     }
 
+    /// Whether the tables mean to give no line at `at`: for padding, and for the C code that Go's
+    /// own linker puts into them.
+    pub(super) fn is_foreign(&self, at: u64) -> bool {
+        let has_frame = self.sp_delta(self.range.start.wrapping_add(at)).is_some();
+        let is_padding = self.line(0).is_some() && self.line(at).is_none();
+        !has_frame && (is_padding || offset(self.record, LINES, 4) == Some(0))
+    }
+
     pub(super) fn line(&self, at: u64) -> Option<u32> {
         let line = self.value(offset(self.record, LINES, 4)?, at)?;
         line.try_into().ok()
@@ -238,7 +272,7 @@ impl<'a> Function<'a> {
         let index = offset(self.record, UNIT, 4)?.checked_add(in_unit.try_into().ok()?)?;
         let units = self.table.part(self.image, self.table.units)?;
         let files = self.table.part(self.image, self.table.files)?;
-        string(files, offset(units, index.checked_mul(4)?, 4)?)
+        string(files, offset(units, index.checked_mul(4)?, 4)?).filter(|it| !it.is_empty())
     }
 
     /// The index in the inline tree of the innermost call at `at`. It is negative for none.

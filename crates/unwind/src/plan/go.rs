@@ -36,7 +36,10 @@ pub(super) fn plan(module: &Module, address: ElfAddress, exact: bool) -> Option<
         }
     }
     // `cgocallback` builds a copy of its frame on the goroutine's stack.
-    if !function.writes_sp() || name == b"cgocallback" && !exact {
+    if name == b"cgocallback" && !exact {
+        return Some(Plan::GoCallback(row));
+    }
+    if !function.writes_sp() {
         return Some(Plan::Row(row));
     }
     let state = prologue::state_at(&text, function.range.clone(), address.0, exact)?;

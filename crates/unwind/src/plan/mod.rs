@@ -23,6 +23,8 @@ pub(crate) enum Plan {
     /// The code suggests these rows. The first that leads to a call is taken.
     Guesses(Vec<Guess>),
     GoSwitch(Switch),
+    /// C has called Go here. The row leads to where the goroutine last left Go.
+    GoCallback(Row),
     /// The table's entry is malformed.
     Malformed,
     /// Nothing describes it.

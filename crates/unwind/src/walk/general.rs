@@ -87,12 +87,13 @@ impl Walker<'_> {
             Plan::Row(row) => self.by_table(row),
             Plan::Guesses(guesses) => self.by_guesses(guesses),
             Plan::GoSwitch(switch) => self.back_to_goroutine(*switch),
+            Plan::GoCallback(row) => self.out_of_callback(row),
             Plan::Malformed => self.by_tracing().ok_or(Stop::BadRule),
             Plan::Unknown => Err(Stop::NoUnwindInfo),
         }
     }
 
-    fn by_table(&mut self, row: &Row) -> Result<Caller, Stop> {
+    pub(super) fn by_table(&mut self, row: &Row) -> Result<Caller, Stop> {
         if row.trampoline {
             self.mark_trampoline();
         }

@@ -32,6 +32,16 @@ impl<'a> Walker<'a> {
         Ok(caller)
     }
 
+    /// A thread that C started borrows a goroutine, whose root is made up. The real callers are on
+    /// the thread's own stack.
+    pub(super) fn out_of_callback(&mut self, row: &Row) -> Result<Caller, Stop> {
+        let caller = self.by_table(row)?;
+        match self.plan_at(caller.address, caller.exact)?.as_deref() {
+            Some(Plan::Root) => Err(Stop::NoUnwindInfo),
+            _ => Ok(caller),
+        }
+    }
+
     /// Finishes a Go stack that goes on outside the dump, as below a signal handler.
     pub(super) fn past_the_dump_in_go(&mut self, row: &Row) -> Option<Stop> {
         let (module, _) = self.regions.locate(self.address)?;
