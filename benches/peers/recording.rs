@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use prec_testkit::Run;
 
-use crate::measure::{Bench, anonymous_megabytes, compare, print_paired};
+use crate::measure::{Bench, anonymous_megabytes, compare, print_paired, quartiles};
 
 const PYWORK: &str = "/usr/bin/python3 pywork.py";
 const PERF_DWARF: &str = "perf record -F 999 --call-graph dwarf";

@@ -279,7 +279,7 @@ fn mistakes_are_refused_with_the_fix() {
     }
     prec(&dir, "report --format folded")
         .success()
-        .says("Run node with --perf-basic-prof");
+        .says("run node with --perf-basic-prof");
 }
 
 #[test]
