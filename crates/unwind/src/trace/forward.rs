@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::machine::Machine;
 use super::paths::{Path, Search};
-use super::{Flow, Text};
+use super::{Flow, Text, x86};
 use crate::arch::Arch;
 use crate::row::{Cfa, Row, Rule};
 use crate::value::Value;
@@ -60,6 +60,17 @@ pub(crate) fn to_exit(text: &Text, start: u64, exact: bool) -> Option<Exit> {
             Flow::Tail { pushed } => pushed,
             _ => return ControlFlow::Continue(()),
         };
+        // V8's callees pop their arguments, so at a call sp does not say where the frame is. A tail
+        // call there reloads the frame pointer without setting sp from it.
+        let fp = Value::of(text.arch.fp());
+        if !exact
+            && flow != Flow::Indirect
+            && text.arch == Arch::X86_64
+            && path.machine.get(text.arch.fp()) == fp.loaded()
+            && path.machine.sp().register() == Some(text.arch.sp())
+        {
+            return ControlFlow::Break(Exit::Certain(frame_pointer_row(text.arch)));
+        }
         let row =
             row_at_return(&path.machine, pushed).filter(|_| !ran_past_end(path, &mut returning));
         match row {
@@ -87,6 +98,8 @@ pub(crate) fn to_frame(text: &Text, start: u64) -> Vec<Row> {
         match flow {
             Flow::Return => return ControlFlow::Break(row_at_return(machine, 0)),
             Flow::Call(_) => return ControlFlow::Break(by_frame_pointer(machine)),
+            // It is no tail call, and V8 leaves old return addresses in unused slots of a frame.
+            Flow::Indirect if x86::jumps_by_table(text, machine.at) => {}
             Flow::Indirect | Flow::Tail { .. } if rows.is_empty() => {
                 rows.extend(row_at_return(machine, 0));
             }

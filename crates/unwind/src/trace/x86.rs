@@ -77,6 +77,12 @@ pub(super) fn is_pc_thunk(text: &Text, address: u64) -> bool {
     text.arch == Arch::X86 && matches!(text.from(address), [0x8b, _, 0x24, 0xc3, ..])
 }
 
+/// Whether the jump at `address` takes its target from a table, as a `switch` does.
+pub(super) fn jumps_by_table(text: &Text, address: u64) -> bool {
+    text.arch != Arch::Aarch64
+        && decode(text, address).is_some_and(|it| it.memory_index() != Register::None)
+}
+
 fn indirect_jump(text: &Text, instruction: &Instruction) -> Flow {
     if instruction.op0_kind() != OpKind::Memory || instruction.memory_index() != Register::None {
         return Flow::Indirect;

@@ -419,6 +419,14 @@ fn jit_code_is_left_from_every_instruction_of_a_function() {
 }
 
 #[test]
+fn a_switch_in_jit_code_does_not_make_a_caller_of_an_old_return_address() {
+    let mut process = module(&[], &[]).at(JIT, &[INTO_MIDDLE, 0, INTO_ROOT]);
+    // jmp *(%r10,%rax,8)
+    process.jit_code = b"\x41\xff\x24\xc2".to_vec();
+    check(process.set(BP, SP + 8), &[INTO_ROOT], Stop::Root, true);
+}
+
+#[test]
 fn jit_code_without_a_frame_pointer_ends_the_walk() {
     for bp in [0x1234, SP - 64, SP + 1, SP] {
         let process = module(&[], &[]).set(BP, bp).at(JIT, &[7, INTO_ROOT + 3, 7]);
@@ -523,6 +531,17 @@ fn assembly_may_keep_its_stack_pointer_in_a_scratch_register_over_a_call() {
         Stop::Root,
         true,
     );
+}
+
+#[test]
+fn a_frame_that_ends_in_a_tail_call_is_found_though_its_callee_pops_arguments() {
+    // call *%rax; mov (%rbp), %rbp; add $8, %rsp; jmp next; next: ret
+    let code = b"\xff\xd0\x48\x8b\x6d\x00\x48\x83\xc4\x08\xeb\x00\xc3";
+    let elf = functions(Arch::X86_64, &[], &[]).code(code);
+    let process = FakeProcess::new(elf.bytes()).set(BP, SP + 24);
+    let callers = [TEXT + 0x32, INTO_ROOT];
+    let stack = [callers[0], 7, INTO_MIDDLE, 0, callers[1]];
+    check(process.at(LEAF, &stack), &callers, Stop::Root, true);
 }
 
 #[test]
