@@ -40,6 +40,8 @@ pub struct Function {
     pub file: String,
     /// Its first line, or 0.
     pub start_line: u32,
+    /// Where it starts on that line, from 1, or 0.
+    pub start_column: u32,
 }
 
 impl Function {
@@ -51,6 +53,7 @@ impl Function {
             parameters: String::new(),
             file,
             start_line,
+            start_column: 0,
         }
     }
 

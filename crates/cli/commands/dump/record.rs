@@ -82,12 +82,13 @@ fn describe(record: &Record<'_>) -> String {
             EventUpdate::Name(name) => format!("id={id} name={}", quoted(name)),
             EventUpdate::Unit(unit) => format!("id={id} unit={}", quoted(unit)),
             EventUpdate::Function { number, function } => format!(
-                "{} function {number} name={} parameters={} file={} line={}",
+                "{} function {number} name={} parameters={} file={} line={} column={}",
                 function.language.name(),
                 quoted(&function.name),
                 quoted(&function.parameters),
                 quoted(&function.file),
-                function.start_line
+                function.start_line,
+                function.start_column
             ),
             EventUpdate::Note(note) => format!("note={}", quoted(note)),
             EventUpdate::Scale(scale) => format!("id={id} scale={scale:e}"),

@@ -58,10 +58,12 @@ pub(crate) fn parse(kind: Kind, misc: u16, mut body: Cursor<'_>) -> Option<Recor
 
 fn parse_function(mut body: Cursor<'_>) -> Option<EventUpdate> {
     let (number, language, start_line) = (body.u32()?, body.u32()?, body.u32()?);
+    let start_column = body.u32()?;
     let language = *Language::ALL.iter().find(|&&it| it as u32 == language)?;
     let mut texts = body.rest.split(|&byte| byte == 0).map(text_until_nul);
     let mut function = NamedFunction::new(language, texts.next()?, texts.next()?, start_line);
     function.parameters = texts.next()?;
+    function.start_column = start_column;
     Some(EventUpdate::Function { number, function })
 }
 
@@ -105,6 +107,7 @@ pub(crate) fn write(record: &Record<'_>, sink: &mut Sink<'_>) -> Result<(), Malf
                     sink.u32(*number);
                     sink.u32(function.language as u32);
                     sink.u32(function.start_line);
+                    sink.u32(function.start_column);
                     for text in [&function.name, &function.file, &function.parameters] {
                         sink.bytes(until_nul(text.as_bytes()));
                         sink.zeros(1);

@@ -83,8 +83,12 @@ fn distinct_names(all: FxHashSet<&NamedFunction>) -> FxHashMap<&NamedFunction, S
                 Some(&[line]) => line,
                 _ => it.start_line,
             };
-            let places: FxHashSet<_> = same.iter().map(|it| (&it.file, line_of(it))).collect();
-            let needs_place = places.len() > 1 || is_anonymous(&name);
+            let mut columns = FxHashMap::<_, FxHashSet<_>>::default();
+            for it in &same {
+                let place = (&it.file, line_of(it));
+                columns.entry(place).or_default().insert(it.start_column);
+            }
+            let needs_place = columns.len() > 1 || is_anonymous(&name);
             for &function in &same {
                 // Every package has one, so its directory says more than its name.
                 let least = 1 + usize::from(function.file.ends_with("/__init__.py"));
@@ -94,6 +98,9 @@ fn distinct_names(all: FxHashSet<&NamedFunction>) -> FxHashMap<&NamedFunction, S
                     .find(|it| tails[it] == 1)
                     .map_or(&*function.file, |it| it.1);
                 let name = match (needs_place && !file.is_empty(), line_of(function)) {
+                    (_, line) if columns[&(&function.file, line)].len() > 1 => {
+                        format!("{name} ({file}:{line}:{})", function.start_column)
+                    }
                     (true, 0) => format!("{name} ({file})"),
                     (true, line) => format!("{name} ({file}:{line})"),
                     (false, _) => name.clone(),
