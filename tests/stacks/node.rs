@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::process::Command;
 use std::{env, fs};
 
-use prec_testkit::{Need, Outcome, Perf, Run, Scratch, fixture, require};
+use prec_testkit::{Need, Outcome, Perf, Run, Scratch, fixture, require, skip};
 
-use crate::Stacks;
+use crate::{Stacks, assert_stacks};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 /// All that `calls.js` can do below `main`. A line's comment names its function, and may add the callee.
@@ -29,7 +29,17 @@ fn node() -> String {
 }
 
 fn has_node() -> bool {
-    env::var_os("PREC_NODE").is_some() || Need::Tool("node").is_met_or_skip()
+    let version = Command::new(node())
+        .args(["-p", "parseInt(process.versions.node)"])
+        .output();
+    let major = version
+        .ok()
+        .and_then(|it| String::from_utf8(it.stdout).ok()?.trim().parse().ok());
+    let is_usable = major.is_some_and(|it: u32| it >= 20);
+    if !is_usable {
+        skip("needs node 20 or later");
+    }
+    is_usable
 }
 
 fn with(script: &str) -> Scratch {
@@ -63,7 +73,7 @@ fn folded(dir: &Scratch, args: &str) -> Vec<(Vec<String>, u64)> {
 }
 
 fn is_unnamed(frame: &str) -> bool {
-    ["[jit]", "Builtins_InterpreterEntryTrampoline"].contains(&frame)
+    ["[jit]", "[unknown JavaScript function]"].contains(&frame)
 }
 
 /// The name in `CALLS` and the line, of a frame such as `left (calls.js:18)`.
@@ -87,7 +97,7 @@ fn check_calls(dir: &Scratch) -> BTreeSet<String> {
     let lines: Vec<_> = source.lines().collect();
     let (mut found, mut named, mut unnamed, mut with_lines) = (BTreeSet::new(), 0, 0, 0);
     for (stack, weight) in folded(dir, "--lines") {
-        let is_ours = stack.iter().any(|it| it == "Builtins_RunMicrotasks");
+        let is_ours = stack.iter().any(|it| it.ends_with("Queue::RunMicrotasks"));
         if !is_ours || stack.iter().any(|it| is_unnamed(it)) {
             unnamed += weight * u64::from(is_ours);
             continue;
@@ -286,25 +296,97 @@ fn frames_that_the_deoptimizer_has_rebuilt_are_walked_and_named() {
 }
 
 #[test]
-fn an_unprivileged_user_attaches_to_a_running_node() {
-    require!(Need::Nobody, Need::Tool("node"));
-    let dir = with("calls.js");
-    // Other nodes may lie where only their owner can run them.
-    let target = dir
-        .command_as_nobody("node")
-        .args(["calls.js", "60000"])
-        .start();
-    target.wait_until("node to run", || target.stdout().contains("running"));
-    let args = format!(
-        "-o nobody/perf.data -p {} -- node -e while(process.cpuUsage().user<6e5);",
-        target.pid()
+fn a_caller_keeps_its_line_and_inlined_frames_once_its_code_is_invalid() {
+    require!(Need::Recording);
+    if !has_node() {
+        return;
+    }
+    let dir = with("invalid.js");
+    record(
+        dir.command(PREC),
+        "-- node --allow-natives-syntax invalid.js",
     );
-    dir.command_as_nobody(PREC)
-        .arg("record")
-        .args(args.split(' '))
-        .run()
-        .success();
-    fs::copy(dir.join("nobody/perf.data"), dir.join("perf.data")).unwrap();
+    let found = callers_of(&dir, "slow", "invalid.js");
+    assert_stacks(&found, &["outer (invalid.js:25);middle (invalid.js:20)"]);
+}
+
+/// The distinct chains of named functions of `file` that lead to the function `leaf`.
+fn callers_of(dir: &Scratch, leaf: &str, file: &str) -> BTreeSet<String> {
+    let chain = |(stack, _): (Vec<String>, u64)| {
+        let end = (stack.iter()).position(|it| it.split(' ').next() == Some(leaf))?;
+        let is_ours = |it: &&String| it.contains(file) && !it.starts_with("(anonymous)");
+        let callers: Vec<_> = stack[..end].iter().filter(is_ours).cloned().collect();
+        (!stack.iter().any(|it| is_unnamed(it))).then(|| callers.join(";"))
+    };
+    folded(dir, "--lines")
+        .into_iter()
+        .filter_map(chain)
+        .collect()
+}
+
+#[test]
+fn modules_initializers_async_generators_and_namesakes_on_one_line_are_named() {
+    require!(Need::Recording, Need::Perf);
+    if !has_node() {
+        return;
+    }
+    let dir = with("forms.mjs");
+    record(dir.command(PREC), "-- node --max-opt=1 forms.mjs");
+    let stacks = Stacks::read(&dir);
+    stacks.assert_whole(0.05, |it| it.has("generate"));
+    let caller = |(stack, _): (Vec<String>, u64)| {
+        let end = stack.iter().position(|it| it == "spin")?;
+        let is_javascript = |it: &&String| !it.starts_with("Builtins_") && !it.contains("+0x");
+        (stack[..end].iter().rfind(is_javascript).cloned()).filter(|it| !is_unnamed(it))
+    };
+    let expected = [
+        "(anonymous) (forms.mjs:1)",
+        "(anonymous) (forms.mjs:17:21)",
+        "(anonymous) (forms.mjs:17:35)",
+        "<instance_members_initializer> (forms.mjs:7)",
+        "generate",
+    ];
+    let found = folded(&dir, "").into_iter().filter_map(caller).collect();
+    assert_stacks(&found, &expected);
+}
+
+#[test]
+fn interpreted_functions_are_named_beside_those_of_nodes_own_map() {
+    require!(Need::Recording);
+    if !has_node() {
+        return;
+    }
+    let dir = with("forms.mjs");
+    let pid = record(dir.command(PREC), "-- node --perf-basic-prof forms.mjs").stdout;
+    let stacks = folded(&dir, "");
+    fs::remove_file(format!("/tmp/perf-{}.map", pid.trim())).unwrap();
+    let has_both = |stack: &[String]| {
+        let is_mapped = |it: &String| it.starts_with("JS:") && it.contains("spin");
+        stack.iter().any(|it| it == "generate") && stack.iter().any(is_mapped)
+    };
+    assert!(stacks.iter().any(|it| has_both(&it.0)), "{stacks:?}");
+}
+
+#[test]
+fn an_unprivileged_user_attaches_to_a_running_node() {
+    require!(Need::Nobody, Need::Tool("setpriv"));
+    if !has_node() {
+        return;
+    }
+    let dir = with("calls.js");
+    // The node under test may lie in root's home. The capability only opens files.
+    let as_nobody = |program: &str| {
+        let mut setpriv = dir.command("setpriv");
+        setpriv
+            .args(["--reuid=65534", "--regid=65534", "--clear-groups"])
+            .args(["--inh-caps=+dac_override", "--ambient-caps=+dac_override"])
+            .arg(program);
+        setpriv
+    };
+    let target = as_nobody(&node()).args(["calls.js", "60000"]).start();
+    target.wait_until("node to run", || target.stdout().contains("running"));
+    let busy = "env node -e while(process.cpuUsage().user<6e5);";
+    record(as_nobody(PREC), &format!("-p {} -- {busy}", target.pid()));
     check_calls(&dir);
 }
 

@@ -5,10 +5,9 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::layout::Maglev;
 use super::objects::{Fields, Objects, Tagged, words};
 use super::source::{Shared, Sources};
-use super::tables::{self, Position, Safepoints, Translations};
+use super::tables::{self, Call, Position, Safepoints, Translations};
 use crate::{Frame, Function, FunctionId, Language};
 
 /// V8 inlines far less deeply.
@@ -24,10 +23,16 @@ pub(super) struct Code {
     pub script: Option<i32>,
     /// Its `SharedFunctionInfo`, when this was read.
     pub shared: Tagged,
+    /// It has inlined functions, but does not say where they are between calls.
+    pub hides_inlined: bool,
     /// From each offset on, that run of `frames`.
-    places: Vec<(u32, (u32, u32))>,
+    places: Vec<(u32, Run)>,
+    /// The same for single calls, by the offset of their last byte. These take precedence.
+    calls: Vec<(u32, Run)>,
     frames: Vec<Frame>,
 }
+
+type Run = (u32, u32);
 
 impl Code {
     fn new(addresses: Range<u64>, shared: &Shared) -> Self {
@@ -36,14 +41,19 @@ impl Code {
             function: shared.id,
             script: Some(shared.script.id),
             shared: shared.object,
+            hides_inlined: false,
             places: Vec::new(),
+            calls: Vec::new(),
             frames: Vec::new(),
         }
     }
 
     /// Innermost first. Without them, it is the function itself at an unknown line.
     pub fn frames_at(&self, offset: u32) -> &[Frame] {
-        let (start, end) = tables::at(&self.places, offset).unwrap_or_default();
+        let (start, end) = match self.calls.binary_search_by_key(&offset, |it| it.0) {
+            Ok(index) => self.calls[index].1,
+            Err(_) => tables::at(&self.places, offset).unwrap_or_default(),
+        };
         &self.frames[start as usize..end as usize]
     }
 
@@ -62,18 +72,26 @@ impl Code {
 
     /// In bytes.
     pub fn size(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.places) + size_of_val(&*self.frames)
+        size_of::<Self>()
+            + size_of_val(&*self.places)
+            + size_of_val(&*self.calls)
+            + size_of_val(&*self.frames)
     }
 
     /// Offsets come in ascending order.
     fn add(&mut self, offset: u32, frames: &[Frame]) {
-        let start = self.frames.len();
-        if self.frames_at(offset) != frames && start + frames.len() <= MAX_FRAMES {
-            self.frames.extend(frames);
-            (self.places).push((offset, (start as u32, self.frames.len() as u32)));
-        } else if self.frames_at(offset) != frames {
-            self.places.push((offset, (0, 0)));
+        if self.frames_at(offset) != frames {
+            let run = self.keep(frames);
+            self.places.push((offset, run));
         }
+    }
+
+    fn keep(&mut self, frames: &[Frame]) -> Run {
+        let start = self.frames.len();
+        if start + frames.len() <= MAX_FRAMES {
+            self.frames.extend(frames);
+        }
+        (start as u32, self.frames.len() as u32)
     }
 }
 
@@ -133,8 +151,11 @@ impl Found {
 
 /// What a regular expression's code shows as.
 pub(super) fn regexp() -> Function {
-    let name = "(regular expression)".into();
-    Function::new(Language::JavaScript, name, String::new(), 0)
+    without_source("(regular expression)")
+}
+
+fn without_source(name: &str) -> Function {
+    Function::new(Language::JavaScript, name.into(), String::new(), 0)
 }
 
 impl Sources<'_> {
@@ -157,17 +178,26 @@ impl Sources<'_> {
         match kind.checked_sub(layout.baseline_kind) {
             Some(0) => self.baseline(addresses, self.bytecode_in(data)?, &table()?, candidates),
             Some(tier @ (1 | 2)) => {
-                let maglev = layout.version.maglev.filter(|_| tier == 1);
-                Optimized::read(self, data)?.code(addresses, &table()?, maglev)
+                Optimized::read(self, data)?.code(addresses, &table()?, tier == 1)
             }
-            _ => (kind == layout.version.regexp_kind).then(|| Code {
-                addresses,
-                function: self.functions.id(regexp()),
-                script: None,
-                shared: Tagged::default(),
-                places: Vec::new(),
-                frames: Vec::new(),
-            }),
+            Some(_) => None,
+            None => {
+                // WebAssembly's kinds follow, of which only wrappers are on the heap.
+                let function = match kind.checked_sub(layout.version.regexp_kind)? {
+                    0 => regexp(),
+                    _ => without_source("(WebAssembly wrapper)"),
+                };
+                Some(Code {
+                    addresses,
+                    function: self.functions.id(function),
+                    script: None,
+                    shared: Tagged::default(),
+                    hides_inlined: false,
+                    places: Vec::new(),
+                    calls: Vec::new(),
+                    frames: Vec::new(),
+                })
+            }
         }
     }
 
@@ -223,6 +253,8 @@ struct Optimized<'a> {
     literals: Vec<Tagged>,
     /// By their index among the literals.
     inlined: FxHashMap<usize, Option<Rc<Shared>>>,
+    /// Those of their bytecode, by the same index.
+    positions: FxHashMap<usize, Option<Vec<(u32, Position)>>>,
 }
 
 impl<'a> Optimized<'a> {
@@ -234,17 +266,20 @@ impl<'a> Optimized<'a> {
             outermost: Rc::new(sources.shared(*data.get(version.deopt_shared)?)?),
             literals: objects.elements(*data.get(version.deopt_literals)?)?,
             inlined: FxHashMap::default(),
+            positions: FxHashMap::default(),
             data,
         })
     }
 
-    fn code(mut self, addresses: Range<u64>, table: &[u8], maglev: Option<Maglev>) -> Option<Code> {
+    fn code(mut self, addresses: Range<u64>, table: &[u8], is_maglev: bool) -> Option<Code> {
+        const INLINED_COUNT: usize = 1;
         let mut code = Code::new(addresses, &self.outermost);
-        match maglev {
-            // Before node 26, Maglev keeps no positions.
-            Some(maglev) if table.is_empty() => self.add_calls(&mut code, maglev)?,
+        // Before node 26, Maglev keeps no positions.
+        match table {
+            [] => code.hides_inlined = self.data.get(INLINED_COUNT)?.unsigned()? > 0,
             _ => self.add_positions(&mut code, table)?,
         }
+        self.add_calls(&mut code, is_maglev)?;
         Some(code)
     }
 
@@ -280,38 +315,64 @@ impl<'a> Optimized<'a> {
         Some(())
     }
 
-    /// Gives frames to the last byte of each call, which is the address of a frame that makes it.
-    fn add_calls(&mut self, code: &mut Code, maglev: Maglev) -> Option<()> {
-        let (objects, version) = (self.sources.objects, &self.sources.objects.layout.version);
-        let table = code.addresses.end;
-        let Some(safepoints) = Safepoints::parse(objects.raw().array(table)?, maglev) else {
-            return Some(());
+    fn calls(&self, table: u64, is_maglev: bool) -> Option<Vec<Call>> {
+        let (memory, version) = (
+            self.sources.objects.raw(),
+            &self.sources.objects.layout.version,
+        );
+        let Some(safepoints) = Safepoints::parse(memory.array(table)?, version, is_maglev) else {
+            return Some(Vec::new());
         };
-        let entries = table + Safepoints::HEADER_SIZE as u64;
-        let entries = objects.raw().bytes(entries, safepoints.size())?;
-        let translations = objects.bytes(*self.data.first()?)?;
-        let mut translations = Translations::new(&translations, maglev);
-        let mut positions = FxHashMap::default();
-        for (after, index) in safepoints.calls(&entries) {
-            // Entries of three elements follow the fixed ones, and the second is the translation.
-            let start = self.data.get(version.deopt_shared + 5 + 3 * index + 1)?;
-            let translated = translations.frames(start.unsigned()? as usize)?;
-            let mut frames = Vec::new();
-            for it in translated.iter().rev() {
-                let function = self.literal(it.literal)?;
-                let table = (positions.entry(it.literal))
-                    .or_insert_with(|| self.sources.positions(function.bytecode?));
-                let position = || tables::at(table.as_ref()?, it.bytecode_offset?);
-                frames.push(inlined(function.frame(position())));
-            }
-            frames
-                .last_mut()
-                .filter(|it| it.function == code.function)?
-                .is_inlined = false;
-            code.add(after.checked_sub(1)?, &frames);
-            code.add(after, &[]);
+        let (offset, size) = safepoints.entries();
+        Some(
+            safepoints
+                .calls(&memory.bytes(table + offset, size)?)
+                .collect(),
+        )
+    }
+
+    /// Gives frames to the last byte of each call, which is the address of a frame that makes it.
+    /// Deoptimization moves a frame's return address to a trampoline, whose position is unrelated.
+    fn add_calls(&mut self, code: &mut Code, is_maglev: bool) -> Option<()> {
+        let (objects, version) = (self.sources.objects, &self.sources.objects.layout.version);
+        let bytes;
+        let mut translations = None;
+        if is_maglev {
+            bytes = objects.bytes(*self.data.first()?)?;
+            translations = Some(Translations::new(&bytes, version.operand_counts?));
         }
+        let mut calls = Vec::new();
+        for call in self.calls(code.addresses.end, is_maglev)? {
+            let last_bytes = call.returns.map(|it| it.wrapping_sub(1));
+            let run = match &mut translations {
+                Some(translations) => code.keep(&self.translated(translations, call.index)?),
+                None => tables::at(&code.places, last_bytes[0]).unwrap_or_default(),
+            };
+            calls.extend(last_bytes.map(|it| (it, run)));
+        }
+        calls.sort_unstable();
+        code.calls = calls;
         Some(())
+    }
+
+    /// The frames that deoptimization would rebuild at the call with this `index`.
+    fn translated(&mut self, all: &mut Translations<'_>, index: usize) -> Option<Vec<Frame>> {
+        let version = &self.sources.objects.layout.version;
+        // Entries of three elements follow the fixed ones, and the second is the translation.
+        let start = self.data.get(version.deopt_shared + 5 + 3 * index + 1)?;
+        let mut frames = Vec::new();
+        for it in all.frames(start.unsigned()? as usize)?.iter().rev() {
+            let function = self.literal(it.literal)?;
+            let table = (self.positions.entry(it.literal))
+                .or_insert_with(|| self.sources.positions(function.bytecode?));
+            let position = || tables::at(table.as_ref()?, it.bytecode_offset?);
+            frames.push(inlined(function.frame(position())));
+        }
+        let outermost = frames
+            .last_mut()
+            .filter(|it| it.function == self.outermost.id)?;
+        outermost.is_inlined = false;
+        Some(frames)
     }
 }
 

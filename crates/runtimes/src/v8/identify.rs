@@ -31,7 +31,6 @@ pub(super) enum Anchor {
 pub(super) enum Unnamed {
     Unreadable,
     Collected,
-    NotJavaScript,
 }
 
 /// Identifies the frames of one sample.
@@ -92,24 +91,12 @@ impl<'a> Identifier<'a> {
                 return Ok(known.clone());
             }
         }
-        let Some(found) = self.find(anchor, slots) else {
-            return match cached {
-                Some(known) => self.vanished(known, slots),
-                None => Err(match self.cause() {
-                    Unnamed::Collected if slots.closure().is_none() => Unnamed::NotJavaScript,
-                    cause => cause,
-                }),
-            };
+        let found = self.find(anchor, slots);
+        let Some((heap, code)) = found.as_ref().and_then(|it| self.read(it, slots)) else {
+            let known = cached.and_then(|it| self.remembered(it, found.is_some(), slots));
+            return known.ok_or_else(|| self.cause());
         };
-        let heap = HeapId {
-            tid: self.walked.tid,
-            address: self
-                .objects
-                .heap_of(found.object())
-                .ok_or_else(|| self.cause())?,
-        };
-        let code = self.read(heap, &found, slots);
-        let known = self.check(heap, code.ok_or_else(|| self.cause())?, slots, cached)?;
+        let known = self.check(heap, code, slots, cached)?;
         self.cache().add_code(known.clone());
         Ok(known)
     }
@@ -125,15 +112,18 @@ impl<'a> Identifier<'a> {
         }
     }
 
-    fn read(&self, heap: HeapId, found: &Found, slots: &Slots<'_>) -> Option<Code> {
+    fn read(&self, found: &Found, slots: &Slots<'_>) -> Option<(HeapId, Code)> {
+        let heap = HeapId {
+            tid: self.walked.tid,
+            address: self.objects.heap_of(found.object())?,
+        };
         let sources = Sources {
             objects: &self.objects,
             scripts: &(self, heap),
             functions: self.functions,
         };
-        sources
-            .code(found, self.witnesses(slots))
-            .filter(|_| !self.objects.is_exhausted())
+        let code = sources.code(found, self.witnesses(slots))?;
+        (!self.objects.is_exhausted()).then_some((heap, code))
     }
 
     /// Decides whether `code`, which has just been read, is what the sample ran.
@@ -181,35 +171,35 @@ impl<'a> Identifier<'a> {
         is_likely.then_some(known).ok_or(Unnamed::Collected)
     }
 
-    /// Decides whether the sample ran `known`, whose address now holds no code.
-    fn vanished(&self, known: Known, slots: &Slots<'_>) -> Result<Known, Unnamed> {
+    /// Decides whether the sample ran `known`, which can no longer be read. If its address
+    /// `is_occupied`, that is by code whose function cannot be found.
+    fn remembered(&self, known: Known, is_occupied: bool, slots: &Slots<'_>) -> Option<Known> {
         let time = self.walked.time;
-        let (present, last) = (
-            self.read_epoch(known.heap),
-            self.cache().epochs(known.heap).last_before(time),
-        );
-        let (Some(alive_in), Some((last, since))) = (known.alive_in, last) else {
-            return Err(self.cause());
-        };
-        if alive_in != last || self.objects.is_exhausted() {
-            return Err(self.cause());
+        let present = self.read_epoch(known.heap);
+        let (last, since) = self.cache().epochs(known.heap).last_before(time)?;
+        if known.alive_in != Some(last) || self.objects.is_exhausted() {
+            return None;
         }
-        // Any code that had taken its place would still be there.
-        if present.is_some_and(|it| it <= alive_in.next().next()) {
-            return Ok(known);
+        // Nothing runs during a collection, and code that has run at this address since would
+        // stay there until the next.
+        let collection = last.next();
+        let limit = if is_occupied {
+            collection
+        } else {
+            collection.next()
+        };
+        if present.is_some_and(|it| it <= limit) {
+            return Some(known);
         }
         let signs = [
             slots.closure().is_some() && slots.closure() == known.closure,
             is_long_before(known.since, time),
             is_long_before(since, time) && present.is_none(),
         ];
-        match signs.iter().filter(|&&it| it).count() {
-            0 | 1 => Err(self.cause()),
-            _ => Ok(Known {
-                is_inferred: true,
-                ..known
-            }),
-        }
+        (!is_occupied && signs.iter().filter(|&&it| it).count() >= 2).then_some(Known {
+            is_inferred: true,
+            ..known
+        })
     }
 
     /// The `SharedFunctionInfo`s that the frame's slots lead to now. A young closure is soon moved,

@@ -19,6 +19,8 @@ pub(super) struct Version {
     pub shared_script: u64,
     /// Otherwise a scope's source range follows its names.
     pub has_range_before_locals: bool,
+    /// Otherwise a module's count of variables is at the end of its scope.
+    pub has_module_count_before_locals: bool,
     pub bytecode_positions: u64,
     pub bytecode_start: u64,
     /// The deoptimization data of optimized code, or the bytecode of baseline code. The table of
@@ -38,16 +40,10 @@ pub(super) struct Version {
     pub page_to_heap: &'static [u64],
     /// `Heap::gc_state_`.
     pub heap_state: u64,
-    pub maglev: Option<Maglev>,
-}
-
-/// What it takes to read the frames at a call in Maglev's code.
-#[derive(Clone, Copy)]
-pub(super) struct Maglev {
-    /// In the header of the safepoint table.
+    /// In the header of a safepoint table.
     pub safepoint_count: usize,
     /// For each opcode of a translation, as a digit.
-    pub operand_counts: &'static [u8],
+    pub operand_counts: Option<&'static [u8]>,
 }
 
 /// From `Heap::gc_state_` to `ms_count_`, which `gc_count_` follows.
@@ -59,6 +55,7 @@ const NODE_20: Version = Version {
     shared_scope_info: 16,
     shared_script: 32,
     has_range_before_locals: false,
+    has_module_count_before_locals: false,
     bytecode_positions: 32,
     bytecode_start: 54,
     code_data: 16,
@@ -71,12 +68,14 @@ const NODE_20: Version = Version {
     has_position_flags: false,
     page_to_heap: &[16],
     heap_state: 0x228,
-    maglev: None,
+    safepoint_count: 0,
+    operand_counts: None,
 };
 
 const NODE_22: Version = Version {
     number: (12, 4),
     closure_shared: 32,
+    has_module_count_before_locals: true,
     bytecode_positions: 24,
     bytecode_start: 64,
     code_data: 8,
@@ -84,10 +83,7 @@ const NODE_22: Version = Version {
     instructions_start: 32,
     page_to_heap: &[8, 24],
     heap_state: 0x198,
-    maglev: Some(Maglev {
-        safepoint_count: 0,
-        operand_counts: b"5333213432103311111111111111111101111121",
-    }),
+    operand_counts: Some(b"5333213432103311111111111111111101111121"),
     ..NODE_20
 };
 
@@ -102,10 +98,8 @@ pub(super) const NODE_24: Version = Version {
     deopt_shared: 7,
     page_to_heap: &[8, 64],
     heap_state: 0x220,
-    maglev: Some(Maglev {
-        safepoint_count: 4,
-        operand_counts: b"643321343331003311101111111111111111101111121",
-    }),
+    safepoint_count: 4,
+    operand_counts: Some(b"643321343331003311101111111111111111101111121"),
     ..NODE_22
 };
 
@@ -131,7 +125,7 @@ pub(super) struct Types {
 #[derive(Clone, Default)]
 pub(super) struct Markers {
     pub regexp: Option<u64>,
-    pub wasm: Option<u64>,
+    pub wasm: Vec<u64>,
     /// Those of calls into C++.
     pub exits: Vec<u64>,
 }
@@ -202,6 +196,13 @@ impl Layout {
         let type_of = |name| u16::try_from(constant(&format!("type_{name}_TYPE"))?).ok();
         let marker = |name| Some(u64::from(constant(&format!("frametype_{name}Frame"))?) << 1);
         let exits = ["Exit", "BuiltinExit", "ApiCallbackExit"];
+        let wasm = [
+            "Wasm",
+            "WasmToJs",
+            "JsToWasm",
+            "WasmExit",
+            "WasmLiftoffSetup",
+        ];
         let sizes = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
         Some(Self {
             version,
@@ -214,7 +215,7 @@ impl Layout {
             },
             markers: Markers {
                 regexp: marker("Irregexp"),
-                wasm: marker("Wasm"),
+                wasm: wasm.into_iter().filter_map(marker).collect(),
                 exits: exits.into_iter().filter_map(marker).collect(),
             },
             baseline_kind: constant("CodeKindBaseline")?,

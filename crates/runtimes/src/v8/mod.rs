@@ -25,8 +25,18 @@ use self::identify::{Anchor, Identifier, Unnamed};
 use self::layout::Layout;
 use self::stack::Slots;
 use crate::{
-    Build, Exports, Frame, Frames, Functions, Language, Memory, Process, Runtime, Walked, When,
+    Build, Exports, Frame, Frames, Function, Functions, Language, Memory, Process, Runtime, Walked,
+    When,
 };
+
+const UNKNOWN: &str = "unknown JavaScript function";
+
+const COLLECTED: &str = "V8's garbage collector moved or freed them before they were read";
+const UNREADABLE: &str =
+    "the thread had exited before they were read, or prec lacks ptrace permission on it";
+const WASM: &str = "prec does not name WebAssembly's functions. Run node with --perf-basic-prof";
+const MAGLEV: &str = "V8's Maglev compiler does not record which inlined function, if any, was \
+    running, so that time counts for its caller. To see them, run node with --no-maglev-inlining";
 
 pub(crate) fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {
     Some(Arc::new(V8Build(Layout::of(exports)?)))
@@ -73,25 +83,58 @@ impl Runtime for V8 {
         let is_javascript = |it: Slots<'_>| {
             is_generated(&it) || (it.bytecode().is_some() && it.bytecode_offset().is_some())
         };
-        if !all().any(is_javascript) || self.writes_jit_files(walked) {
+        if !all().any(is_javascript) {
             return;
         }
-        match &self.build.0 {
-            Err(cause) => frames.miss(Language::JavaScript, cause.clone()),
-            Ok(layout) => {
-                let mut namer = Namer {
-                    identifier: Identifier::new(walked, layout, &self.cache, &self.functions),
-                    layout,
-                    functions: &self.functions,
-                    frames,
-                    is_in_call: false,
-                };
-                for (index, slots) in all().enumerate() {
-                    namer.name(index, &slots, is_generated(&slots));
+        let has_jit_files = self.writes_jit_files(walked);
+        let layout = match &self.build.0 {
+            Ok(layout) => layout,
+            Err(_) if has_jit_files => return,
+            Err(cause) => {
+                let generated = all().enumerate().filter(|it| is_generated(&it.1));
+                for (index, _) in generated.filter(|it| is_v8s(walked, it.0)) {
+                    frames.replace(index, placeholder(&self.functions, UNKNOWN));
                 }
+                return frames.miss(Language::JavaScript, cause.clone());
+            }
+        };
+        let mut namer = Namer {
+            identifier: Identifier::new(walked, layout, &self.cache, &self.functions),
+            layout,
+            functions: &self.functions,
+            frames,
+            is_in_call: false,
+            may_lack_inlined: false,
+        };
+        for (index, slots) in all().enumerate() {
+            let is_v8s = || is_v8s(walked, index);
+            match is_generated(&slots) {
+                // node's files name all generated code, but no function that is interpreted.
+                true if has_jit_files => namer.is_in_call = true,
+                true if index >= 2 && !is_v8s() => namer.is_in_call = true,
+                true => namer.name_generated(index, &slots, is_v8s()),
+                false => namer.name_builtin(index, &slots, has_jit_files),
             }
         }
+        if namer.may_lack_inlined {
+            frames.miss(Language::JavaScript, MAGLEV);
+        }
     }
+}
+
+/// Whether a frame in generated code is V8's, and not an addon's. Its slots show that, or else its
+/// neighbour's: the innermost frames may be half made, and the last of a cut stack has none.
+fn is_v8s(walked: &Walked<'_>, index: usize) -> bool {
+    let len = walked.frames.len();
+    let is_complete = |index| index < len && Slots::of(walked, index).is_complete();
+    is_complete(index)
+        || (index < 2 && is_complete(index + 1))
+        || (index + 1 == len && index > 0 && is_complete(index - 1))
+}
+
+fn placeholder(functions: &Functions, what: &str) -> Frame {
+    let function = Function::placeholder(Language::JavaScript, what);
+    Frame::new(functions.id(function), None)
 }
 
 impl V8 {
@@ -112,47 +155,61 @@ struct Namer<'a> {
     frames: &'a mut Frames,
     /// The next function has called another, or into C++.
     is_in_call: bool,
+    may_lack_inlined: bool,
 }
 
 impl Namer<'_> {
-    fn name(&mut self, index: usize, slots: &Slots<'_>, is_generated: bool) {
-        let (state, markers) = (slots.state, &self.layout.markers);
+    /// A frame in node's binary.
+    fn name_builtin(&mut self, index: usize, slots: &Slots<'_>, has_jit_files: bool) {
+        if self.name_interpreted(index, slots, true) {
+            return;
+        }
+        let exits = &self.layout.markers.exits;
+        self.is_in_call |= slots.marker().is_some_and(|it| exits.contains(&it));
+        // The frame may be that of baseline code, which those files name in their own way.
+        if slots.state.is_exact && !has_jit_files {
+            self.name_builtins_frame(index, slots);
+        }
+    }
+
+    fn name_generated(&mut self, index: usize, slots: &Slots<'_>, is_v8s: bool) {
+        let (address, markers) = (slots.state.address, &self.layout.markers);
         let is_marked = |marker: Option<u64>| marker.is_some() && marker == slots.marker();
         // Where builtins cannot be mapped again they are copied, and the interpreter with them.
-        let is_interpreted = |bytecode| {
-            let is_possible = !state.is_exact && slots.bytecode_offset().is_some();
-            let is_it = is_possible
-                && self
-                    .identifier
-                    .is_interpreter(state.address)
-                    .unwrap_or(!is_generated);
-            is_it.then_some(bytecode)
-        };
-        if let Some(bytecode) = slots.bytecode().and_then(is_interpreted) {
-            let start = self.layout.version.bytecode_start as u32 - 1;
-            let offset = slots.bytecode_offset().and_then(|it| it.checked_sub(start));
-            let offset = offset.filter(|_| self.is_in_call);
-            let known = self.identifier.identify(Anchor::Bytecode(bytecode), slots);
-            self.replace(index, known, |_| offset);
-        } else if !is_generated {
-            self.is_in_call |= markers.exits.iter().any(|&it| is_marked(Some(it)));
-            if state.is_exact {
-                self.name_builtins_frame(index, slots);
-            }
-        } else if is_marked(markers.regexp) {
+        if self.name_interpreted(index, slots, false) {
+            return;
+        }
+        if is_marked(markers.regexp) {
             let function = self.functions.id(code::regexp());
             self.frames.replace(index, Frame::new(function, None));
-        } else if is_marked(markers.wasm) {
-            self.replace(index, Err(Unnamed::NotJavaScript), |_| None);
+        } else if slots.marker().is_some_and(|it| markers.wasm.contains(&it)) {
+            self.miss(index, "WebAssembly", WASM);
         } else {
-            // Only at its start or its end has a function no closure in its frame.
-            let known = match slots.closure() {
-                None if index > 1 && !state.is_exact => Err(Unnamed::NotJavaScript),
-                _ => self.identifier.identify(Anchor::Pc(state.address), slots),
-            };
-            let offset = |it: &Known| Some((state.address - it.code.addresses.start) as u32);
-            self.replace(index, known, offset);
+            let known = self.identifier.identify(Anchor::Pc(address), slots);
+            if known.is_err() && is_v8s && slots.is_cut() {
+                (self.frames).replace(index, placeholder(self.functions, UNKNOWN));
+            } else if known.is_ok() || is_v8s {
+                let offset = |it: &Known| Some((address - it.code.addresses.start) as u32);
+                self.replace(index, known, offset);
+            }
         }
+        self.is_in_call = true;
+    }
+
+    /// Returns whether it is the interpreter's frame. Unreadable code is taken to be as `is_likely`.
+    fn name_interpreted(&mut self, index: usize, slots: &Slots<'_>, is_likely: bool) -> bool {
+        let (Some(bytecode), Some(offset)) = (slots.bytecode(), slots.bytecode_offset()) else {
+            return false;
+        };
+        let is_interpreter = || self.identifier.is_interpreter(slots.state.address);
+        if slots.state.is_exact || !is_interpreter().unwrap_or(is_likely) {
+            return false;
+        }
+        let start = self.layout.version.bytecode_start as u32 - 1;
+        let offset = offset.checked_sub(start).filter(|_| self.is_in_call);
+        let known = self.identifier.identify(Anchor::Bytecode(bytecode), slots);
+        self.replace(index, known, |_| offset);
+        true
     }
 
     /// Builtins set up and take down the frames of unoptimized functions.
@@ -181,27 +238,24 @@ impl Namer<'_> {
         offset: impl FnOnce(&Known) -> Option<u32>,
     ) {
         self.is_in_call = true;
-        let cause = match known {
-            Ok(known) => {
-                match offset(&known).map_or(&[][..], |it| known.code.frames_at(it)) {
-                    [] => self
-                        .frames
-                        .replace(index, Frame::new(known.code.function, None)),
-                    all => all.iter().for_each(|&it| self.frames.replace(index, it)),
-                }
-                self.frames.is_inferred |= known.is_inferred;
-                return;
-            }
-            Err(Unnamed::Collected) => {
-                "V8's garbage collector moved or freed them before they were read. Run node with --perf-prof to name all"
-            }
-            Err(Unnamed::NotJavaScript) => {
-                "prec does not name WebAssembly or other generated code. Run node with --perf-basic-prof"
-            }
-            Err(Unnamed::Unreadable) => {
-                "the thread had exited before they were read, or prec lacks ptrace permission on it"
-            }
+        let known = match known {
+            Ok(known) => known,
+            Err(Unnamed::Collected) => return self.miss(index, UNKNOWN, COLLECTED),
+            Err(Unnamed::Unreadable) => return self.miss(index, UNKNOWN, UNREADABLE),
         };
+        match offset(&known).map_or(&[][..], |it| known.code.frames_at(it)) {
+            [] => {
+                self.may_lack_inlined |= known.code.hides_inlined;
+                (self.frames).replace(index, Frame::new(known.code.function, None));
+            }
+            all => all.iter().for_each(|&it| self.frames.replace(index, it)),
+        }
+        self.frames.is_inferred |= known.is_inferred;
+    }
+
+    fn miss(&mut self, index: usize, what: &str, cause: &'static str) {
+        self.frames
+            .replace(index, placeholder(self.functions, what));
         self.frames.miss(Language::JavaScript, cause);
     }
 }

@@ -72,6 +72,12 @@ impl Script {
             .filter(|&it| it > 0)
     }
 
+    /// From 1, or 0 without the source.
+    fn column(&self, offset: u32) -> u32 {
+        let earlier = &self.line_starts[..self.line_starts.partition_point(|&it| it <= offset)];
+        earlier.last().map_or(0, |start| offset - start + 1)
+    }
+
     /// In bytes.
     pub fn size(&self) -> usize {
         size_of::<Self>() + self.file.len() + size_of_val(&*self.line_starts)
@@ -167,7 +173,9 @@ impl Sources<'_> {
             name
         };
         let start_line = script.line(*range.start()).unwrap_or(0);
-        let function = Function::new(Language::JavaScript, name, script.file.clone(), start_line);
+        let mut function =
+            Function::new(Language::JavaScript, name, script.file.clone(), start_line);
+        function.start_column = script.column(*range.start());
         Some(Shared {
             object,
             id: self.functions.id(function),
@@ -198,6 +206,9 @@ impl Sources<'_> {
         const HAS_CLASS_VARIABLE: u32 = 1 << 10;
         const HAS_FUNCTION_VARIABLE: u32 = 3 << 12;
         const HAS_INFERRED_NAME: u32 = 1 << 14;
+        const MODULE_KINDS: [u32; 2] = [1, 2];
+        const MEMBERS_INITIALIZER: u32 = 24;
+        const STATIC_INITIALIZER: u32 = 25;
         // The names of more are kept in one hash table.
         const MAX_LISTED_LOCALS: u64 = 74;
         let (objects, layout) = (self.objects, self.objects.layout);
@@ -206,7 +217,10 @@ impl Sources<'_> {
             true => (fields.u32(8)?, 6),
             false => (fields.tagged(8)?.unsigned()?, 4),
         };
-        let has = |flag| flags & flag != 0;
+        let (has, kind) = (|flag| flags & flag != 0, flags >> 17 & 31);
+        let has_count =
+            layout.version.has_module_count_before_locals && MODULE_KINDS.contains(&kind);
+        let first_local = first_local + u64::from(has_count);
         let slot =
             |index: u64| (fields.tagged(8 * index)).or_else(|| objects.field(scope, 8 * index));
         let locals = u64::from(slot(3)?.unsigned()?);
@@ -216,7 +230,12 @@ impl Sources<'_> {
             locals
         };
         let mut next = first_local + local_names + locals + u64::from(has(HAS_CLASS_VARIABLE));
-        let mut name = String::new();
+        // Newer versions give these the name of their class, which the constructor has too.
+        let mut name = String::from(match kind {
+            MEMBERS_INITIALIZER => "<instance_members_initializer>",
+            STATIC_INITIALIZER => "<static_initializer>",
+            _ => "",
+        });
         for (flag, slots) in [(HAS_FUNCTION_VARIABLE, 2), (HAS_INFERRED_NAME, 1)] {
             if has(flag) {
                 if name.is_empty() {

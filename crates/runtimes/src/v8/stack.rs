@@ -55,6 +55,18 @@ impl<'a> Slots<'a> {
         self.get(CONTEXT_OR_MARKER).map(|it| it.0)
     }
 
+    /// Whether it has a function or the marker of a frame type, as all of V8's have once set up.
+    pub fn is_complete(&self) -> bool {
+        const MAX_MARKER: u64 = 128;
+        let is_marker = |it: u64| it.is_multiple_of(2) && (2..MAX_MARKER).contains(&it);
+        self.closure().is_some() || self.marker().is_some_and(is_marker)
+    }
+
+    /// Whether the stack was cut within this frame, which the sample already says.
+    pub fn is_cut(&self) -> bool {
+        self.caller_sp.is_none() && self.marker().is_none()
+    }
+
     /// The `JSFunction`, if the frame looks like that of one.
     pub fn closure(&self) -> Option<Tagged> {
         self.object(CONTEXT_OR_MARKER)?;

@@ -1,6 +1,6 @@
 //! The compressed tables that lead from an offset in code to a place in the source.
 
-use super::layout::Maglev;
+use super::layout::Version;
 
 /// Bytes that hold numbers of seven bits to a byte, lowest first.
 struct Numbers<'a>(&'a [u8]);
@@ -95,43 +95,54 @@ pub(super) fn baseline_offsets(
     (offset == bytecodes.len()).then_some(all)
 }
 
-/// The header of the table of safepoints that follows Maglev's code.
+/// The header of the table of safepoints that follows optimized code.
 pub(super) struct Safepoints {
+    header_size: usize,
     count: usize,
     pc_size: usize,
     index_size: usize,
     entry_size: usize,
 }
 
-impl Safepoints {
-    pub const HEADER_SIZE: usize = 16;
+/// A call at which optimized code can be deoptimized.
+pub(super) struct Call {
+    /// The offset to which it returns, and the one that replaces it once the code is deoptimized.
+    pub returns: [u32; 2],
+    /// Of its entry in the deoptimization data.
+    pub index: usize,
+}
 
-    pub fn parse(header: [u8; Self::HEADER_SIZE], maglev: Maglev) -> Option<Self> {
+impl Safepoints {
+    pub fn parse(header: [u8; 12], version: &Version, is_maglev: bool) -> Option<Self> {
         const MAX_COUNT: usize = 1 << 16;
         let int = |at: usize| little_endian(&header[at..at + 4]) as usize;
-        let (count, sizes) = (int(maglev.safepoint_count), int(maglev.safepoint_count + 4));
+        let at = version.safepoint_count;
+        let (count, sizes) = (int(at), int(at + 4));
         let [registers_size, pc_size, index_size] = [1, 4, 7].map(|shift| sizes >> shift & 7);
         let has_deopt_data = sizes & 1 == 1;
-        (has_deopt_data && count <= MAX_COUNT).then_some(Self {
+        (has_deopt_data && count <= MAX_COUNT && pc_size > 0).then_some(Self {
+            header_size: if is_maglev { 16 } else { at + 8 },
             count,
             pc_size,
             index_size,
-            entry_size: 2 * pc_size + index_size + 1 + registers_size,
+            entry_size: 2 * pc_size + index_size + usize::from(is_maglev) + registers_size,
         })
     }
 
-    /// Of the entries, in bytes.
-    pub fn size(&self) -> usize {
-        self.count * self.entry_size
+    /// The offset and the size of the entries, in bytes.
+    pub fn entries(&self) -> (u64, usize) {
+        (self.header_size as u64, self.count * self.entry_size)
     }
 
-    /// The offset of each return address at which the code can be deoptimized, with the index of
-    /// its entry in the deoptimization data.
-    pub fn calls(&self, entries: &[u8]) -> impl Iterator<Item = (u32, usize)> {
+    pub fn calls(&self, entries: &[u8]) -> impl Iterator<Item = Call> {
         entries.chunks_exact(self.entry_size).filter_map(|entry| {
             let (pc, rest) = entry.split_at(self.pc_size);
-            let index = little_endian(&rest[..self.index_size]).checked_sub(1)?;
-            Some((little_endian(pc), index as usize))
+            let (index, rest) = rest.split_at(self.index_size);
+            let trampoline = little_endian(&rest[..self.pc_size]).checked_sub(1)?;
+            Some(Call {
+                returns: [little_endian(pc), trampoline],
+                index: little_endian(index).checked_sub(1)? as usize,
+            })
         })
     }
 }
@@ -161,10 +172,10 @@ pub(super) struct Translations<'a> {
 }
 
 impl<'a> Translations<'a> {
-    pub fn new(bytes: &'a [u8], maglev: Maglev) -> Self {
+    pub fn new(bytes: &'a [u8], operand_counts: &'a [u8]) -> Self {
         Self {
             bytes,
-            operand_counts: maglev.operand_counts,
+            operand_counts,
             steps_left: 1 << 20,
         }
     }

@@ -191,18 +191,24 @@ fn every_tier() -> (Heap, Vec<Call>) {
     let [inlined, turbofan, maglev, baseline, interpreted] =
         ["inlined", "turbofan", "maglev", "baseline", ""]
             .map(|name| heap.function(name, ids.next().unwrap()));
-    let data = heap.deopt_data(turbofan, inlined);
-    let table = positions(&[(0, on_line(3)), (8, on_line(3) | 1 << 31)]);
-    let first = heap.code(BASELINE + 2, data, &table, &[]);
-    let data = heap.deopt_data(maglev, inlined);
     let header = [0_u32, 1, 1 | 1 << 4 | 1 << 7, 0]
         .map(u32::to_le_bytes)
         .concat();
+    let data = heap.deopt_data(turbofan, inlined);
+    let table = positions(&[(0, on_line(3)), (8, on_line(3) | 1 << 31)]);
+    // Its one call returns to offset 10, or to 4 after deoptimization.
+    let first = heap.code(
+        BASELINE + 2,
+        data,
+        &table,
+        &[&header[..12], &[10, 1, 5]].concat(),
+    );
+    let data = heap.deopt_data(maglev, inlined);
     let second = heap.code(
         BASELINE + 1,
         data,
         &[],
-        &[&header[..], &[20, 1, 0, 0]].concat(),
+        &[&header[..], &[20, 1, 29, 0]].concat(),
     );
     let third = heap.code(BASELINE, baseline.bytecode, &[8, 4, 4, 4, 4], &[]);
     let calls = [
@@ -276,11 +282,13 @@ fn sample(v8: &V8, heap: &Heap, calls: &[Call], time: u64) -> String {
     let (functions, is_missed) = (v8.functions.since(0), frames.problem.is_some());
     frames.merge(calls.len(), |link| {
         names.push(match link {
-            Link::Native(_) if is_missed => "?".into(),
             Link::Native(_) => "native".into(),
             Link::Named(frame) => {
                 let name = &functions[frame.function.number as usize].name;
-                format!("{name}:{}", frame.line.unwrap_or(0))
+                match is_missed && name.starts_with('[') {
+                    true => "?".into(),
+                    false => format!("{name}:{}", frame.line.unwrap_or(0)),
+                }
             }
         });
     });
@@ -296,6 +304,40 @@ fn every_tier_has_its_names_and_lines_and_keeps_them_after_the_exit() {
     assert_eq!((&*function.file, function.start_line), ("/a b.mjs", 2));
     heap.is_alive = false;
     assert_eq!(sample(&v8, &heap, &calls, 1100), expected);
+}
+
+#[test]
+fn a_call_keeps_its_frames_when_it_returns_to_the_deoptimizer() {
+    let ((heap, mut calls), v8) = (every_tier(), runtime());
+    calls[0].0 -= 10 - 4;
+    calls[1].0 += 28 - 20;
+    let expected = "inlined:3 turbofan:4 inlined:4 maglev:4";
+    assert_eq!(sample(&v8, &heap, &calls[..2], 1000), expected);
+}
+
+#[test]
+fn a_wrapper_of_webassembly_is_no_missing_function() {
+    let mut heap = Heap::new();
+    let call = (heap.code(BASELINE - 3, 0, &[], &[]), heap.function("", 1));
+    let names = sample(&runtime(), &heap, &[call], 1000);
+    assert_eq!(names, "(WebAssembly wrapper):0");
+}
+
+#[test]
+fn an_unknown_version_leaves_no_generated_frame_for_a_second_note() {
+    let ((heap, calls), mut v8) = (every_tier(), runtime());
+    v8.build = Arc::new(V8Build(Err("prec cannot read V8 99.0".into())));
+    assert_eq!(sample(&v8, &heap, &calls, 1000), "? ? ? native");
+}
+
+#[test]
+fn code_of_an_unknown_function_does_not_get_the_name_of_its_predecessor() {
+    let (mut heap, v8) = (Heap::new(), runtime());
+    let calls = [(INTERPRETER_CALL, heap.function("old", 1))];
+    sample(&v8, &heap, &calls, 1000);
+    heap.put(calls[0].1.shared - 1, &[0; 8]);
+    heap.set_collections(1);
+    assert_eq!(sample(&v8, &heap, &calls, 2000), "?");
 }
 
 #[test]
@@ -327,7 +369,7 @@ fn code_that_is_gone_is_named_only_if_nothing_can_have_had_its_place() {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 2000,
+        cases: std::env::var("PREC_SEEDS").map_or(2000, |it| it.parse().unwrap()),
         rng_seed: proptest::test_runner::RngSeed::Fixed(8),
         failure_persistence: None,
         ..ProptestConfig::default()
