@@ -33,10 +33,11 @@ impl NamedFrame {
 
     /// The name and the addresses of a language's mapping.
     pub fn mapping(language: Language) -> (&'static str, Range<u64>) {
+        // `perf inject` takes a name in square brackets for a kernel module's, and perf then crashes.
         let name = match language {
-            Language::Python => "[python]",
-            Language::Java => "[java]",
-            _ => "[javascript]",
+            Language::Python => "<python>",
+            Language::Java => "<java>",
+            _ => "<javascript>",
         };
         let start = FIRST_ADDRESS + language as u64 * MAPPING_SIZE;
         (name, start..start + MAPPING_SIZE)

@@ -33,7 +33,7 @@ pub(super) fn frames(
         let line = (frame.lines_in).map(|it| it.saturating_add(function.start_line));
         let binary = binaries.intern(Binary {
             path: match file.is_empty() {
-                true => NamedFrame::mapping(language).0.into(),
+                true => format!("[{}]", language.name().to_lowercase()),
                 false => file.clone(),
             },
             build_id: None,
