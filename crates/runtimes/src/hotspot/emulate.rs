@@ -36,6 +36,22 @@ impl Code {
         (!instruction.is_invalid()).then_some(instruction)
     }
 
+    /// The addresses that control passes from `pc` on if no branch is taken, each as the end of an
+    /// instruction. The compilers lay out the likely path that way.
+    pub fn likely_path(&self, mut pc: u64) -> impl Iterator<Item = u64> {
+        let mut has_ended = false;
+        std::iter::from_fn(move || {
+            let instruction = self.decode(pc).filter(|_| !has_ended)?;
+            pc = instruction.next_ip();
+            match instruction.flow_control() {
+                FlowControl::UnconditionalBranch => pc = instruction.near_branch_target(),
+                FlowControl::Return | FlowControl::IndirectBranch => has_ended = true,
+                _ => {}
+            }
+            Some(instruction.next_ip())
+        })
+    }
+
     pub fn follows_call(&self, pc: u64) -> bool {
         (2..=7).any(|len| {
             let before = self.decode(pc.wrapping_sub(len));

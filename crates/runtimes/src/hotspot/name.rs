@@ -142,8 +142,11 @@ impl View<'_> {
         if is_doubtful && !(is_described || is_call) {
             return Err(Miss::Replaced);
         }
-        let from = pc.saturating_add(frame.is_exact.into());
-        let scopes = nmethod.scopes_from(from, self.vm.layout.encoding);
+        let encoding = self.vm.layout.encoding;
+        let scopes = match is_described {
+            true => nmethod.scopes_at(pc, encoding),
+            false => nmethod.scopes_near(pc, &blob.code, encoding),
+        };
         let mut frames = Vec::new();
         for scope in scopes.ok_or(Miss::Unreadable)? {
             let fits = |it: &Method| scope.bci.unwrap_or(0) <= it.code.end - it.code.start;

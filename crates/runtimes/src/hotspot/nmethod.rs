@@ -9,6 +9,8 @@ use super::vm::View;
 
 /// The compilers stop at about 15, but for method handles, which are always inlined.
 const MAX_INLINE_DEPTH: usize = 256;
+/// In instructions.
+const MAX_LOOKAHEAD: usize = 256;
 
 pub(super) struct Nmethod {
     /// Null once its class is unloaded.
@@ -47,10 +49,34 @@ impl Nmethod {
         self.pc_descs.binary_search_by_key(&pc, |it| it.0).is_ok()
     }
 
-    /// The first chain at or after `pc`, innermost first. It is empty if there is none.
-    pub fn scopes_from(&self, pc: u64, encoding: Encoding) -> Option<Vec<Scope>> {
-        let index = self.pc_descs.partition_point(|it| it.0 < pc);
-        let (mut offset, mut chain) = (self.pc_descs.get(index).map_or(0, |it| it.1), Vec::new());
+    /// The chain for an instruction that has none of its own, innermost first.
+    ///
+    /// The next chain by address may be that of a rare path, which the compilers put after the
+    /// return. Where the method returns first, only the method itself is left.
+    pub fn scopes_near(&self, pc: u64, code: &Code, encoding: Encoding) -> Option<Vec<Scope>> {
+        let mut path = code.likely_path(pc);
+        let ahead = path
+            .by_ref()
+            .take(MAX_LOOKAHEAD)
+            .find(|&it| self.has_scope_at(it));
+        let next = self.pc_descs.partition_point(|it| it.0 <= pc);
+        let far_ahead = || path.next().and(self.pc_descs.get(next)).map(|it| it.0);
+        if let Some(at) = ahead.or_else(far_ahead) {
+            return self.scopes_at(at, encoding);
+        }
+        let behind = self.pc_descs[..next].last().map_or(pc, |it| it.0);
+        Some(
+            self.scopes_at(behind, encoding)?
+                .pop()
+                .into_iter()
+                .collect(),
+        )
+    }
+
+    /// The chain at `pc`, innermost first. It is empty if there is none.
+    pub fn scopes_at(&self, pc: u64, encoding: Encoding) -> Option<Vec<Scope>> {
+        let index = self.pc_descs.binary_search_by_key(&pc, |it| it.0);
+        let (mut offset, mut chain) = (index.map_or(0, |it| self.pc_descs[it].1), Vec::new());
         while offset != 0 {
             if chain.len() == MAX_INLINE_DEPTH {
                 return None;
