@@ -7,15 +7,17 @@ use prec_unwind::{JitStep, Registers, Stack, Stop};
 
 use super::blob::{Blob, Kind};
 use super::code_cache::Found;
-use super::emulate::{Cpu, Emulation, Event};
+use super::emulate::{Code, Cpu, Emulation, Event};
 use super::interpreter::{METHOD_SLOT, MONITOR_WORDS, Phase, SENDER_SP_SLOT};
 use super::nmethod::Nmethod;
 use super::object::as_pointer;
 use super::stubs::StubKind;
 use super::vm::View;
 
-/// Enough instructions to get clear of a prologue, an epilogue or a barrier's slow path.
-const METHOD_BUDGET: usize = 96;
+/// In instructions. Enough to get into or out of an interpreted frame.
+const INTERPRETER_BUDGET: usize = 96;
+/// A call or a return is mostly a few dozen away, but far more in arithmetic.
+const METHOD_BUDGET: usize = 2048;
 /// Hashes and ciphers are unrolled.
 const STUB_BUDGET: usize = 8192;
 /// A method has at most 65,535 locals, and as many operands.
@@ -120,8 +122,8 @@ fn ending_at(cpu: &Cpu<'_>, sp: Option<u64>) -> Step {
     returning(cpu, sp, sp.and_then(|it| cpu.load(it.wrapping_sub(16))))
 }
 
-fn by_size(cpu: &Cpu<'_>, blob: &Blob) -> Step {
-    match blob.frame_size {
+fn by_size(cpu: &Cpu<'_>, size: u64) -> Step {
+    match size {
         0 => frameless(cpu),
         size => ending_at(cpu, cpu.get(RSP).map(|it| it.wrapping_add(size))),
     }
@@ -130,6 +132,27 @@ fn by_size(cpu: &Cpu<'_>, blob: &Blob) -> Step {
 fn by_frame_pointer(frame: &Frame<'_>) -> Step {
     frame.cpu.get(RBP).ok_or(Failure::UnknownRegister)?;
     ending_at(&frame.cpu, Some(frame.fp().ok_or(Failure::NoRule)? + 16))
+}
+
+/// At a return the frame is gone, and at a call with a scope it has its `size`. Elsewhere the code
+/// may have saved registers below it, so failing those the highest stack pointer counts.
+fn by_running_method(
+    cpu: &Cpu<'_>,
+    code: &Code,
+    size: u64,
+    has_scope_at: impl Fn(u64) -> bool,
+) -> Step {
+    let (mut highest, mut in_body) = (None, Err(Failure::NoRule));
+    let certain = Emulation::new(code, cpu.clone()).run(METHOD_BUDGET, |cpu, event| match event {
+        Event::Return | Event::JumpOut => Break(frameless(cpu)),
+        Event::Call(next) if has_scope_at(next) => Break(by_size(cpu, size)),
+        Event::Undecided | Event::Indirect(_) if cpu.get(RSP) > highest => {
+            (highest, in_body) = (cpu.get(RSP), by_size(cpu, size));
+            Continue(())
+        }
+        _ => Continue(()),
+    });
+    certain.unwrap_or(in_body)
 }
 
 /// On the way into the interpreter, the return address has been moved below the arguments and
@@ -222,7 +245,7 @@ impl View<'_> {
             let sender_sp = frame.slot(SENDER_SP_SLOT).or(frame.cpu.get(R13));
             return self.checked(by_frame_pointer(frame).map(|it| with_sender_sp(it, sender_sp)));
         }
-        let step = frame.run(blob, METHOD_BUDGET, |cpu, event| {
+        let step = frame.run(blob, INTERPRETER_BUDGET, |cpu, event| {
             let step = match event {
                 Event::Enter => ending_at(cpu, cpu.get(RSP).map(|it| it.wrapping_add(16))),
                 Event::Return | Event::JumpOut | Event::Indirect(None) => frameless(cpu),
@@ -268,34 +291,25 @@ impl View<'_> {
             let extension = |fp: u64| (fp + 16).wrapping_sub(frame.sp + blob.frame_size);
             return self.checked(match frame.fp().map(extension) {
                 Some(0..MAX_EXTENSION) => by_frame_pointer(frame),
-                _ => by_size(cpu, blob),
+                _ => by_size(cpu, blob.frame_size),
             });
         }
         if !frame.is_exact && (nmethod.has_scope_at(pc) || nmethod.is_deopt_handler(pc)) {
-            return self.checked(by_size(cpu, blob));
+            return self.checked(by_size(cpu, blob.frame_size));
         }
         if !nmethod.is_native && pc >= nmethod.stubs && frame.is_exact {
             // Either a trampoline that this method has called, or one of its handlers.
             let is_own = |it: &Caller| nmethod.has_scope_at(it.pc);
             return match frameless(cpu).ok().filter(is_own) {
                 Some(caller) => Ok(caller),
-                None => self.checked(by_size(cpu, blob)).map(inferred),
+                None => self.checked(by_size(cpu, blob.frame_size)).map(inferred),
             };
         }
-        let mut in_body = None;
-        let certain = frame.run(blob, METHOD_BUDGET, |cpu, event| match event {
-            Event::Return | Event::JumpOut => Break(frameless(cpu)),
-            Event::Call(next) if nmethod.has_scope_at(next) => Break(by_size(cpu, blob)),
-            Event::Undecided | Event::Indirect(_) if in_body.is_none() => {
-                in_body = Some(by_size(cpu, blob));
-                Continue(())
-            }
-            _ => Continue(()),
-        });
-        let step = certain.or(in_body).unwrap_or(Err(Failure::NoRule));
+        let has_scope_at = |pc| nmethod.has_scope_at(pc);
+        let step = by_running_method(cpu, &blob.code, blob.frame_size, has_scope_at);
         match self.checked(step) {
             Err(Failure::NoRule | Failure::UnknownRegister) => {
-                self.checked(by_size(cpu, blob)).map(inferred)
+                self.checked(by_size(cpu, blob.frame_size)).map(inferred)
             }
             step => step,
         }
@@ -309,10 +323,10 @@ impl View<'_> {
             }
             _ if self.is_return_barrier(frame, blob, kind) => Err(Failure::NoRule),
             StubKind::Frameless => self.checked(frameless(cpu)),
-            StubKind::Runtime if !frame.is_exact => self.checked(by_size(cpu, blob)),
+            StubKind::Runtime if !frame.is_exact => self.checked(by_size(cpu, blob.frame_size)),
             // Past its first call, its caller's frame is gone and the new ones are not filled in.
             StubKind::Deoptimizer => {
-                let caller = self.checked(by_size(cpu, blob))?;
+                let caller = self.checked(by_size(cpu, blob.frame_size))?;
                 let is_compiled = self.is_in(caller.pc, |it| matches!(it, Kind::Method(_)));
                 let is_intact = is_compiled && !frame.is_exact && self.is_first_call(frame, blob);
                 is_intact.then_some(caller).ok_or(Failure::NoRule)
@@ -345,7 +359,7 @@ impl View<'_> {
                     Err(cause) => failure = cause,
                 },
                 Event::Call(_) if kind == StubKind::Runtime => {
-                    if let Ok(caller) = self.checked(by_size(cpu, blob)) {
+                    if let Ok(caller) = self.checked(by_size(cpu, blob.frame_size)) {
                         return Break(caller);
                     }
                 }
@@ -366,5 +380,37 @@ impl View<'_> {
         let framed = || self.checked(by_frame_pointer(frame)).ok().filter(is_own);
         let guess = || framed().or(jumping).map(inferred);
         returning.or_else(guess).ok_or(failure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prec_unwind::{Arch, Window};
+
+    use super::*;
+
+    #[test]
+    fn registers_saved_below_a_frame_do_not_move_its_end() {
+        const START: u64 = 0x1000;
+        const SP: u64 = 0x7000;
+        let bytes = &[1; 64];
+        let stack = Stack::new(Window { start: SP, bytes });
+        let mut registers = Registers::new(Arch::X86_64);
+        registers.set_sp(SP);
+        let cpu = Cpu::new(START, &registers, &stack);
+        // sub $16, %rsp; and add it again.
+        let (save, restore) = (b"\x48\x83\xec\x10", b"\x48\x83\xc4\x10");
+        // add $24, %rsp; ret
+        let returning = [&save[..], &[0x90; 500], restore, b"\x48\x83\xc4\x18\xc3"].concat();
+        // An endless loop, with one that is passed first while the registers are saved.
+        let looping = [&save[..], b"\x74\x02\xeb\xfc", restore, b"\xeb\xf2"].concat();
+        for bytes in [returning, looping].map(Into::into) {
+            let code = Code {
+                start: START,
+                bytes,
+            };
+            let caller = by_running_method(&cpu, &code, 32, |_| false);
+            assert_eq!(caller.ok().map(|it| it.sp), Some(SP + 32));
+        }
     }
 }
