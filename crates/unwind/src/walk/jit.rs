@@ -28,7 +28,9 @@ impl Walker<'_> {
             return result;
         }
         match self.by_jit_frame_pointer() {
-            Ok(caller) if self.skips_java_frames(&caller) => Err(Stop::NoUnwindInfo),
+            Ok(caller) if self.skips_java_frames(&caller) => {
+                self.back_to_interpreter().ok_or(Stop::NoUnwindInfo)
+            }
             // HotSpot's adapters move the stack pointer between frames, which no trace can see.
             Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister))
                 if self.exact || !self.regions.space.holds_hotspot() =>
@@ -58,6 +60,10 @@ impl Walker<'_> {
         let pc = self.registers.pc();
         let end = match interpreted_call_sp(stack, fp) {
             Some(end) if stack.word(end.wrapping_sub(8)) == pc => return false,
+            // Before a prologue and after an epilogue there is no pair.
+            Some(_) if self.exact && self.interpreted_return_address().is_some() => {
+                return self.regions.space.holds_hotspot();
+            }
             Some(end) => end.saturating_sub(8),
             None if !self.is_jit_code(caller.address) => fp,
             None => return false,
@@ -69,6 +75,25 @@ impl Walker<'_> {
             .filter_map(|slot| stack.word(slot + 8));
         return_addresses.any(|it| Some(it) != pc && self.is_jit_code(it))
             && self.regions.space.holds_hotspot()
+    }
+
+    /// Where the call returns to that the interpreted frame at the frame pointer is making.
+    fn interpreted_return_address(&mut self) -> Option<u64> {
+        let stack = self.memory.stack;
+        let slot = interpreted_call_sp(stack, self.registers.fp()?)?.checked_sub(8)?;
+        let is_pushed = self.registers.sp()? <= slot;
+        (stack.word(slot)).filter(|&it| is_pushed && self.is_jit_code(it))
+    }
+
+    /// For the callee of an interpreted frame, while it has no frame of its own.
+    fn back_to_interpreter(&mut self) -> Option<Caller> {
+        let registers = self.registers.clone();
+        let top = self.memory.stack.word(registers.sp()?)?;
+        if !self.exact || top != self.interpreted_return_address()? {
+            return None;
+        }
+        let row = Row::without_frame(registers.arch());
+        self.try_row(&row, &registers).ok()
     }
 
     fn is_jit_code(&mut self, address: u64) -> bool {

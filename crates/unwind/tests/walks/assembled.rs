@@ -427,6 +427,27 @@ fn a_switch_in_jit_code_does_not_make_a_caller_of_an_old_return_address() {
 }
 
 #[test]
+fn java_code_without_a_frame_does_not_skip_its_interpreted_caller() {
+    let (interpreter, call_sp, bp) = (JIT + 0x100, SP + 24, SP + 96);
+    let from = |top| {
+        // An adapter has copied the return address down. The interpreted frame follows the original.
+        let frame = [call_sp, 0, 0, 0, 0, 0, 0, call_sp, bp + 16, 0, INTO_ROOT];
+        let stack = [&[top, 0, interpreter][..], &frame].concat();
+        let mut process = module(&[], &[]).set(BP, bp).at(JIT, &stack);
+        // jmp *%rax
+        (process.jit_code, process.holds_hotspot) = (b"\xff\xe0".into(), true);
+        process
+    };
+    check(
+        from(interpreter),
+        &[interpreter, INTO_ROOT],
+        Stop::Root,
+        true,
+    );
+    check(from(7), &[], Stop::NoUnwindInfo, false);
+}
+
+#[test]
 fn jit_code_without_a_frame_pointer_ends_the_walk() {
     for bp in [0x1234, SP - 64, SP + 1, SP] {
         let process = module(&[], &[]).set(BP, bp).at(JIT, &[7, INTO_ROOT + 3, 7]);

@@ -20,6 +20,7 @@ pub struct FakeProcess {
     pub regions: Vec<Region>,
     /// The start of the JIT region, if it can be read.
     pub jit_code: Vec<u8>,
+    pub holds_hotspot: bool,
     pub dump: Vec<u8>,
     pub max_frames: usize,
     generation: u64,
@@ -49,6 +50,7 @@ impl FakeProcess {
             registers,
             regions: codes.map(region).into(),
             jit_code: Vec::new(),
+            holds_hotspot: false,
             dump: Vec::new(),
             max_frames: 1000,
             generation: GENERATIONS.fetch_add(1, Ordering::Relaxed),
@@ -98,6 +100,10 @@ impl AddressSpace for FakeProcess {
         regions
             .find(|region| (region.start..region.end).contains(&address))
             .cloned()
+    }
+
+    fn holds_hotspot(&mut self) -> bool {
+        self.holds_hotspot
     }
 
     fn read_jit_code(&mut self, address: u64, buffer: &mut [u8]) -> usize {
