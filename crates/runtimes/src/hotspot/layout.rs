@@ -12,6 +12,8 @@ pub(super) struct Layout {
     pub encoding: Encoding,
     /// The address of the variable that holds the return address of Java methods that C++ calls.
     pub call_stub_return: u64,
+    /// The address of the flag that is set once an agent may redefine classes.
+    pub can_redefine: Option<u64>,
     pub heap: HeapLayout,
     pub blob: BlobLayout,
     pub nmethod: NmethodLayout,
@@ -28,6 +30,7 @@ impl Layout {
                 _ => Encoding::WithoutZeros,
             },
             call_stub_return: structs.address("StubRoutines::_call_stub_return_address")?,
+            can_redefine: structs.address("JvmtiExport::_can_hotswap_or_post_breakpoint"),
             heap: HeapLayout::of(structs)?,
             blob: BlobLayout::of(structs)?,
             nmethod: NmethodLayout::of(structs)?,

@@ -9,6 +9,7 @@ use super::layout::SourceFile;
 use super::object::{Object, as_pointer, pointer_at};
 use super::stream::Stream;
 use super::text;
+use super::unloading::Unloaded;
 use super::vm::{Miss, View, lock};
 use crate::{Frame, Function, FunctionId, Language};
 
@@ -16,8 +17,6 @@ const HAS_LINE_TABLE: u64 = 1;
 const MAX_CACHED_BYTES: usize = 64 << 20;
 /// Annotations are elsewhere, so a `ConstMethod` is little more than 64 KiB of code and its tables.
 const MAX_TABLE_BYTES: u64 = 1 << 18;
-/// An agent that redefines a class frees its methods, and no counter tells.
-const REREAD_AFTER: u64 = 10_000_000_000;
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Method {
@@ -61,38 +60,37 @@ pub(super) struct Class {
 impl View<'_> {
     /// The method that was at `address` at the time of the sample, which must `fit` its frame.
     pub fn method(self, address: u64, fits: impl Fn(&Method) -> bool) -> Result<Arc<Method>, Miss> {
-        let unloaded = self.unloaded().count;
+        let unloaded = self.unloaded();
         let known = lock(&self.vm.methods).by_address.get(&address).cloned();
         let sampled = self.when.sampled;
         let is_current = |it: &Entry| {
-            let is_untouched = unloaded.is_some() && it.unloaded == unloaded;
-            let age = sampled.saturating_sub(it.read_at);
-            age == 0 || is_untouched && age < REREAD_AFTER && fits(&it.method)
+            let is_untouched = unloaded.counts_all() && it.unloaded == unloaded.count;
+            sampled <= it.read_at || is_untouched && fits(&it.method)
         };
         let entry = match known {
             Some(entry) if is_current(&entry) => entry,
             known => (self.reread_method(address, known.as_ref(), unloaded))
-                .or(known.filter(|it| it.unloaded == unloaded))
+                .or(known.filter(|it| it.unloaded == unloaded.count))
                 .ok_or(Miss::Unreadable)?,
         };
         let is_sure = sampled > entry.doubtful_until && fits(&entry.method);
         is_sure.then_some(entry.method).ok_or(Miss::Replaced)
     }
 
-    fn reread_method(self, address: u64, old: Option<&Entry>, count: Option<u64>) -> Option<Entry> {
+    fn reread_method(self, address: u64, old: Option<&Entry>, unloaded: Unloaded) -> Option<Entry> {
         let (method, class) = self.read_method(address)?;
         let changed_by = self.unloaded_now().changed_by;
         let doubtful_until = match old {
             Some(old) if *old.method == method => old.doubtful_until,
-            // Without a counter, a change of name is the only sign of unloading.
-            Some(_) if count.is_none() => self.when.now,
+            // The change itself is then the only sign.
+            Some(_) if !unloaded.counts_all() => self.when.now,
             Some(_) => changed_by,
             None => changed_by.min(self.loader_alive_since(class.loader, changed_by)),
         };
         let entry = Entry {
             method: Arc::new(method),
             read_at: self.when.now,
-            unloaded: count.filter(|_| changed_by < self.when.sampled),
+            unloaded: unloaded.count.filter(|_| changed_by < self.when.sampled),
             doubtful_until,
         };
         let mut methods = lock(&self.vm.methods);

@@ -41,6 +41,15 @@ pub(super) struct Unloaded {
     read_at: u64,
     /// When the count was last seen to have changed. Later samples come after that unloading.
     pub changed_by: u64,
+    /// An agent may redefine a class. That frees its methods, and no counter tells.
+    can_redefine: bool,
+}
+
+impl Unloaded {
+    /// Whether no method is freed while the count stands still.
+    pub fn counts_all(self) -> bool {
+        self.count.is_some() && !self.can_redefine
+    }
 }
 
 impl View<'_> {
@@ -57,7 +66,10 @@ impl View<'_> {
         let unloading = &self.vm.unloading;
         let counter = get_or_read(&unloading.counter, || Some(self.find_counter()));
         let count = counter.and_then(|&it| self.memory.u64(it?));
+        let flag = self.vm.layout.can_redefine;
+        let can_redefine = flag.is_none_or(|it| self.memory.array(it) == Some([1]));
         let mut last = lock(&unloading.last);
+        last.can_redefine |= can_redefine;
         if count > last.count {
             if last.count.is_some() {
                 last.changed_by = last.changed_by.max(self.when.now);
