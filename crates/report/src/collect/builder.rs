@@ -215,6 +215,7 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) 
         build_ids: table.iter().map(|(path, id)| (path.into(), id)).collect(),
         detail: collector.options.detail,
         wall_clock: WallClock::of(features, finder),
+        is_jit_explained: (collector.caveats.notes.iter()).any(|it| it.starts_with("Java frames")),
     }
 }
 

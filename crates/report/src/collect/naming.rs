@@ -32,6 +32,8 @@ pub(super) struct Namer<'a> {
     pub(super) build_ids: FxHashMap<Vec<u8>, BuildId>,
     pub(super) detail: Detail,
     pub(super) wall_clock: Option<WallClock>,
+    /// The recording has its own note on why generated code lacks names.
+    pub(super) is_jit_explained: bool,
 }
 
 /// The sites of one source.
@@ -270,6 +272,12 @@ impl Namer<'_> {
                     .iter()
                     .map(|&n| named(self.sites.jit_name(n)))
                     .collect()),
+                (
+                    Source::UnnamedJit {
+                        has_file: false, ..
+                    },
+                    _,
+                ) if self.is_jit_explained => continue,
                 (
                     &Source::UnnamedJit {
                         has_file,

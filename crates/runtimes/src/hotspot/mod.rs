@@ -36,8 +36,10 @@ use vm::{View, Vm};
 /// Reading the tables takes a millisecond, so a process cannot have it done for every frame.
 const MAX_ATTEMPTS: u32 = 16;
 
-const NOT_X86_64: &str = "prec reads HotSpot only on x86-64; run java with \
-    -XX:+PreserveFramePointer and a perf map";
+const NOT_X86_64: &str = "prec reads HotSpot only on x86-64";
+/// For a JVM that cannot be read.
+const FLAGS: &str = "Run java with -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions \
+    -XX:+DumpPerfMapAtExit";
 const UNREADABLE: &str = "the JVM had exited before they could be read, or prec lacks ptrace \
     permission on it";
 const UNKNOWN_LAYOUT: &str = "the JVM's description of its own structures is not as in HotSpot \
@@ -92,7 +94,7 @@ impl HotSpot {
     fn vm(&self, memory: &dyn Memory) -> Option<&Vm> {
         if self.vm.get().is_none() {
             let vm = self.read_vm(memory)?;
-            self.vm.get_or_init(|| vm);
+            (self.vm).get_or_init(|| vm.map_err(|cause| format!("{cause}. {FLAGS}")));
         }
         self.vm.get()?.as_ref().ok()
     }
