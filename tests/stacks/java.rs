@@ -7,7 +7,7 @@ use std::process::Command;
 use prec_format::StackEnd;
 use prec_testkit::{Need, Perf, Run, Running, Sample, Scratch, fixture, require};
 
-use crate::Stacks;
+use crate::{Stacks, assert_stacks};
 
 /// Without inlining, and with interpreted methods between compiled ones.
 const MIXED: &str = "-XX:-Inline -XX:CompileCommand=quiet -XX:CompileCommand=exclude,Shapes::many \
@@ -270,6 +270,54 @@ fn a_class_never_gets_the_name_of_a_later_one_in_its_place() {
         }
     }
     assert!(named.len() >= 3, "{named:?} of {}", ran.len());
+}
+
+#[test]
+fn a_redefined_method_never_has_the_name_of_an_earlier_one_in_its_place() {
+    require!(Need::Recording, Need::Tool("javac"));
+    let jdk = Jdk::with(&["Redefine"]);
+    let manifest = "Premain-Class: Redefine\nCan-Redefine-Classes: true\n";
+    std::fs::write(jdk.dir.join("manifest"), manifest).unwrap();
+    let mut jar = jdk.dir.command(jdk.home.join("bin/jar"));
+    jar.args(["cfm", "agent.jar", "manifest"]).run().success();
+    jdk.record("", "-Xint -javaagent:agent.jar Redefine 2000");
+    let mut calls = BTreeSet::new();
+    for stack in jdk.stacks("") {
+        for pair in stack.frames.windows(2) {
+            let caller = pair[0].0.strip_prefix("Redefine.call");
+            let call = caller.zip(pair[1].0.strip_prefix("Redefine$"));
+            calls.extend(call.map(|(caller, callee)| format!("{caller};{callee}")));
+        }
+    }
+    assert_stacks(&calls, &["A;A.work", "B;B.work", "C;C.work"]);
+}
+
+#[test]
+fn a_running_method_is_not_put_in_the_rare_branch_that_follows_its_return() {
+    require!(Need::Recording, Need::Tool("javac"));
+    let jdk = Jdk::with(&["Rare"]);
+    let flags = "-Xbatch -XX:-TieredCompilation -XX:CompileCommand=dontinline,Rare::*Called";
+    jdk.record("", &format!("{flags} Rare 600"));
+    let mut stacks = jdk.stacks("");
+    stacks.retain(|it| it.has("Rare.measured") && it.has("Rare.hotCalled"));
+    let is_right = !stacks.is_empty() && !stacks.iter().any(|it| it.has("Rare.rare"));
+    assert!(is_right, "{stacks:?}");
+}
+
+#[test]
+fn a_jvm_that_is_gone_before_it_is_read_gets_one_note_and_no_advice_on_flags() {
+    require!(Need::Recording, Need::Tool("javac"));
+    let jdk = Jdk::with(&["Rare"]);
+    let script = "kill -STOP $PPID; \"$0\" Rare 300; kill -CONT $PPID";
+    let mut prec = jdk.prec("record -q -F 99 -- sh -c");
+    prec.arg(script).arg(jdk.home.join("bin/java"));
+    prec.run().success();
+    let report = jdk.prec("report").run().success().stdout;
+    let is_note =
+        |it: &&str| it.starts_with("Note:") && (it.contains("Java") || it.contains("[jit]"));
+    let notes: Vec<_> = report.lines().filter(is_note).collect();
+    let is_right = matches!(notes[..], [it] if it.contains("had exited") && !it.contains("-XX"));
+    assert!(is_right, "{report}");
 }
 
 #[test]
