@@ -22,12 +22,13 @@ struct Jdk {
 impl Jdk {
     fn new() -> Self {
         let dir = Scratch::new();
-        let home = std::env::var_os("PREC_JAVA_HOME").map(PathBuf::from);
-        let home = home.unwrap_or_else(|| {
-            let script = "readlink -f \"$(command -v javac)\"";
-            let javac = dir.command("sh").args(["-c", script]).run().success();
-            javac.stdout.trim().trim_end_matches("/bin/javac").into()
-        });
+        let given = std::env::var("PREC_JAVA_HOME").map(|it| format!("{it}/bin/javac"));
+        // A package's `bin` may hold only links into the JDK.
+        let script = "readlink -f \"$(command -v \"$0\")\"";
+        let mut find = dir.command("sh");
+        find.args(["-c", script, given.as_deref().unwrap_or("javac")]);
+        let javac = find.run().success().stdout;
+        let home = javac.trim().trim_end_matches("/bin/javac").into();
         Self { dir, home }
     }
 
