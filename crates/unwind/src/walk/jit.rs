@@ -55,16 +55,16 @@ impl Walker<'_> {
             return false;
         }
         let stack = self.memory.stack;
-        // The adapter to compiled code copies the return address down, past stale words. The
+        // The adapter to compiled code may copy the return address down, past stale words. The
         // original shows that this frame is the one that made the call.
         let pc = self.registers.pc();
         let end = match interpreted_call_sp(stack, fp) {
             Some(end) if stack.word(end.wrapping_sub(8)) == pc => return false,
             // Before a prologue and after an epilogue there is no pair.
-            Some(_) if self.exact && self.interpreted_return_address().is_some() => {
+            Some(end) if self.exact && self.has_called(sp, end) => {
                 return self.regions.space.holds_hotspot();
             }
-            Some(end) => end.saturating_sub(8),
+            Some(end) => end,
             None if !self.is_jit_code(caller.address) => fp,
             None => return false,
         };
@@ -77,23 +77,25 @@ impl Walker<'_> {
             && self.regions.space.holds_hotspot()
     }
 
-    /// Where the call returns to that the interpreted frame at the frame pointer is making.
-    fn interpreted_return_address(&mut self) -> Option<u64> {
-        let stack = self.memory.stack;
-        let slot = interpreted_call_sp(stack, self.registers.fp()?)?.checked_sub(8)?;
-        let is_pushed = self.registers.sp()? <= slot;
-        (stack.word(slot)).filter(|&it| is_pushed && self.is_jit_code(it))
+    /// Whether a return address shows that an interpreted frame's call from `call_sp` has begun.
+    fn has_called(&mut self, sp: u64, call_sp: u64) -> bool {
+        let (stack, slot) = (self.memory.stack, call_sp.saturating_sub(8));
+        let mut words = [sp, slot].into_iter().filter_map(|it| stack.word(it));
+        sp <= slot && words.any(|it| self.is_jit_code(it))
     }
 
     /// For the callee of an interpreted frame, while it has no frame of its own.
     fn back_to_interpreter(&mut self) -> Option<Caller> {
-        let registers = self.registers.clone();
-        let top = self.memory.stack.word(registers.sp()?)?;
-        if !self.exact || top != self.interpreted_return_address()? {
+        /// The adapter aligns the stack. Further down, a copy of the return address may be stale.
+        const MAX_SHIFT: u64 = 16;
+        let (stack, registers) = (self.memory.stack, self.registers.clone());
+        let slot = interpreted_call_sp(stack, registers.fp()?)?.checked_sub(8)?;
+        let sp = registers.sp()?;
+        if !self.exact || slot.wrapping_sub(sp) > MAX_SHIFT || stack.word(sp) != stack.word(slot) {
             return None;
         }
-        let row = Row::without_frame(registers.arch());
-        self.try_row(&row, &registers).ok()
+        self.try_row(&Row::without_frame(registers.arch()), &registers)
+            .ok()
     }
 
     fn is_jit_code(&mut self, address: u64) -> bool {

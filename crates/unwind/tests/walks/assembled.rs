@@ -448,6 +448,19 @@ fn java_code_without_a_frame_does_not_skip_its_interpreted_caller() {
 }
 
 #[test]
+fn a_java_frame_that_saved_the_frame_pointer_and_kept_it_ends_the_walk() {
+    let (interpreter, compiled, call_sp, bp) = (JIT + 0x100, JIT + 0x200, SP + 48, SP + 120);
+    let frame = [call_sp, 0, 0, 0, 0, 0, 0, call_sp, bp + 16, 0, INTO_ROOT];
+    // From JDK 21 the adapter leaves the return address in place if the stack is aligned.
+    for saved in [[0, 0, bp, interpreter], [0, bp, interpreter, interpreter]] {
+        let stack = [&[bp, compiled][..], &saved, &frame].concat();
+        let mut process = module(FRAME_POINTER, &[]).set(BP, SP).at(LEAF, &stack);
+        process.holds_hotspot = true;
+        check(process, &[compiled], Stop::NoUnwindInfo, false);
+    }
+}
+
+#[test]
 fn jit_code_without_a_frame_pointer_ends_the_walk() {
     for bp in [0x1234, SP - 64, SP + 1, SP] {
         let process = module(&[], &[]).set(BP, bp).at(JIT, &[7, INTO_ROOT + 3, 7]);
