@@ -51,7 +51,7 @@ impl<'a> Frame<'a> {
 
     /// The frame pointer, if it can be this frame's.
     pub fn fp(&self) -> Option<u64> {
-        let is_near = |fp: &u64| fp.wrapping_sub(self.sp) < MAX_FRAME_SIZE && fp % 8 == 0;
+        let is_near = |fp: &u64| fp.wrapping_sub(self.sp) < MAX_FRAME_SIZE && fp.is_multiple_of(8);
         self.cpu.get(RBP).filter(is_near)
     }
 

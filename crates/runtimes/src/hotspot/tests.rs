@@ -85,7 +85,7 @@ impl Jvm {
                     (0..16)
                         .filter(|&it| it != RBP)
                         .for_each(|it| registers.set(it, random(dice, it.into()) >> (dice % 64)));
-                    if is_exact || dice % 4 != 0 {
+                    if is_exact || !dice.is_multiple_of(4) {
                         registers.set(RBP, pair[0]);
                     }
                     registers.set_pc(pc);
