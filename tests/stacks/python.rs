@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::process::Command;
 
-use prec_testkit::{Need, Perf, Run, Scratch, fixture, require};
+use prec_testkit::{Need, Perf, Python, Run, Scratch, fixture, require};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 
@@ -218,6 +218,132 @@ fn a_running_program_in_a_container_is_named_while_it_runs_and_waits() {
             "{name} in {stacks:#?}"
         );
     }
+}
+
+/// The weight of each stack that ends in `leaf`, by those of its frames that are in `names` or are gaps.
+pub(super) fn calls(dir: &Scratch, view: &str, names: &str, leaf: &str) -> BTreeMap<String, u64> {
+    let mut calls = BTreeMap::new();
+    for (stack, weight) in folded(dir, &format!("--view {view}")) {
+        let frames = stack.iter().map(|it| it.split(" (").next().unwrap());
+        let is_wanted =
+            |it: &&str| names.split(' ').any(|name| name == *it) || it.contains(" Python f");
+        let frames: Vec<_> = frames
+            .filter(is_wanted)
+            .skip_while(|&it| it == "main")
+            .collect();
+        if frames.last() == Some(&leaf) {
+            *calls.entry(frames.join(";")).or_default() += weight;
+        }
+    }
+    calls
+}
+
+#[test]
+fn a_handler_that_is_reached_by_throw_keeps_its_callers() {
+    require!(Need::Root);
+    for python in Python::all(..) {
+        // Up to 3.10, a wait without BPF is named from its stack dump.
+        let waits = match python.minor {
+            ..=10 => "--off-cpu ",
+            _ => "--off-cpu --no-bpf ",
+        };
+        for (options, work, view) in [("", "spin", "cpu"), (waits, "rest", "off-cpu")] {
+            let dir = Scratch::new();
+            let mut record = prec(&dir, &format!("record -q {options}--"));
+            record.arg(&python.program).arg(fixture("python/throws.py"));
+            record.args([work, "0.3"]).run().success();
+            let names = "<module> main run_forever BaseEventLoop.run_forever task cancelled outer middle inner";
+            let found = calls(&dir, view, &format!("{names} {work}"), work);
+            // Up to 3.9 the interpreter links none of the generators on the way, or only the last.
+            let (in_loop, direct) = match python.minor {
+                8 => ("run_forever", ""),
+                9 => ("run_forever;task", "middle;"),
+                10 => ("run_forever;task", "outer;middle;"),
+                _ => ("BaseEventLoop.run_forever;task", "outer;middle;"),
+            };
+            let expected = [
+                format!("<module>;main;{in_loop};cancelled;{work}"),
+                format!("<module>;main;{direct}inner;{work}"),
+            ];
+            assert_eq!(
+                BTreeSet::from_iter(found.into_keys()),
+                expected.into(),
+                "{python:?}"
+            );
+        }
+    }
+}
+
+/// In a pid namespace, the kernel's thread ids do not help.
+#[test]
+fn the_main_thread_is_named_when_another_has_set_up_the_interpreter() {
+    require!(
+        Need::Root,
+        Need::Tool("unshare"),
+        Need::Tool("gcc"),
+        Need::File(&python())
+    );
+    let dir = Scratch::new();
+    let script = "import sys, sysconfig\n\
+                  print(sys.base_prefix, '{LIBDIR}/libpython{LDVERSION}.so.1.0'.format(**sysconfig.get_config_vars()))";
+    let told = dir.command(python()).args(["-c", script]).run().success();
+    let (home, library) = told.stdout.trim().split_once(' ').unwrap();
+    require!(Need::File(library));
+    let program = dir.compile("gcc", "python/embed.c", &["-pthread"]);
+    for (options, view) in [("", "cpu"), ("--off-cpu --no-bpf --no-env ", "off-cpu")] {
+        let mut record = prec(&dir, &format!("record -q {options}-- unshare --pid --fork"));
+        record
+            .arg(&program)
+            .arg(library)
+            .env("PYTHONHOME", home)
+            .run()
+            .success();
+        let found = calls(&dir, view, "on_main on_second work", "work");
+        assert_eq!(
+            Vec::from_iter(found.keys()),
+            ["on_main;work", "on_second;work"]
+        );
+    }
+}
+
+#[test]
+fn samples_in_the_evaluators_entry_and_exit_keep_their_callers() {
+    require!(Need::Root);
+    let script = "import time\n\
+                  def key(it): return it\n\
+                  def numbers(): yield from range(1000)\n\
+                  def calls():\n while time.thread_time() < 0.6: sorted(numbers(), key=key)\n\
+                  calls()";
+    for python in Python::all(..) {
+        let dir = Scratch::new();
+        let mut record = prec(&dir, "record -q -F 4000 --");
+        record
+            .arg(&python.program)
+            .args(["-c", script])
+            .run()
+            .success();
+        let (mut named, mut total) = (0, 0);
+        for (stack, count) in folded(&dir, "--view cpu --interpreter-frames") {
+            let count_of = |name: &str| stack.iter().filter(|it| it.starts_with(name)).count();
+            if count_of("_PyEval_EvalFrameDefault") > 0 && count_of("Py_RunMain") > 0 {
+                total += count;
+                named += count * count_of("<module>").min(1) as u64;
+            }
+        }
+        assert!(
+            total > 500 && named * 100 >= total * 99,
+            "{python:?}: {named} of {total}"
+        );
+    }
+}
+
+#[test]
+fn a_version_that_is_too_old_gets_a_note() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    let program = dir.compile("gcc", "python/old.c", &["-rdynamic"]);
+    let said = prec(&dir, "record --").arg(program).run().success();
+    said.says("prec reads Python 3.8 to 3.14, and this is Python 3.5 or older");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use prec_testkit::{Need, Outcome, Python, Run, Running, Scratch, Signal, require};
 
-use crate::python::{folded, prec, tour};
+use crate::python::{calls, folded, prec, tour};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 const ALTERNATE: &str = include_str!("../../fixtures/python/alternate.py");
@@ -285,6 +285,35 @@ fn stacks_are_those_that_python_tells_or_say_what_they_lack() {
     }
 }
 
+#[test]
+fn made_code_is_not_trusted_for_naming_a_file() {
+    require!(Need::Recording);
+    let script = "import time\n\
+                  def work_a(): sum(range(300))\n\
+                  def work_b(): sum(range(300))\n\
+                  while time.thread_time() < 0.5:\n for it in 'ab':\n  \
+                  names = {'work': globals()['work_' + it]}\n  \
+                  exec(compile(f'def {it}():\\n for _ in range(9): work()\\n{it}()', '/no/such.py', 'exec'), names)\n  \
+                  names.clear()";
+    for python in Python::all(..=10) {
+        let dir = Scratch::new();
+        let mut record = prec(&dir, "record -q --no-bpf --");
+        record
+            .arg(&python.program)
+            .args(["-c", script])
+            .run()
+            .success();
+        for (other, leaf) in [("b", "work_a"), ("a", "work_b")] {
+            let found = calls(&dir, "cpu", &format!("{other} {leaf}"), leaf);
+            let is_wrong = |it: &String| it.split(';').any(|it| it == other);
+            assert!(
+                !found.is_empty() && !found.keys().any(is_wrong),
+                "{python:?}: {found:?}"
+            );
+        }
+    }
+}
+
 #[track_caller]
 fn assert_native_with_one_note(dir: &Scratch, advice: &str) {
     let frames: BTreeSet<_> = folded(dir, "--view cpu")
@@ -411,6 +440,7 @@ fn the_maps_of_others_stay() {
     let script = "import os, subprocess, sys, time\n\
                   nap = 'import os, time; print(os.getpid()); time.sleep(0.3)'\n\
                   subprocess.run([sys.argv[1], '-X', 'perf', '-c', nap])\n\
+                  subprocess.run([sys.argv[1], '-c', nap], env={**os.environ, 'PYTHONPERFSUPPORT': '1'})\n\
                   os.system('echo $$; echo 1000 10 other > /tmp/perf-$$.map; sleep 0.3')\n\
                   while not os.path.exists('done'): time.sleep(0.01)";
     for python in Python::all(12..) {
@@ -433,7 +463,7 @@ fn the_maps_of_others_stay() {
             .lines()
             .map(|it| fs::remove_file(map_of(it)).is_ok())
             .collect();
-        assert_eq!(kept, [true; 3]);
+        assert_eq!(kept, [true; 4]);
     }
 }
 

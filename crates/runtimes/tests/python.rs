@@ -130,7 +130,7 @@ fn faults(reads: u64) -> impl Strategy<Value = Vec<Fault>> {
 fn runner(cases: u32) -> TestRunner {
     TestRunner::new(ProptestConfig {
         rng_seed: RngSeed::Fixed(13),
-        cases,
+        cases: std::env::var("PREC_SEEDS").map_or(cases, |it| it.parse().unwrap()),
         failure_persistence: None,
         ..Default::default()
     })

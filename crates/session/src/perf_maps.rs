@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use prec_record::launch::asks_for_perf_support;
+use prec_record::launch::{asks_for_perf_support, has_own_environment};
 use prec_runtimes::python::PerfMap;
 use prec_symbols::Finder;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -231,8 +231,9 @@ fn name_in_entry(line: &[u8]) -> Option<&[u8]> {
 }
 
 fn asks_itself(pid: u32) -> bool {
-    let command = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    asks_for_perf_support(&Vec::from_iter(command.split(|&it| it == 0)))
+    let read = |name| fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default();
+    asks_for_perf_support(&Vec::from_iter(read("cmdline").split(|&it| it == 0)))
+        || has_own_environment(&read("environ"))
 }
 
 /// The numbers in one line of a process's status.

@@ -18,6 +18,8 @@ use prec_runtimes::Exports;
 use prec_runtimes::python::{Capturer, Interpreter, PerfMap};
 use prec_symbols::{Binary, Finder, Inode, Wanted};
 use prec_util::maps::{self, MapsEntry};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use crate::perf_maps::PerfMaps;
 
@@ -234,5 +236,13 @@ impl Capturer for Pythons {
 
     fn perf_map(&self, pid: i32) -> Box<dyn PerfMap> {
         self.perf_maps.of(pid as u32)
+    }
+
+    fn lacks_file(&self, pid: i32, path: &str) -> bool {
+        let (flags, mode) = (OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        rustix::fs::open(format!("/proc/{pid}/root"), flags, mode).is_ok_and(|root| {
+            let file = rustix::fs::openat2(root, path, flags, mode, ResolveFlags::IN_ROOT);
+            file.err() == Some(Errno::NOENT)
+        })
     }
 }

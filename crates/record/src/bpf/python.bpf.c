@@ -40,7 +40,9 @@ struct layout {
 };
 
 enum { ENTRY_NONE, ENTRY_FLAG, ENTRY_SHIM };
-enum { FIRST_SHIM_OWNER = 3 };
+enum { GENERATOR_OWNER = 1, FIRST_SHIM_OWNER = 3 };
+// Up to 3.10, in the anchor of a frame that is not executing bytecode.
+enum { PAUSED = 1 };
 
 struct thread {
     // A thread is of a Python process if a candidate's pointers hold there. So forks need no telling.
@@ -207,9 +209,10 @@ SECTION("perf_event") int find_python(void *context) {
 }
 
 // A thread's id is the address of its pthread structure, which lies at the top of its stack. That of the main thread
-// does not, but it is the oldest. The kernel's id helps only outside containers, and on stacks of coroutines.
+// does not, but it is the first to be mapped, and so the nearest below. Where mappings lie far from the stack they may
+// grow upwards, and the oldest is taken. The kernel's id helps only outside containers, and on stacks of coroutines.
 SECTION("perf_event") int find_thread(void *context) {
-    const u64 BY_NATIVE_ID = 16 << 20, BELOW_STACK = -2;
+    const u64 BY_NATIVE_ID = 16 << 20, NEAR = 1ULL << 45, BELOW = 1ULL << 60, FAR_BELOW = -2;
     LOOK_UP_STATE
     if (!thread) return 1;
 #pragma nounroll
@@ -225,10 +228,11 @@ SECTION("perf_event") int find_thread(void *context) {
         walk->cursor = word_at(walk->buffer, THREAD_NEXT);
         walk->word = word_at(walk->buffer, thread->layout.thread_id) - sample->sp;
         if (walk->word > BY_NATIVE_ID && word_at(walk->buffer, thread->layout.native_id) == tid) walk->word = BY_NATIVE_ID;
+        if (walk->word > -NEAR) walk->word = BELOW - walk->word;
         // A thread has a state in each interpreter that it has entered.
-        walk->word = (s64)walk->word < 0 ? BELOW_STACK : walk->word * 2 + !has_frames(walk, thread, state);
+        walk->word = (s64)walk->word < 0 ? FAR_BELOW : walk->word * 2 + !has_frames(walk, thread, state);
         u64 rank = walk->word;
-        if (rank < walk->best_rank || (rank == BELOW_STACK && walk->best_rank == BELOW_STACK)) {
+        if (rank < walk->best_rank || (rank == FAR_BELOW && walk->best_rank >= BELOW)) {
             walk->best_rank = rank;
             walk->best = state;
         }
@@ -270,6 +274,14 @@ INLINE void start_record(volatile struct head *head, const struct sample *sample
     head->time = sample->time;
 }
 
+// Steps to the cframe before, if that is running the next frame.
+INLINE int leave_cframe(volatile struct walk *walk, volatile const struct layout *layout) {
+    u64 previous = read_word(walk, walk->cframe + layout->cframe_frame + 8);
+    if (read_word(walk, previous + layout->cframe_frame) != walk->frame) return 0;
+    walk->cframe = previous;
+    return 1;
+}
+
 SECTION("perf_event") int read_frames(void *context) {
     LOOK_UP_STATE
     if (!thread) return 1;
@@ -288,15 +300,21 @@ SECTION("perf_event") int read_frames(void *context) {
         frame->anchor = address;
         u8 entry = walk->buffer[layout->entry & (OBJECT - 1)];
         if (layout->entry_kind == ENTRY_SHIM && entry >= FIRST_SHIM_OWNER) {
+            if (walk->cframe && walk->cframe == walk->first_cframe && !leave_cframe(walk, layout)) goto broken;
             frame->code = 0;
             walk->count++;
             continue;
         } else if (layout->entry_kind == ENTRY_FLAG && entry) {
             frame->anchor = walk->cframe;
-            walk->cframe = read_word(walk, walk->cframe + layout->cframe_frame + 8);
-            if (read_word(walk, walk->cframe + layout->cframe_frame) != walk->frame) goto broken;
+            if (!leave_cframe(walk, layout)) {
+                // A generator that passes on a throw() is linked with the flag of its last run.
+                if (!walk->frame || walk->buffer[(layout->entry + 1) & (OBJECT - 1)] != GENERATOR_OWNER) goto broken;
+                frame->anchor = 0;
+            }
         } else if (layout->entry_kind != ENTRY_NONE) {
             frame->anchor = 0;
+        } else if (!entry) {
+            frame->anchor |= PAUSED;
         }
         if (layout->copies) {
             u64 array = frame->code + layout->copies, index = half_at(walk->buffer, layout->copy_index);
@@ -319,8 +337,8 @@ SECTION("perf_event") int read_frames(void *context) {
     }
     walk->frames.status = MORE;
 ended:
-    // A cframe is linked a few instructions before it gets its frame.
-    if (!walk->frame && (walk->count || !walk->first_cframe)) walk->frames.status = WHOLE;
+    // A cframe is linked a few instructions before it and its shim are filled in. Only a chain that leaves it is real.
+    if (!walk->frame && (!walk->first_cframe || walk->cframe != walk->first_cframe)) walk->frames.status = WHOLE;
 broken:
     if (walk->frames.status == BROKEN && walk->first_cframe) {
         walk->cframe = read_word(walk, walk->first_cframe + layout->cframe_frame + 8);

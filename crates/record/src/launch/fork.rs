@@ -59,7 +59,7 @@ pub(super) fn fork_gated(
     let variables = std::env::vars_os()
         .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
     let variables = variables.collect::<Result<Vec<_>, _>>()?;
-    let last = [c"PYTHONPERFSUPPORT=1".as_ptr(), ptr::null()];
+    let last = [super::python::SETTING.as_ptr(), ptr::null()];
     let (ours, theirs) = UnixStream::pair()?;
     let args = ExecArgs {
         path: path.as_ptr(),

@@ -18,7 +18,7 @@ pub use error::LaunchError;
 use fork::Environment;
 pub use fork::Stdout;
 #[doc(hidden)]
-pub use python::asks_for_perf_support;
+pub use python::{asks_for_perf_support, has_own_environment};
 
 /// A forked process that does not exec the command until [`start`](Self::start), so that events can
 /// be opened on it first. If this is dropped, or the parent dies, it exits instead.

@@ -2,7 +2,7 @@
 //!
 //! Nothing is run to find out. A wrong yes costs a variable that nobody reads, and a wrong no a note.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 
 use super::program;
 
+/// Python reads it as 1. The zero tells it from the same variable that a program sets for its child.
+pub(super) const SETTING: &CStr = c"PYTHONPERFSUPPORT=01";
 const VARIABLES: [&str; 2] = ["PYTHONPERFSUPPORT", "PYTHON_PERF_JIT_SUPPORT"];
 /// They stand for an interpreter of any version, or choose one.
 const ANY_VERSION: &str = "python python3 conda hatch mamba micromamba nox pdm pipenv pipx pixi \
@@ -43,6 +45,13 @@ pub fn asks_for_perf_support(words: &[&[u8]]) -> bool {
     };
     let is_variable = |word: &&[u8]| VARIABLES.iter().any(|it| word.starts_with(it.as_bytes()));
     words.iter().enumerate().any(is_option) || words.iter().any(is_variable)
+}
+
+/// Whether the contents of `/proc/PID/environ` show that a process has not inherited prec's setting.
+pub fn has_own_environment(environ: &[u8]) -> bool {
+    let entries = environ.strip_suffix(b"\0").unwrap_or(environ);
+    // A process that sets its title writes over them, and one that has exited has none.
+    (entries.split(|&it| it == 0)).all(|it| it.contains(&b'=') && it != SETTING.to_bytes())
 }
 
 fn may_be_recent_python(word: &[u8]) -> bool {
@@ -106,6 +115,23 @@ mod tests {
     use prec_testkit::Scratch;
 
     use super::*;
+
+    #[test]
+    fn an_environment_is_a_programs_own_if_it_is_intact_and_lacks_the_setting() {
+        for (environ, expected) in [
+            ("A=b\0PYTHONPERFSUPPORT=01\0", false),
+            ("A=b\0PYTHONPERFSUPPORT=1\0", true),
+            ("A=b\0", true),
+            ("title a=b\0\0\0", false),
+            ("", false),
+        ] {
+            assert_eq!(
+                has_own_environment(environ.as_bytes()),
+                expected,
+                "{environ:?}"
+            );
+        }
+    }
 
     #[test]
     fn a_recent_python_is_found_behind_links_wrappers_and_scripts() {

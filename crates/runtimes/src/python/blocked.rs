@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::capture::{Chain, Definition, RawFrame};
+use super::capture::{Chain, Definition, PAUSED, RawFrame};
 use super::code::{CodeId, Fields};
 use super::layout::{COPY_INDEX, Entry, Interpreter, THREAD_INTERPRETER, THREAD_NEXT, THREAD_SIZE};
 use crate::Memory;
@@ -12,12 +12,17 @@ const MAX_INTERPRETERS: usize = 256;
 const MAX_FRAMES: usize = 4096;
 /// The outer code objects last, and can be read later.
 const MAX_DEFINITIONS: usize = 32;
+const GENERATOR_OWNER: u8 = 1;
 /// A frame with this owner or a higher one is a shim.
 const FIRST_SHIM_OWNER: u8 = 3;
 /// An idle thread's cframe is part of its state, which is no larger than this.
 const THREAD_MAX_SIZE: u64 = 512;
 /// A thread whose native id matches counts as if its stack began this far up.
 const BY_NATIVE_ID: u64 = 16 << 20;
+/// Mappings that grow downwards lie no further than this below the main thread's stack.
+const NEAR: u64 = 1 << 45;
+/// What a thread's distance counts more if its id lies below the stack pointer.
+const BELOW: u64 = 1 << 60;
 
 impl Interpreter {
     /// What the BPF program would give for thread `tid`, whose stack pointer is `sp`. `None` if the
@@ -39,7 +44,8 @@ impl Interpreter {
     }
 
     /// A thread's id is the address of its pthread structure, which lies at the top of its stack. That
-    /// of the main thread does not, but it is the oldest.
+    /// of the main thread does not, but it is the first to be mapped, and so the nearest below. Where
+    /// mappings lie far from the stack they may grow upwards, and the oldest is taken.
     fn thread(&self, memory: &dyn Memory, tid: i32, sp: u64) -> Option<(u64, Fields)> {
         let layout = &self.layout;
         let pointer = |object: u64, offset| {
@@ -57,22 +63,24 @@ impl Interpreter {
                 std::iter::successors(first, move |(_, fields)| state(fields.word(THREAD_NEXT)));
             all.take_while(move |(_, fields)| fields.word(THREAD_INTERPRETER) == interpreter)
         });
-        let rank = |(index, (address, fields)): &(usize, (u64, Fields))| {
+        let rank = |(address, fields): &(u64, Fields)| {
             let is_named = layout
                 .native_id
                 .is_some_and(|it| fields.word(it) == tid as u64);
-            let above = fields.word(layout.thread_id).checked_sub(sp);
-            match above
-                .into_iter()
-                .chain(is_named.then_some(BY_NATIVE_ID))
-                .min()
-            {
-                // A thread has a state in each interpreter that it has entered.
-                Some(distance) => (distance, usize::from(self.top(*address, fields) == 0)),
-                None => (u64::MAX, MAX_THREADS - index),
-            }
+            let id = fields.word(layout.thread_id);
+            let below = || Some(sp - id).filter(|&it| it < NEAR).map(|it| BELOW + it);
+            let distance = id.checked_sub(sp).or_else(below).into_iter();
+            let distance = distance.chain(is_named.then_some(BY_NATIVE_ID)).min()?;
+            // A thread has a state in each interpreter that it has entered.
+            Some((distance, self.top(*address, fields) == 0))
         };
-        Some(states.take(MAX_THREADS).enumerate().min_by_key(rank)?.1)
+        let ranked = states.take(MAX_THREADS).map(|it| (rank(&it), it));
+        let best = ranked.reduce(|best, older| match (best.0, older.0) {
+            (Some(rank), Some(other)) if rank <= other => best,
+            (Some((..BELOW, _)), None) => best,
+            _ => older,
+        });
+        Some(best?.1)
     }
 
     /// The innermost frame or cframe, or 0.
@@ -97,17 +105,24 @@ impl Interpreter {
             && let Some(frame) = Fields::read(memory, next, layout.frame_size())
         {
             // From 3.14 the low bits are a tag.
-            let (mut address, entry) =
-                (frame.word(layout.code) & !3, frame.half(layout.entry) as u8);
+            let mut address = frame.word(layout.code) & !3;
+            let [entry, owner, ..] = frame.half(layout.entry).to_le_bytes();
             let anchor = match layout.entry_kind {
+                Entry::None if entry == 0 => next | PAUSED,
                 Entry::None => next,
                 Entry::Shim if entry >= FIRST_SHIM_OWNER => {
                     address = 0;
                     next
                 }
                 Entry::Flag if entry != 0 => {
-                    let previous = word(cframe, layout.cframe_frame.unwrap_or(0) + 8);
-                    std::mem::replace(&mut cframe, previous)
+                    let at = layout.cframe_frame.unwrap_or(0);
+                    let previous = word(cframe, at + 8);
+                    let is_entry = word(previous, at) == frame.word(layout.caller);
+                    // A generator that passes on a `throw()` is linked with the flag of its last run.
+                    match is_entry || owner != GENERATOR_OWNER {
+                        true => std::mem::replace(&mut cframe, previous),
+                        false => 0,
+                    }
                 }
                 _ => 0,
             };

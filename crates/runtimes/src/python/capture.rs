@@ -9,6 +9,8 @@ const CODE: u64 = 2;
 const MORE: u64 = 0;
 const WHOLE: u64 = 1;
 const BROKEN: u64 = 2;
+/// Up to 3.10, in the anchor of a frame that is not executing bytecode.
+pub(super) const PAUSED: u64 = 1;
 const FRAMES_PER_CAPTURE: usize = 1024;
 /// The room for a code object, its name, its file's name and its line table.
 const BLOCK_SIZES: [usize; 4] = [256, 512, 512, 24 << 10];
@@ -22,6 +24,14 @@ pub(super) struct RawFrame {
     /// Up to 3.10 the frame's own address. Later 0, or an address in the native frame that evaluates
     /// this frame and those before it.
     pub anchor: u64,
+}
+
+impl RawFrame {
+    /// It is starting, returning or being traced, or it is a generator that passes on a `throw()`.
+    /// Only the last has no native frame.
+    pub fn is_paused(&self) -> bool {
+        self.anchor & PAUSED != 0
+    }
 }
 
 /// The frames of a thread, innermost first.
@@ -72,6 +82,10 @@ impl Chain {
             }
         }
         chain
+    }
+
+    pub fn has_paused_frames(&self) -> bool {
+        self.frames.iter().any(RawFrame::is_paused)
     }
 
     pub fn to_captures(&self, interpreters: u64) -> Vec<Vec<u8>> {

@@ -51,21 +51,28 @@ impl Evaluator {
 }
 
 impl Attached {
+    /// What the stack dump shows of the evaluator with this index.
+    pub(super) fn evaluating(&self, index: usize, walked: &Walked<'_>) -> Evaluating {
+        let read = |registers| {
+            let (locals, frame) = (self.build.dumped.as_ref()?.locals()?, &walked.frames[index]);
+            Some(locals.read(self.process.bias, frame, registers, walked.stack))
+        };
+        (walked.registers.get(index).and_then(read)).unwrap_or(Evaluating::Unknown)
+    }
+
     /// `evaluators` are the indexes of the native frames that evaluate bytecode.
     pub(super) fn add_from_dump(
         &self,
         reader: &Reader,
-        locals: &Locals,
         evaluators: &[usize],
         walked: &Walked<'_>,
         frames: &mut Frames,
     ) {
         for &index in evaluators.iter().rev() {
-            let read = |it| locals.read(self.process.bias, &walked.frames[index], it, walked.stack);
-            let (pointers, opcode) = match walked.registers.get(index).map(read) {
-                Some(Evaluating::Code(pointers, opcode)) => (pointers, opcode),
+            let (pointers, opcode) = match self.evaluating(index, walked) {
+                Evaluating::Code(pointers, opcode) => (pointers, opcode),
                 // The time of a call counts for its caller.
-                Some(Evaluating::Nothing) if index == evaluators[0] => continue,
+                Evaluating::Nothing if index == evaluators[0] => continue,
                 _ => {
                     frames.add_above(index, self.placeholder("unknown Python function"));
                     frames.miss(Python, "the stack dump did not show which function ran");

@@ -29,9 +29,9 @@ impl fmt::Display for Minor {
 /// How to tell the outermost of the frames that one native frame evaluates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
-    /// Each has a native frame of its own.
+    /// Each has a native frame of its own. A byte is set while that executes its bytecode.
     None,
-    /// A byte is set. The native frame holds a *cframe*, and those are linked too.
+    /// A byte is set, and the next is its owner. The native frame holds a *cframe*, and those are linked too.
     Flag,
     /// A *shim* frame follows, which lies in the native frame.
     Shim,
@@ -89,7 +89,8 @@ const PYTHON_3_8: Layout = Layout {
     caller: 24,
     code: 32,
     instruction: 104,
-    entry: 0,
+    // `f_executing`
+    entry: 116,
     entry_kind: Entry::None,
     first_line: 40,
     file: 104,
@@ -158,6 +159,8 @@ impl Layout {
                 _ if has("Py_NewRef") => Ok(Self {
                     minor: Minor(10),
                     instruction: 96,
+                    // The sign of `f_stackdepth`.
+                    entry: 83,
                     ..PYTHON_3_8
                 }),
                 _ if has("PyFrame_GetCode") => Ok(Self {
@@ -235,7 +238,7 @@ impl Layout {
 
     /// How much of a frame is read. More could reach into a page that is not there.
     pub fn frame_size(&self) -> u64 {
-        (self.caller.max(self.code).max(self.instruction) + 8).max(self.entry + 1)
+        (self.caller.max(self.code).max(self.instruction) + 8).max(self.entry + 2)
     }
 
     /// The same for a code object.

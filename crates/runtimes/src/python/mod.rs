@@ -54,6 +54,12 @@ pub trait Capturer: Send + Sync {
 
     /// The file in which a process names its trampolines, if it comes to have any.
     fn perf_map(&self, pid: i32) -> Box<dyn PerfMap>;
+
+    /// Whether a process is known to have no file at this absolute path.
+    fn lacks_file(&self, pid: i32, path: &str) -> bool {
+        let _ = (pid, path);
+        false
+    }
 }
 
 /// A binary that holds the interpreter, by its own addresses.
@@ -69,9 +75,12 @@ struct CPython {
 }
 
 pub(crate) fn recognise(exports: &Exports<'_>) -> Option<Arc<dyn Build>> {
-    let evaluator = exports.symbol("_PyEval_EvalFrameDefault")?;
+    let (evaluator, oldest) = match exports.symbol("_PyEval_EvalFrameDefault") {
+        Some(evaluator) => (evaluator, "Python 3.6"),
+        None => (exports.symbol("PyEval_EvalFrameEx")?, "Python 3.5 or older"),
+    };
     let runtime = exports.symbol("_PyRuntime").map(|it| it.address);
-    let layout = runtime.map_or(Err("Python 3.6".into()), |it| Layout::of(exports, it));
+    let layout = runtime.map_or(Err(oldest.into()), |it| Layout::of(exports, it));
     let (known, evaluator) = (layout.as_ref().ok(), evaluator::parts(exports, evaluator));
     Some(Arc::new(CPython {
         runtime: runtime.unwrap_or(0),
@@ -112,7 +121,11 @@ impl Runtime for Attached {
     }
 
     fn detail(&self, captures: &[&[u8]]) -> FrameDetail {
-        match captures.is_empty() && self.build.dumped.is_some() {
+        let needs_dump = |reader: &Reader| {
+            Chain::of(captures, reader.interpreter.interpreters)
+                .is_none_or(|it| it.has_paused_frames())
+        };
+        match self.build.dumped.is_some() && self.reader.as_ref().is_some_and(needs_dump) {
             true => FrameDetail::Registers,
             false => FrameDetail::Pointers,
         }
@@ -146,7 +159,7 @@ impl Runtime for Attached {
             (None, Some(reader)) => {
                 self.request_again(reader, walked);
                 match self.build.dumped.as_ref().and_then(|it| it.locals()) {
-                    Some(locals) => self.add_from_dump(reader, locals, &evaluators, walked, frames),
+                    Some(_) => self.add_from_dump(reader, &evaluators, walked, frames),
                     None if trampolines.is_empty() => frames.miss(Python, self.why_uncaptured()),
                     None => self.add_trampolines(&trampolines, &evaluators, walked, frames),
                 }
@@ -166,7 +179,7 @@ impl Attached {
         let reader = build.layout.as_ref().ok().map(|&layout| Reader {
             interpreter: Interpreter::at(layout, at(build.runtime)),
             codes: Codes::new(layout, process.functions.clone(), at(build.code_type)),
-            sightings: Sightings::new(layout, parent.map(|it| &it.sightings)),
+            sightings: Sightings::new(layout, &process, parent.map(|it| &it.sightings)),
             trampolines: (process.capturer.as_ref().filter(|_| build.has_perf_support))
                 .map(trampolines),
             requested_at: AtomicU64::new(0),
@@ -208,7 +221,9 @@ impl Attached {
         frames: &mut Frames,
     ) {
         let layout = &reader.interpreter.layout;
-        let Some(runs) = place::place(chain, layout.entry_kind, evaluators, walked) else {
+        let evaluating = |index| self.evaluating(index, walked);
+        let Some(runs) = place::place(chain, layout.entry_kind, evaluators, evaluating, walked)
+        else {
             // A thread that runs no Python gets the chain of its neighbour.
             if !evaluators.is_empty() {
                 frames.miss(
@@ -218,10 +233,14 @@ impl Attached {
             }
             return;
         };
+        let from_dump = runs.iter().filter(|it| it.1 == Run::FromDump);
+        let from_dump: Vec<_> = from_dump.map(|it| it.0).collect();
+        self.add_from_dump(reader, &from_dump, walked, frames);
         let placeholder = |what| self.placeholder(what);
         for (native, run) in runs {
             let range = match run {
                 Run::Frames(range) => range,
+                Run::FromDump => continue,
                 Run::UnknownNative => {
                     frames.add_above(native, placeholder("missing native frames"));
                     continue;

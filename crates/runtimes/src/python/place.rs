@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::capture::{Chain, RawFrame};
+use super::capture::{Chain, PAUSED, RawFrame};
 use super::layout::Entry;
+use super::locals::Evaluating;
 use crate::Walked;
 
 /// A frame object's address is looked for this far either way from its evaluator.
@@ -16,19 +17,29 @@ pub(super) enum Run {
     Frames(Range<usize>),
     /// Python frames that the chain lacks.
     UnknownPython,
+    /// The chain has ended early, and the stack dump tells the function.
+    FromDump,
     /// Native frames that the walk did not reach.
     UnknownNative,
 }
 
 /// The runs by the index of their native frame, innermost first. `evaluators` are the indexes of the
-/// frames that are known to evaluate Python. `None` if the chain is not of this stack.
+/// frames that are known to evaluate Python. `evaluating` is what the stack dump shows of one. `None`
+/// if the chain is not of this stack.
 pub(super) fn place(
     chain: &Chain,
     kind: Entry,
     evaluators: &[usize],
+    evaluating: impl Fn(usize) -> Evaluating,
     walked: &Walked<'_>,
 ) -> Option<Vec<(usize, Run)>> {
+    // Only the sampled evaluator can be without a frame, while it sets up or leaves.
+    if chain.frames.is_empty() && chain.is_whole && evaluators.iter().any(|&it| it > 0) {
+        return None;
+    }
     let (mut runs, placed) = match kind {
+        Entry::None if chain.has_paused_frames() => by_code(chain, evaluators, evaluating)
+            .or_else(|| by_order(chain, evaluators, walked))?,
         Entry::None => by_order(chain, evaluators, walked)?,
         _ => by_anchors(chain, evaluators, walked),
     };
@@ -107,14 +118,61 @@ fn by_anchors(
     (runs, placed)
 }
 
+/// In 3.9 and 3.10 a `throw()` links the generators that it passes, which have no native frames. So
+/// each evaluator takes the next frame with its code, and those before that go with their callee.
+fn by_code(
+    chain: &Chain,
+    evaluators: &[usize],
+    evaluating: impl Fn(usize) -> Evaluating,
+) -> Option<(Vec<(usize, Run)>, usize)> {
+    let (mut runs, mut placed) = (Vec::<(usize, Run)>::new(), 0);
+    // 3.9 does not link such a generator to its caller.
+    let ends_early = chain.is_whole && chain.frames.last()?.is_paused();
+    for (nth, &native) in evaluators.iter().enumerate() {
+        let code = match evaluating(native) {
+            Evaluating::Code(pointers, _) => pointers.code,
+            Evaluating::Nothing if nth == 0 => continue,
+            _ => return None,
+        };
+        let (rest, callee) = (&chain.frames[placed..], runs.last().map(|it| it.0));
+        let has_code = |it: &RawFrame| it.code.address == code;
+        match rest.iter().position(|it| has_code(it) || !it.is_paused()) {
+            Some(passed) if has_code(&rest[passed]) => {
+                let own = placed + passed;
+                runs.push((callee.unwrap_or(native), Run::Frames(placed..own)));
+                runs.push((native, Run::Frames(own..own + 1)));
+                placed = own + 1;
+            }
+            // It has unlinked its frame.
+            Some(_) if nth == 0 => {}
+            Some(_) => return None,
+            None if ends_early => {
+                runs.extend(callee.map(|it| (it, Run::Frames(placed..chain.frames.len()))));
+                runs.extend(evaluators[nth..].iter().map(|&it| (it, Run::FromDump)));
+                return Some((runs, chain.frames.len()));
+            }
+            None if rest.is_empty() => break,
+            None => return None,
+        }
+    }
+    (placed > 0).then_some((runs, placed))
+}
+
 /// Up to 3.10 each Python frame has a native one, which links it a moment after it starts.
 fn by_order(
     chain: &Chain,
     evaluators: &[usize],
     walked: &Walked<'_>,
 ) -> Option<(Vec<(usize, Run)>, usize)> {
-    let is_unlinked =
-        walked.is_whole && chain.is_whole && evaluators.len() == chain.frames.len() + 1;
+    // Some of these may have no native frame, which only a count of both would show.
+    let can_count = walked.is_whole && chain.is_whole;
+    let mut callers = chain.frames.iter().skip(1);
+    if (!can_count && callers.any(RawFrame::is_paused))
+        || (evaluators.len() > 1 && chain.frames.last().is_some_and(RawFrame::is_paused))
+    {
+        return None;
+    }
+    let is_unlinked = can_count && evaluators.len() == chain.frames.len() + 1;
     let evaluators = &evaluators[usize::from(is_unlinked)..];
     if let (Some(&evaluator), Some(frame)) = (evaluators.first(), chain.frames.first())
         && !is_on_stack(frame, evaluator, walked)
@@ -140,5 +198,5 @@ fn is_on_stack(frame: &RawFrame, evaluator: usize, walked: &Walked<'_>) -> bool 
     let registers = (0..32).filter_map(|number| walked.sampled.get(number));
     registers
         .chain(places.filter_map(|it| walked.stack.word(it)))
-        .any(|it| it == frame.anchor)
+        .any(|it| it == frame.anchor & !PAUSED)
 }

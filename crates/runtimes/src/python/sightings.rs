@@ -2,7 +2,8 @@
 //!
 //! A sample shows four addresses, and a later reading must show the same. That is enough for code
 //! from a source file, which lasts. A loop around `exec` gives one function after another the same
-//! four, so such code must also have been there before the sample.
+//! four, so such code must also have been there before the sample. `compile` takes any name for a
+//! file, so that must exist.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,11 +12,12 @@ use std::time::Duration;
 use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
+use super::Capturer;
 use super::code::{Code, CodeId, Fields, string};
 use super::codes::Codes;
 use super::layout::Layout;
 use super::locals::Pointers;
-use crate::{Memory, Walked};
+use crate::{Memory, Process, Walked};
 
 const MAX_SIGHTINGS: usize = 1 << 16;
 /// For how long made code must be found unchanged. Two functions that take turns at one address
@@ -48,6 +50,8 @@ enum Reading {
 
 pub(super) struct Sightings {
     layout: Layout,
+    pid: i32,
+    capturer: Option<Arc<dyn Capturer>>,
     known: Mutex<FxHashMap<Pointers, Sighting>>,
     /// The address of the name of the main program's file, which may be relative or `<string>`.
     main_file: AtomicU64,
@@ -55,11 +59,13 @@ pub(super) struct Sightings {
 
 impl Sightings {
     /// A forked child has its `parent`'s code, and may exit before it can be read.
-    pub fn new(layout: Layout, parent: Option<&Self>) -> Self {
+    pub fn new(layout: Layout, process: &Process, parent: Option<&Self>) -> Self {
         let mut known = parent.map(|it| it.known().clone()).unwrap_or_default();
         known.retain(|_, it| it.lasts && !it.is_gone);
         Self {
             layout,
+            pid: process.pid,
+            capturer: process.capturer.clone(),
             known: known.into(),
             main_file: parent.map_or(0, |it| it.main_file.load(Relaxed)).into(),
         }
@@ -131,10 +137,8 @@ impl Sightings {
         if is_outermost && self.is_module(id, memory) {
             self.main_file.store(file, Relaxed);
         }
-        let is_source =
-            |it: String| (it.starts_with('/') && it.ends_with(".py")) || it.starts_with("<frozen ");
         let lasts = old.is_none()
-            && (string(&self.layout, memory, file).is_some_and(is_source)
+            && (string(&self.layout, memory, file).is_some_and(|it| self.is_source(&it))
                 || file == self.main_file.load(Relaxed));
         // It may have been freed while its names were read.
         matches!(self.read(pointers, memory), Reading::Found(it) if it == id).then(|| Sighting {
@@ -149,6 +153,11 @@ impl Sightings {
             until: now,
             is_gone: false,
         })
+    }
+
+    fn is_source(&self, file: &str) -> bool {
+        let exists = || (self.capturer.as_ref()).is_none_or(|it| !it.lacks_file(self.pid, file));
+        (file.starts_with('/') && file.ends_with(".py") && exists()) || file.starts_with("<frozen ")
     }
 
     fn is_module(&self, id: CodeId, memory: &dyn Memory) -> bool {

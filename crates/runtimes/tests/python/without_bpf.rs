@@ -16,6 +16,7 @@ use prec_unwind::{
 use prec_util::maps;
 use proptest::prelude::*;
 use proptest::sample::Index;
+use proptest::test_runner::TestRunner;
 
 use super::{Corrupt, MAX_READS, SCRIPT, faults, runner};
 
@@ -247,7 +248,10 @@ fn a_corrupt_evaluator_gives_no_other_names() {
         let symbol = exports.symbol("_PyEval_EvalFrameDefault").unwrap();
         let start = exports.bytes_at(symbol.address).unwrap().as_ptr().addr()
             - sleeper.image.as_ptr().addr();
-        let result = runner(30).run(&flips(40), |flips| {
+        // Each case follows the whole evaluator, which takes about a hundred times as long.
+        let mut config = runner(3000).config().clone();
+        config.cases /= 100;
+        let result = TestRunner::new(config).run(&flips(40), |flips| {
             let mut image = sleeper.image.clone();
             flip(&mut image[start..][..symbol.size as usize], &flips);
             let build = recognise(&Exports::parse(&image).unwrap()).unwrap();
