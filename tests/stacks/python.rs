@@ -103,16 +103,28 @@ fn so_are_waiting_stacks() {
 
 #[test]
 fn waiting_stacks_need_no_bpf() {
-    require!(Need::Recording, Need::File(&python()));
-    let dir = Scratch::new();
-    let mut record = prec(&dir, "record -q --off-cpu --no-bpf --");
-    let told = record
-        .arg(python())
-        .arg(tour(&dir))
-        .args(["rest", "0.15"])
-        .run()
-        .success();
-    assert_as_told(&python_stacks(&dir, "--view off-cpu", "rest"), &told.stdout);
+    require!(Need::Recording);
+    for python in Python::all(11..) {
+        let dir = Scratch::new();
+        let mut record = prec(&dir, "record -q --off-cpu --no-bpf --no-env --");
+        record.arg(&python.program).arg(tour(&dir));
+        let told = record.args(["rest", "0.15"]).run().success();
+        assert_as_told(&python_stacks(&dir, "--view off-cpu", "rest"), &told.stdout);
+    }
+}
+
+/// For root, the stack dump of the switch would name them.
+#[test]
+fn an_unprivileged_user_gets_waiting_stacks_of_older_versions() {
+    require!(Need::Nobody);
+    for python in Python::all(..=10) {
+        let dir = Scratch::new();
+        let mut record = dir.command_as_nobody(PREC);
+        record.args(["record", "-q", "--off-cpu", "--"]);
+        record.arg(python.within_reach(&dir)).arg(tour(&dir));
+        let told = record.args(["rest", "0.15"]).run().success();
+        assert_as_told(&python_stacks(&dir, "--view off-cpu", "rest"), &told.stdout);
+    }
 }
 
 #[test]
@@ -242,10 +254,10 @@ pub(super) fn calls(dir: &Scratch, view: &str, names: &str, leaf: &str) -> BTree
 fn a_handler_that_is_reached_by_throw_keeps_its_callers() {
     require!(Need::Root);
     for python in Python::all(..) {
-        // Up to 3.10, a wait without BPF is named from its stack dump.
+        // Without BPF, the stack dump of the switch or the perf support would name a wait.
         let waits = match python.minor {
             ..=10 => "--off-cpu ",
-            _ => "--off-cpu --no-bpf ",
+            _ => "--off-cpu --no-bpf --no-env ",
         };
         for (options, work, view) in [("", "spin", "cpu"), (waits, "rest", "off-cpu")] {
             let dir = Scratch::new();
