@@ -243,16 +243,20 @@ fn a_function_gets_only_samples_from_while_it_ran_though_addresses_are_reused() 
 }
 
 #[test]
-fn no_caller_is_skipped_where_a_frame_is_half_made() {
+fn no_caller_is_skipped_where_a_frame_is_half_made_even_if_its_code_is_gone() {
     require!(Need::Recording);
     if !has_node() {
         return;
     }
-    let dir = with("tiny.js");
-    for tier in ["--max-opt=1", "--no-turbo-inlining"] {
+    for (script, tier) in [
+        ("tiny.js", "--max-opt=1"),
+        ("tiny.js", "--no-turbo-inlining"),
+        ("discard.js", "--no-turbo-inlining --allow-natives-syntax"),
+    ] {
+        let dir = with(script);
         record(
             dir.command(PREC),
-            &format!("-F 5000 -- node {tier} tiny.js 600"),
+            &format!("-F 5000 -- node {tier} {script} 600"),
         );
         let (mut all, mut wrong) = (0, Vec::new());
         for (stack, weight) in folded(&dir, "") {
@@ -308,6 +312,22 @@ fn a_caller_keeps_its_line_and_inlined_frames_once_its_code_is_invalid() {
     );
     let found = callers_of(&dir, "slow", "invalid.js");
     assert_stacks(&found, &["outer (invalid.js:25);middle (invalid.js:20)"]);
+}
+
+#[test]
+fn a_call_that_is_inlined_in_a_peeled_loop_does_not_get_the_line_of_the_loop() {
+    require!(Need::Recording);
+    if !has_node() {
+        return;
+    }
+    let dir = with("peeled.js");
+    record(dir.command(PREC), "-- node --max-opt=2 peeled.js 400");
+    let mut found = callers_of(&dir, "step", "peeled.js");
+    // Those with no line.
+    found.remove("");
+    let is_right = |it: &String| it == "loop (peeled.js:10)";
+    assert!(found.iter().all(is_right), "{found:?}");
+    assert!(!callers_of(&dir, "loop", "peeled.js").is_empty());
 }
 
 /// The distinct chains of named functions of `file` that lead to the function `leaf`.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::objects::{Fields, Objects, Tagged, words};
 use super::source::{Shared, Sources};
@@ -229,12 +229,9 @@ impl Sources<'_> {
         table: &[u8],
         candidates: impl Iterator<Item = Tagged>,
     ) -> Option<Code> {
-        const MAX_BYTECODE: u32 = 4 << 20;
-        let (objects, layout) = (self.objects, self.objects.layout);
+        let layout = self.objects.layout;
         let shared = self.owner(bytecode, candidates)?;
-        let len = objects.field(bytecode, 8)?.unsigned()?.min(MAX_BYTECODE);
-        let start = bytecode.address()? + layout.version.bytecode_start;
-        let bytecodes = objects.raw().bytes(start, len as usize)?;
+        let bytecodes = self.bytecodes(bytecode)?;
         let offsets = tables::baseline_offsets(table, &bytecodes, &layout.bytecode_sizes);
         let positions = self.positions(bytecode).unwrap_or_default();
         let mut code = Code::new(addresses, &shared);
@@ -242,6 +239,23 @@ impl Sources<'_> {
             code.add(offset, &[shared.frame(tables::at(&positions, in_bytecode))]);
         }
         Some(code)
+    }
+
+    fn bytecodes(&self, bytecode: Tagged) -> Option<Vec<u8>> {
+        const MAX_BYTECODE: u32 = 4 << 20;
+        let objects = self.objects;
+        let len = objects.field(bytecode, 8)?.unsigned()?.min(MAX_BYTECODE);
+        let start = bytecode.address()? + objects.layout.version.bytecode_start;
+        objects.raw().bytes(start, len as usize)
+    }
+
+    /// Where the loops of a function are in its script.
+    fn loops(&self, bytecode: Tagged) -> Option<FxHashSet<u32>> {
+        let jump_loop = self.objects.layout.version.jump_loop?;
+        let bytecodes = self.bytecodes(bytecode)?;
+        let positions = self.positions(bytecode)?.into_iter();
+        let jumps = positions.filter(|it| tables::opcode(&bytecodes, it.0) == Some(jump_loop));
+        Some(jumps.filter_map(|it| it.1.script_offset()).collect())
     }
 }
 
@@ -255,6 +269,8 @@ struct Optimized<'a> {
     inlined: FxHashMap<usize, Option<Rc<Shared>>>,
     /// Those of their bytecode, by the same index.
     positions: FxHashMap<usize, Option<Vec<(u32, Position)>>>,
+    /// By the address of their function.
+    loops: FxHashMap<u64, Option<FxHashSet<u32>>>,
 }
 
 impl<'a> Optimized<'a> {
@@ -267,6 +283,7 @@ impl<'a> Optimized<'a> {
             literals: objects.elements(*data.get(version.deopt_literals)?)?,
             inlined: FxHashMap::default(),
             positions: FxHashMap::default(),
+            loops: FxHashMap::default(),
             data,
         })
     }
@@ -277,7 +294,7 @@ impl<'a> Optimized<'a> {
         // Before node 26, Maglev keeps no positions.
         match table {
             [] => code.hides_inlined = self.data.get(INLINED_COUNT)?.unsigned()? > 0,
-            _ => self.add_positions(&mut code, table)?,
+            _ => self.add_positions(&mut code, table, is_maglev)?,
         }
         self.add_calls(&mut code, is_maglev)?;
         Some(code)
@@ -289,7 +306,19 @@ impl<'a> Optimized<'a> {
         self.inlined.entry(index).or_insert_with(read).clone()
     }
 
-    fn add_positions(&mut self, code: &mut Code, table: &[u8]) -> Option<()> {
+    /// Once Maglev has peeled off a loop's first round, it gives all of the loop's body the position
+    /// of the loop itself. So that position tells no line.
+    fn frame(&mut self, function: &Shared, position: Position, is_maglev: bool) -> Frame {
+        let is_exact = !is_maglev || {
+            let loops = (self.loops.entry(function.object.0))
+                .or_insert_with(|| self.sources.loops(function.bytecode?));
+            let both = loops.as_ref().zip(position.script_offset());
+            both.is_some_and(|(loops, offset)| !loops.contains(&offset))
+        };
+        function.frame(is_exact.then_some(position))
+    }
+
+    fn add_positions(&mut self, code: &mut Code, table: &[u8], is_maglev: bool) -> Option<()> {
         let (objects, version) = (self.sources.objects, &self.sources.objects.layout.version);
         // For each inlined call: its position, and its function's index among the literals.
         let calls = objects.bytes(*self.data.get(version.deopt_shared + 1)?)?;
@@ -303,13 +332,13 @@ impl<'a> Optimized<'a> {
                     Ok(index) => self.literal(index)?,
                     Err(_) => self.outermost.clone(),
                 };
-                frames.push(inlined(function.frame(Some(position))));
+                frames.push(inlined(self.frame(&function, position, is_maglev)));
                 position = Position(call.0);
                 if frames.len() > MAX_INLINING_DEPTH {
                     return None;
                 }
             }
-            frames.push(self.outermost.frame(Some(position)));
+            frames.push(self.frame(&self.outermost.clone(), position, is_maglev));
             code.add(offset, &frames);
         }
         Some(())

@@ -1,4 +1,4 @@
-//! Leaving generated code at the two places where it has no frame, and its instructions do not show
+//! Leaving generated code at the places where it has no frame, and its instructions do not show
 //! that. The walk would take the caller's frame for this one's, and skip the caller.
 
 use prec_unwind::{JitFrame, JitStep};
@@ -9,13 +9,15 @@ use crate::Memory;
 
 /// Code starts at a multiple of this, after a header of at most this size.
 const ALIGNMENT: usize = 32;
+const RBP: u8 = 6;
+/// From node 26, deoptimization fills code with this.
+const INT3: u8 = 0xcc;
 
 pub(super) fn step(
     frame: &JitFrame<'_>,
     memory: &dyn Memory,
     version: &Version,
 ) -> Option<JitStep> {
-    const RBP: u8 = 6;
     let (pc, sp) = (frame.registers.pc()?, frame.registers.sp()?);
     if !frame.is_exact {
         return None;
@@ -25,7 +27,11 @@ pub(super) fn step(
         pc.checked_sub((ALIGNMENT + offset) as u64)?,
         [0; 2 * ALIGNMENT + 8],
     );
-    if memory.read_code(start, &mut bytes) < bytes.len() {
+    let is_read = memory.read_code(start, &mut bytes) == bytes.len();
+    if (!is_read || bytes[ALIGNMENT + offset] == INT3) && is_overwritten(memory, pc) {
+        return without_code(frame, pc, sp);
+    }
+    if !is_read {
         return None;
     }
     let (before, code) = bytes.split_at(ALIGNMENT);
@@ -40,6 +46,32 @@ pub(super) fn step(
         sp,
         fp: frame.registers.get(RBP),
         is_inferred: false,
+    })
+}
+
+/// Whether the instruction that ran at `pc` is certainly not there any more.
+pub(super) fn is_overwritten(memory: &dyn Memory, pc: u64) -> bool {
+    let mut byte = [0];
+    memory.read_code(pc, &mut byte) == 0 || byte == [INT3]
+}
+
+/// A call has its target in rcx, which shows the first two instructions. Nothing shows the last
+/// few, so the frame that the frame pointer gives is checked when it is named.
+fn without_code(frame: &JitFrame<'_>, pc: u64, sp: u64) -> Option<JitStep> {
+    const RCX: u8 = 2;
+    let fp = frame.registers.get(RBP)?;
+    let target = (frame.registers.get(RCX)).filter(|it| it.is_multiple_of(ALIGNMENT as u64));
+    let (slot, fp, is_inferred) = match target.map(|it| pc.wrapping_sub(it)) {
+        Some(0) => (sp, fp, false),
+        // After `push rbp`.
+        Some(1) if frame.stack.word(sp) == Some(fp) => (sp.checked_add(8)?, fp, false),
+        _ => (fp.checked_add(8)?, frame.stack.word(fp)?, true),
+    };
+    Some(JitStep::Caller {
+        pc: frame.stack.word(slot)?,
+        sp: slot.checked_add(8)?,
+        fp: Some(fp),
+        is_inferred,
     })
 }
 

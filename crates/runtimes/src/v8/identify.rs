@@ -10,6 +10,7 @@ use std::time::Instant;
 use super::cache::{Cache, HeapId, Known};
 use super::code::{Code, Found};
 use super::epochs::Epoch;
+use super::frameless;
 use super::layout::Layout;
 use super::objects::{Objects, Tagged};
 use super::source::{Script, Scripts, Sources};
@@ -31,6 +32,8 @@ pub(super) enum Anchor {
 pub(super) enum Unnamed {
     Unreadable,
     Collected,
+    /// Its code is known, but not who called it.
+    Overwritten,
 }
 
 /// Identifies the frames of one sample.
@@ -78,6 +81,21 @@ impl<'a> Identifier<'a> {
     /// Whether the frame's closure is one of the function of `known`.
     pub fn has_closure_of(&self, slots: &Slots<'_>, known: &Known) -> bool {
         slots.closure() == known.closure || self.shared_of_closure(slots) == Some(known.code.shared)
+    }
+
+    /// Whether the walk may have taken the caller's frame for that of `known`, and so skipped the
+    /// caller. Only the instructions show that code has no frame just now, and they may be gone.
+    pub fn may_skip_caller(&self, slots: &Slots<'_>, known: &Known) -> bool {
+        let (pc, addresses) = (slots.state.address, &known.code.addresses);
+        let is_in_place = || {
+            let reach = pc - addresses.start + self.objects.layout.version.instructions_start;
+            let found = Found::machine_code(&self.objects, pc, reach);
+            matches!(found, Some(Found::Machine { addresses: it, .. }) if it == *addresses)
+        };
+        // A function that calls itself has the closure of its caller.
+        (slots.state.is_exact && slots.is_complete())
+            && (slots.has_return_on_top() || !self.has_closure_of(slots, known))
+            && (frameless::is_overwritten(self.walked.memory, pc) || !is_in_place())
     }
 
     pub fn identify(&self, anchor: Anchor, slots: &Slots<'_>) -> Result<Known, Unnamed> {

@@ -44,6 +44,8 @@ pub(super) struct Version {
     pub safepoint_count: usize,
     /// For each opcode of a translation, as a digit.
     pub operand_counts: Option<&'static [u8]>,
+    /// The opcode of `JumpLoop`, where Maglev keeps positions.
+    pub jump_loop: Option<u8>,
 }
 
 /// From `Heap::gc_state_` to `ms_count_`, which `gc_count_` follows.
@@ -70,6 +72,7 @@ const NODE_20: Version = Version {
     heap_state: 0x228,
     safepoint_count: 0,
     operand_counts: None,
+    jump_loop: None,
 };
 
 const NODE_22: Version = Version {
@@ -107,6 +110,7 @@ const NODE_26: Version = Version {
     number: (14, 6),
     regexp_kind: 4,
     has_position_flags: true,
+    jump_loop: Some(0x95),
     heap_state: 0x228,
     ..NODE_24
 };

@@ -34,6 +34,8 @@ const UNKNOWN: &str = "unknown JavaScript function";
 const COLLECTED: &str = "V8's garbage collector moved or freed them before they were read";
 const UNREADABLE: &str =
     "the thread had exited before they were read, or prec lacks ptrace permission on it";
+const OVERWRITTEN: &str =
+    "their code was deoptimized or gone before it was read, so their callers are in doubt";
 const WASM: &str = "prec does not name WebAssembly's functions. Run node with --perf-basic-prof";
 const MAGLEV: &str = "V8's Maglev compiler does not record which inlined function, if any, was \
     running, so that time counts for its caller. To see them, run node with --no-maglev-inlining";
@@ -186,6 +188,10 @@ impl Namer<'_> {
             self.miss(index, "WebAssembly", WASM);
         } else {
             let known = self.identifier.identify(Anchor::Pc(address), slots);
+            let known = known.and_then(|it| match self.identifier.may_skip_caller(slots, &it) {
+                true => Err(Unnamed::Overwritten),
+                false => Ok(it),
+            });
             if known.is_err() && is_v8s && slots.is_cut() {
                 (self.frames).replace(index, placeholder(self.functions, UNKNOWN));
             } else if known.is_ok() || is_v8s {
@@ -242,6 +248,7 @@ impl Namer<'_> {
             Ok(known) => known,
             Err(Unnamed::Collected) => return self.miss(index, UNKNOWN, COLLECTED),
             Err(Unnamed::Unreadable) => return self.miss(index, UNKNOWN, UNREADABLE),
+            Err(Unnamed::Overwritten) => return self.miss(index, UNKNOWN, OVERWRITTEN),
         };
         match offset(&known).map_or(&[][..], |it| known.code.frames_at(it)) {
             [] => {

@@ -89,6 +89,12 @@ impl<'a> Slots<'a> {
         self.walked.memory.is_generated(call).then_some(call)
     }
 
+    /// Whether its top word could be a return address into generated code.
+    pub fn has_return_on_top(&self) -> bool {
+        let top = self.state.sp.and_then(|it| self.walked.stack.word(it));
+        top.is_some_and(|it| self.walked.memory.is_generated(it))
+    }
+
     /// From the tagged pointer to the `BytecodeArray`. The interpreter saves it only for calls.
     pub fn bytecode_offset(&self) -> Option<u32> {
         self.get(BYTECODE_OFFSET)?.unsigned()

@@ -2,6 +2,10 @@
 
 use super::layout::Version;
 
+/// The prefixes of a bytecode with larger operands.
+const WIDE: u8 = 0;
+const EXTRA_WIDE: u8 = 1;
+
 /// Bytes that hold numbers of seven bits to a byte, lowest first.
 struct Numbers<'a>(&'a [u8]);
 
@@ -66,14 +70,20 @@ pub(super) fn at<T: Copy>(table: &[(u32, T)], offset: u32) -> Option<T> {
     Some(table[after.checked_sub(1)?].1)
 }
 
+/// That of the bytecode at `offset`.
+pub(super) fn opcode(bytecodes: &[u8], offset: u32) -> Option<u8> {
+    match *bytecodes.get(offset as usize..)? {
+        [WIDE | EXTRA_WIDE, opcode, ..] | [opcode, ..] => Some(opcode),
+        [] => None,
+    }
+}
+
 /// For each bytecode, where its baseline code starts, and its own offset.
 pub(super) fn baseline_offsets(
     table: &[u8],
     bytecodes: &[u8],
     sizes: &[u8],
 ) -> Option<Vec<(u32, u32)>> {
-    const WIDE: u8 = 0;
-    const EXTRA_WIDE: u8 = 1;
     let size = |width: usize, opcode: u8| {
         let row = sizes.chunks_exact((sizes.len() / 3).max(1)).nth(width)?;
         Some(usize::from(*row.get(usize::from(opcode))?))
