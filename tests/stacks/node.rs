@@ -330,6 +330,29 @@ fn a_call_that_is_inlined_in_a_peeled_loop_does_not_get_the_line_of_the_loop() {
     assert!(!callers_of(&dir, "loop", "peeled.js").is_empty());
 }
 
+#[test]
+fn a_builtin_is_not_called_by_the_function_whose_frame_it_reuses() {
+    require!(Need::Recording);
+    if !has_node() {
+        return;
+    }
+    let dir = with("stale.js");
+    record(
+        dir.command(PREC),
+        "-F 5000 -- node --max-opt=0 stale.js 500",
+    );
+    let stacks = folded(&dir, "");
+    let weight = |names: &[&str]| {
+        let has_all =
+            |stack: &[String]| names.iter().all(|&name| stack.iter().any(|it| it == name));
+        (stacks.iter().filter(|it| has_all(&it.0)).map(|it| it.1)).sum::<u64>()
+    };
+    assert_eq!(weight(&["earlier", "Builtins_MathHypot"]), 0, "{stacks:?}");
+    // A stripped node does not name the builtin, which takes about half of the time.
+    let (earlier, all) = (weight(&["earlier"]), weight(&["top"]));
+    assert!(all > 300 && earlier < all / 4, "{earlier} of {all}");
+}
+
 /// The distinct chains of named functions of `file` that lead to the function `leaf`.
 fn callers_of(dir: &Scratch, leaf: &str, file: &str) -> BTreeSet<String> {
     let chain = |(stack, _): (Vec<String>, u64)| {

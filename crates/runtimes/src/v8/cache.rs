@@ -32,6 +32,8 @@ pub(super) struct Known {
     pub until: u64,
     /// That of the frame for which it was last read.
     pub closure: Option<Tagged>,
+    /// That closure was seen to be one of its function.
+    pub owns_closure: bool,
     pub is_inferred: bool,
 }
 

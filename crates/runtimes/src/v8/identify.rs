@@ -80,7 +80,8 @@ impl<'a> Identifier<'a> {
 
     /// Whether the frame's closure is one of the function of `known`.
     pub fn has_closure_of(&self, slots: &Slots<'_>, known: &Known) -> bool {
-        slots.closure() == known.closure || self.shared_of_closure(slots) == Some(known.code.shared)
+        (known.owns_closure && slots.closure() == known.closure)
+            || self.shared_of_closure(slots) == Some(known.code.shared)
     }
 
     /// Whether the walk may have taken the caller's frame for that of `known`, and so skipped the
@@ -158,6 +159,7 @@ impl<'a> Identifier<'a> {
         let earlier =
             cached.filter(|it| it.heap == heap && it.code.is_same(&code) && it.since <= time);
         let mut known = Known {
+            owns_closure: self.shared_of_closure(slots) == Some(code.shared),
             code: Arc::new(code),
             heap,
             alive_in,

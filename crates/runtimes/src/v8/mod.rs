@@ -218,7 +218,8 @@ impl Namer<'_> {
         true
     }
 
-    /// Builtins set up and take down the frames of unoptimized functions.
+    /// Builtins set up and take down the frames of unoptimized functions. A builtin's own frame may
+    /// have the bytecode of an earlier call in an unused slot, but not its closure.
     fn name_builtins_frame(&mut self, index: usize, slots: &Slots<'_>) {
         let known = match (slots.bytecode(), slots.call_of_prologue()) {
             (Some(bytecode), _) => (self
