@@ -1,6 +1,7 @@
 //! Tracepoints: finding tracefs, and the description of their fields that a recording carries.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::{fmt, fs, io};
@@ -157,7 +158,11 @@ impl Tracefs {
             .map_err(io::Error::other)
     }
 
-    fn read(&self, Tracepoint { system, name }: &Tracepoint, file: &str) -> io::Result<Vec<u8>> {
+    pub fn read(
+        &self,
+        Tracepoint { system, name }: &Tracepoint,
+        file: &str,
+    ) -> io::Result<Vec<u8>> {
         fs::read(self.root.join(format!("events/{system}/{name}/{file}")))
     }
 
@@ -184,7 +189,10 @@ impl Tracefs {
         count(&mut out, rustix::param::page_size());
         for header in ["header_page", "header_event"] {
             name(&mut out, header);
-            file(&mut out, fs::read(self.root.join("events").join(header))?);
+            // Linux gives these only to a first read, and `fs::read` begins with a short one.
+            let mut text = vec![0; 8192];
+            let len = fs::File::open(self.root.join("events").join(header))?.read(&mut text)?;
+            file(&mut out, text[..len].to_vec());
         }
         // No formats of ftrace's own.
         count(&mut out, 0);
