@@ -1,7 +1,10 @@
 //! Waits get the right time on the right stack.
 
+mod kernel_locks;
+mod runtime_locks;
 mod storms;
 mod threads;
+mod wakers;
 
 use std::collections::{HashMap, HashSet};
 use std::process::{Command, Stdio};
@@ -370,8 +373,8 @@ fn a_loss_that_no_record_follows_does_not_become_a_wait() {
     let mut longest = 0;
     for_each_record(&dir.join("perf.data"), |_, record| match record {
         Record::Comm(comm) => shell = shell.or(Some(comm.pid)),
-        Record::Sample(it) if Some(it.pid) != shell && !it.raw.is_empty() => {
-            longest = longest.max(WaitNote::from_raw(it.raw).unwrap().longest);
+        Record::Sample(it) if Some(it.pid) != shell => {
+            longest = longest.max(WaitNote::from_raw(it.raw).map_or(0, |it| it.longest));
         }
         _ => {}
     });

@@ -6,7 +6,8 @@ use std::fs::File;
 
 use prec_format::{
     Attr, AttrFlags, Comm, Event, Features, Mmap, OFF_CPU_EVENT, Record, Sample, SampleType,
-    StackEnd, StackNote, Switch, Trailer, WaitNote, WriteOptions, Writer, context, misc,
+    StackEnd, StackNote, Switch, Trailer, WAKEUP_EVENT, WaitNote, WriteOptions, Writer, context,
+    misc,
 };
 use prec_testkit::Scratch;
 
@@ -31,6 +32,15 @@ pub struct MadeUp<'a> {
 impl<'a> MadeUp<'a> {
     /// Has cpu-clock at 1000 Hz and, if `waits` gives its `config`, offcpu-time.
     pub fn new(dir: &'a Scratch, waits: Option<u64>) -> Self {
+        Self::with_events(dir, waits, false)
+    }
+
+    /// Has wake-ups too.
+    pub fn with_wakeups(dir: &'a Scratch) -> Self {
+        Self::with_events(dir, Some(3), true)
+    }
+
+    fn with_events(dir: &'a Scratch, waits: Option<u64>, has_wakeups: bool) -> Self {
         let fields = SampleType::IDENTIFIER
             | SampleType::IP
             | SampleType::TID
@@ -50,6 +60,7 @@ impl<'a> MadeUp<'a> {
         };
         let mut events = vec![event(1, "cpu-clock", 0)];
         events.extend(waits.map(|config| event(2, OFF_CPU_EVENT, config)));
+        events.extend(has_wakeups.then(|| event(3, WAKEUP_EVENT, 3)));
         let file = File::create(dir.join("perf.data")).unwrap();
         let writer =
             Writer::to_file(file, &events, &Features::default(), WriteOptions::default()).unwrap();

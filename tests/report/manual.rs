@@ -34,6 +34,6 @@ fn help_completions_and_manual_know_the_same_flags() {
             .run()
             .success()
             .stdout,
-        "wall waits\n"
+        "wall waits wakers\n"
     );
 }

@@ -1,5 +1,6 @@
 //! Views, filters and the text report.
 
+mod critical_path;
 mod merged_waits;
 
 use prec_format::{Comm, Lost, Record, Sample, Task, misc};

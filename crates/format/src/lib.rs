@@ -49,6 +49,7 @@ mod raw;
 mod read;
 mod record;
 mod role;
+mod scheduling;
 mod sort;
 mod trim;
 mod write;
@@ -75,6 +76,9 @@ pub use record::{
     Switch, Task, ThreadEntry, Throttle, Trailer, context,
 };
 pub use role::EventRole;
+pub use scheduling::{
+    CpuHolder, RunQueueTime, TaskName, Throttling, WAKEUP_EVENT, WakerContext, WakeupNote,
+};
 pub use sort::{SortedRecords, Sorter};
 pub use trim::DumpLayout;
 pub use write::{WriteOptions, Writer, Written};

@@ -4,6 +4,8 @@
 //! [`StackNote`] in reserved bits of `misc`, a [`WaitNote`] in the raw field. Both are part of the
 //! released format: values may be added, never renumbered.
 
+use crate::CpuHolder;
+
 /// The name of the event whose period is nanoseconds spent off the CPU.
 pub const OFF_CPU_EVENT: &str = "offcpu-time";
 
@@ -128,6 +130,9 @@ pub struct WaitNote {
     pub span: Option<(u64, u64)>,
     /// The stack of an estimated share was taken more than 50 ms outside its span.
     pub borrowed: bool,
+    /// The nanoseconds of the period that lay between a wake-up and getting a CPU. It is 0 where
+    /// the wake-up is not known.
+    pub runnable: u64,
 }
 
 impl WaitNote {
@@ -147,6 +152,7 @@ impl WaitNote {
             longest: length,
             span: None,
             borrowed: false,
+            runnable: 0,
         }
     }
 
@@ -154,7 +160,12 @@ impl WaitNote {
     pub fn from_raw(raw: &[u8]) -> Option<Self> {
         let (flags, rest) = raw.strip_prefix(&Self::MAGIC)?.split_first_chunk::<4>()?;
         let (count, rest) = rest.split_first_chunk()?;
+        let (rest, _) = split_holders(rest, flags[1])?;
         let mut words = rest.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+        let runnable = match flags[0] & 8 {
+            0 => 0,
+            _ => words.next_back()?,
+        };
         Some(Self {
             preempted: flags[0] & 1 != 0,
             estimated: flags[0] & 2 != 0,
@@ -162,17 +173,30 @@ impl WaitNote {
             longest: words.next()?,
             span: words.next().zip(words.next()),
             borrowed: flags[0] & 4 != 0,
+            runnable,
         })
     }
 
-    /// The raw field that holds this note, with its span if it has one.
-    pub fn to_raw_with_span(self) -> Vec<u8> {
-        let times = self.span.into_iter().flat_map(|(start, end)| [start, end]);
-        let span = times.flat_map(u64::to_le_bytes);
-        self.to_raw().into_iter().chain(span).collect()
+    /// What had the CPU while the wait in a sample's raw field was runnable or preempted.
+    pub fn holders(raw: &[u8]) -> impl Iterator<Item = CpuHolder> {
+        let holders = raw.get(5).and_then(|&count| split_holders(raw, count));
+        let bytes = holders.map_or(&[][..], |it| it.1);
+        bytes.as_chunks().0.iter().map(CpuHolder::from_bytes)
     }
 
-    /// The raw field that holds this note, less its span. It is little-endian in files of either
+    /// The raw field that holds all of this note, and up to 255 `holders`.
+    pub fn to_whole_raw(self, holders: &[CpuHolder]) -> Vec<u8> {
+        let (mut raw, holders) = (self.to_raw().to_vec(), holders.iter().take(255));
+        raw[4] |= u8::from(self.runnable > 0) << 3;
+        raw[5] = holders.len() as u8;
+        let span = self.span.into_iter().flat_map(|(start, end)| [start, end]);
+        let words = span.chain(Some(self.runnable).filter(|&it| it > 0));
+        raw.extend(words.flat_map(u64::to_le_bytes));
+        raw.extend(holders.flat_map(|it| it.to_bytes()));
+        raw
+    }
+
+    /// The raw field that holds this note, less its span and its runnable time. It is little-endian in files of either
     /// byte order.
     pub fn to_raw(self) -> [u8; Self::SIZE] {
         let mut raw = [0; Self::SIZE];
@@ -183,6 +207,14 @@ impl WaitNote {
         raw[12..].copy_from_slice(&self.longest.to_le_bytes());
         raw
     }
+}
+
+/// They are at the end.
+fn split_holders(raw: &[u8], count: u8) -> Option<(&[u8], &[u8])> {
+    raw.split_at_checked(
+        raw.len()
+            .checked_sub(usize::from(count) * CpuHolder::SIZE)?,
+    )
 }
 
 #[cfg(test)]
@@ -222,11 +254,30 @@ mod tests {
     }
 
     #[test]
+    fn runnable_time_and_holders_come_last_with_or_without_a_span() {
+        let holder = CpuHolder {
+            name: crate::TaskName::new(b"hog"),
+            pid: 9,
+            time: 5,
+        };
+        for span in [None, Some((1, 2))] {
+            let mut note = WaitNote::new(7, false);
+            (note.span, note.runnable) = (span, 6);
+            let raw = note.to_whole_raw(&[holder; 2]);
+            assert_eq!(raw[4..6], [8, 2]);
+            assert_eq!(raw[raw.len() - 72..][..12], *b"\x06\0\0\0\0\0\0\0hog\0");
+            assert_eq!(WaitNote::from_raw(&raw), Some(note));
+            assert!(WaitNote::holders(&raw).eq([holder; 2]));
+            assert_eq!(WaitNote::from_raw(&raw[..40]), None);
+        }
+    }
+
+    #[test]
     fn a_span_follows_the_released_bytes() {
         let mut note = WaitNote::new(7, true);
-        assert_eq!(note.to_raw_with_span(), note.to_raw());
+        assert_eq!(note.to_whole_raw(&[]), note.to_raw());
         (note.span, note.borrowed) = (Some((0x0102, 0x0304)), true);
-        let raw = note.to_raw_with_span();
+        let raw = note.to_whole_raw(&[]);
         assert_eq!(raw[..20], *b"wait\x05\0\0\0\x01\0\0\0\x07\0\0\0\0\0\0\0");
         assert_eq!(raw[20..], *b"\x02\x01\0\0\0\0\0\0\x04\x03\0\0\0\0\0\0");
         assert_eq!(WaitNote::from_raw(&raw), Some(note));

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::software::{BPF_OUTPUT, CPU_CLOCK, DUMMY, TASK_CLOCK};
-use crate::{Attr, AttrFlags, Event, OFF_CPU_EVENT};
+use crate::software::{BPF_OUTPUT, CONTEXT_SWITCHES, CPU_CLOCK, DUMMY, TASK_CLOCK};
+use crate::{Attr, AttrFlags, Event, OFF_CPU_EVENT, SampleType, WAKEUP_EVENT};
 
 /// What an event is for. Code asks this, and never relies on the event's place in a list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,10 @@ pub enum EventRole {
     /// Stacks of blocked threads, read through /proc. A sample's time is when the reading ended,
     /// and its period is how long the reading took. Never in a file.
     BlockedThreads,
+    /// Each sample is the wake-up that ended a wait.
+    Wakeups,
+    /// One of the scheduler's tracepoints, from which wake-ups are made. Never in a file.
+    Scheduler,
 }
 
 impl EventRole {
@@ -48,8 +52,13 @@ impl Event {
             (true, _, BPF_OUTPUT) => EventRole::PerfWaits,
             (true, ..) => EventRole::Waits,
             (false, Attr::SOFTWARE, DUMMY) => EventRole::Sideband,
+            (false, Attr::SOFTWARE, CONTEXT_SWITCHES) if self.is_wakeups() => EventRole::Wakeups,
             (false, ..) => EventRole::Sampling,
         }
+    }
+
+    fn is_wakeups(&self) -> bool {
+        self.name == WAKEUP_EVENT && self.attr.sample_type.contains(SampleType::RAW)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::item::Stored;
 use crate::{Item, Sink};
 
 /// More than a wait's note takes in a sample.
-const WAIT_NOTE_ROOM: usize = 64;
+const WAIT_NOTE_ROOM: usize = 256;
 
 /// Gathers items as perf records, back to back.
 pub struct Encoder {
@@ -61,6 +61,7 @@ impl Sink for Encoder {
         match item {
             Item::Sample(resolved) => self.sample(resolved.stored)?,
             Item::Wait(wait) => self.wait(wait.resolved.stored)?,
+            Item::Wakeup(wakeup) => self.wait(wakeup.resolved.stored)?,
             Item::Record(record) => self.bytes.extend_from_slice(record.raw.bytes),
             Item::Interval(_) | Item::Pause(_) => {}
         }

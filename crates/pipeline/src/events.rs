@@ -1,6 +1,8 @@
 //! The events that come in, and those that go out in their place.
 
-use prec_format::{Attr, AttrFlags, Event, EventRole, OFF_CPU_EVENT, SampleType, software};
+use prec_format::{
+    Attr, AttrFlags, Event, EventRole, OFF_CPU_EVENT, SampleType, WAKEUP_EVENT, software,
+};
 
 const DUMP: SampleType = SampleType::REGS_USER.union(SampleType::STACK_USER);
 
@@ -18,6 +20,8 @@ pub(crate) struct Events {
     pub output: Vec<Event>,
     /// The event in the output for the waits that the pipeline makes.
     pub waits: Option<usize>,
+    /// The same for wake-ups.
+    pub wakeups: Option<usize>,
 }
 
 impl Events {
@@ -29,7 +33,7 @@ impl Events {
             if role == EventRole::BlockedThreads {
                 wait_event = Some(off_cpu_event(event));
             }
-            let is_kept = !role.is_wait_source();
+            let is_kept = !role.is_wait_source() && role != EventRole::Scheduler;
             routes.push(Route {
                 role,
                 output: is_kept.then_some(output.len()),
@@ -37,7 +41,18 @@ impl Events {
             output.extend(is_kept.then(|| event.clone()));
         }
         let waits = wait_event.as_ref().map(|_| output.len());
+        let tracepoint = routes.iter().position(|it| it.role == EventRole::Scheduler);
+        let wakeup_event = wait_event
+            .as_ref()
+            .zip(tracepoint)
+            .map(|(waits, it)| Event {
+                attr: waits.attr.clone(),
+                ids: input[it].ids.clone(),
+                name: WAKEUP_EVENT.into(),
+            });
         output.extend(wait_event);
+        let wakeups = wakeup_event.as_ref().map(|_| output.len());
+        output.extend(wakeup_event);
         for event in output.iter_mut().filter(|it| unwinds && has_dump(it)) {
             drop_dump(&mut event.attr);
         }
@@ -45,6 +60,7 @@ impl Events {
             routes,
             output,
             waits,
+            wakeups,
         }
     }
 }

@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use prec_format::{Codec, Event, FileId, Malformed, Mmap, RawRecord, Record, Sample, WaitNote};
+use prec_format::{
+    Codec, Event, FileId, Malformed, Mmap, RawRecord, Record, Sample, WaitNote, WakeupNote,
+};
 
 use crate::{Space, Tasks};
 
@@ -15,6 +17,8 @@ pub enum Item<'a> {
     Sample(ResolvedSample<'a>),
     /// Time off the CPU, with its stack.
     Wait(Wait<'a>),
+    /// The wake-up that ends a wait. It comes before that wait.
+    Wakeup(Wakeup<'a>),
     /// Time between two context switches. It comes just before the record that ends it.
     Interval(Interval<'a>),
     /// Time in which the recording was paused. It comes at its end, and no wait or interval
@@ -55,6 +59,16 @@ pub struct Wait<'a> {
     pub note: Option<WaitNote>,
     /// When the thread left the CPU, if no switch record has brought it back yet.
     pub switched_out_at: Option<u64>,
+}
+
+/// A thread was woken.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Wakeup<'a> {
+    /// The task and the stack that were running.
+    pub resolved: ResolvedSample<'a>,
+    /// Who was woken, and whether by that task.
+    pub note: WakeupNote,
 }
 
 /// A time in which a thread was on a CPU, or off it, by the switch records.

@@ -49,6 +49,7 @@ mod registers;
 mod replay;
 mod resolve;
 mod runtimes;
+mod scheduler;
 mod sink;
 mod space;
 mod summary;
@@ -61,7 +62,7 @@ mod tests;
 pub use deep::StackWatcher;
 pub use encoder::Encoder;
 pub use item::{
-    Interval, Item, MappedFile, PassedRecord, ResolvedSample, TaskView, ThreadState, Wait,
+    Interval, Item, MappedFile, PassedRecord, ResolvedSample, TaskView, ThreadState, Wait, Wakeup,
 };
 pub use live::Live;
 #[expect(deprecated)]

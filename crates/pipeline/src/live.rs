@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use prec_format::Throttling;
+
 /// Access to the processes that are being recorded.
 pub trait Live: Send + Sync {
     /// The time on the records' clock, in nanoseconds.
@@ -46,6 +48,24 @@ pub trait Live: Send + Sync {
     fn is_recorded(&self, tid: i32) -> bool {
         let _ = tid;
         true
+    }
+
+    /// The name of any thread on the machine.
+    fn thread_name(&self, tid: i32) -> Option<Vec<u8>> {
+        let _ = tid;
+        None
+    }
+
+    /// The nanoseconds for which a thread has been runnable or preempted in all its life.
+    fn run_delay(&self, pid: i32, tid: i32) -> Option<u64> {
+        let _ = (pid, tid);
+        None
+    }
+
+    /// The thread's cgroups that have a CPU quota, each with the time that it has ever been throttled.
+    fn throttling(&self, pid: i32, tid: i32) -> Vec<Throttling> {
+        let _ = (pid, tid);
+        Vec::new()
     }
 
     /// Appends FORK, COMM and MMAP2 records, stamped `time`, for process `pid` as it is now.

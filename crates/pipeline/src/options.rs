@@ -55,6 +55,12 @@ pub struct Recording {
     /// The kernel reports a loss when it is over. So that no wait is stretched across it, the input
     /// marks its start too, with a LOST record whose count is 0.
     pub roles: Vec<EventRole>,
+    /// The text of tracefs that describes the events of [`EventRole::Scheduler`]. With those the
+    /// pipeline also makes wake-ups. THROTTLE and UNTHROTTLE records of theirs mark when a CPU
+    /// gives none.
+    pub scheduler_formats: String,
+    /// Whether the records' thread ids are those of another pid namespace than the initial one.
+    pub is_in_pid_namespace: bool,
     /// When recording began for threads that already ran, to which their waits are clipped.
     pub attached_at: Option<u64>,
     /// Whether to add the frames of language runtimes.
@@ -78,6 +84,8 @@ impl Recording {
             watcher: None,
             cache_writer: None,
             roles: Vec::new(),
+            scheduler_formats: String::new(),
+            is_in_pid_namespace: false,
             attached_at: None,
             runtimes: false,
             capturer: None,

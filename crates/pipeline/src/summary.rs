@@ -45,8 +45,14 @@ impl Tally {
 pub struct WaitTotals {
     /// The number of waits.
     pub count: u64,
-    /// Time that threads were blocked.
+    /// Time that threads were blocked, or runnable after that.
     pub blocked: u64,
+    /// The part of it between a wake-up and getting a CPU.
+    pub runnable: u64,
+    /// The part of it in waits whose wake-up is on record.
+    pub woken: u64,
+    /// The part of it in waits that nothing woke before the recording ended.
+    pub unfinished: u64,
     /// Time that threads could have run.
     pub preempted: u64,
     /// The part of both that was shared out among stacks by sampling.
@@ -73,7 +79,7 @@ pub struct MissingBinary {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Summary {
-    /// Samples, apart from those that the pipeline made for waits.
+    /// Samples, apart from those that the pipeline made for waits and wake-ups.
     pub samples: u64,
     /// Those of them that came with a stack dump and were unwound.
     pub stacks: Tally,

@@ -118,6 +118,10 @@ impl<T: Clone> Tasks<T> {
             .map(|thread| thread.exited_at.is_some())
     }
 
+    pub(crate) fn pid_of(&self, tid: i32) -> Option<i32> {
+        self.threads.get(&tid).map(|thread| thread.pid)
+    }
+
     pub(crate) fn is_alive(&self, pid: i32) -> bool {
         self.processes
             .get(&pid)

@@ -20,6 +20,7 @@ mod open;
 mod procfs;
 mod recorder;
 mod ring;
+mod run_queue;
 mod settings;
 mod stacks;
 pub mod synthesize;
@@ -33,6 +34,8 @@ pub use hooks::RuntimeHooks;
 pub use losses::Losses;
 pub use open::{OpenError, Opened, WaitSources};
 pub use recorder::{Batches, Recorder, raise_priority};
+#[doc(hidden)]
+pub use run_queue::RunQueueReader;
 pub use settings::{CallGraph, Settings, Target};
 pub use stacks::StackReader;
 pub use sys::read_memory;

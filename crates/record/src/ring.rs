@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
+use prec_util::tracepoint::Field;
 
 use crate::sys::EventFd;
 
@@ -83,6 +84,19 @@ pub(crate) enum RingKind {
     Samples,
     /// The stacks that are taken at switches.
     Switches,
+    /// The scheduler's tracepoints.
+    Scheduler,
+}
+
+/// A CPU's ring of [`RingKind::Scheduler`], and the events that write into it.
+pub(crate) struct SchedulerRing {
+    pub ring: Ring,
+    /// The index of the first of them.
+    pub first_event: usize,
+    /// Wake-ups with stacks, wake-ups without, and the others.
+    pub events: Vec<EventFd>,
+    /// Where a wake-up says who was woken.
+    pub woken: Field,
 }
 
 pub(crate) struct CpuRings {
@@ -90,6 +104,7 @@ pub(crate) struct CpuRings {
     pub sideband: Ring,
     pub samples: Option<Ring>,
     pub switches: Option<Ring>,
+    pub scheduler: Option<SchedulerRing>,
 }
 
 impl CpuRings {
@@ -98,6 +113,7 @@ impl CpuRings {
             RingKind::Sideband => Some(&self.sideband),
             RingKind::Samples => self.samples.as_ref(),
             RingKind::Switches => self.switches.as_ref(),
+            RingKind::Scheduler => self.scheduler.as_ref().map(|it| &it.ring),
         }
     }
 }

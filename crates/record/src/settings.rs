@@ -59,6 +59,10 @@ pub struct Settings {
     pub switch_records: bool,
     /// Whether to take the stacks of waiting threads. It needs switch records from all CPUs.
     pub off_cpu: bool,
+    /// With `off_cpu`, whether to record what ends each wait too, where that is permitted.
+    pub wakeups: bool,
+    /// Whether to record waits for the kernel's locks, beside the other events.
+    pub kernel_locks: bool,
     /// The bytes in each CPU's ring of samples, and the minimum in its ring of mapping, task and switch
     /// records. By default it follows the rate.
     pub ring_size: Option<usize>,
@@ -76,6 +80,8 @@ impl Settings {
             unwinds: true,
             switch_records: true,
             off_cpu: false,
+            wakeups: false,
+            kernel_locks: false,
             ring_size: None,
         }
     }

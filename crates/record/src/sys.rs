@@ -1,6 +1,7 @@
 //! The system calls that have no safe wrapper.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
@@ -81,6 +82,13 @@ impl EventFd {
     pub fn write_into(&self, ring_owner: &Self) -> io::Result<()> {
         // SAFETY: both descriptors are perf events, and the request takes no pointer.
         check(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring_owner.0.as_raw_fd()) }).map(drop)
+    }
+
+    /// Has a tracepoint pass only the hits for which ftrace's expression holds.
+    pub fn set_filter(&self, filter: &CStr) -> io::Result<()> {
+        // SAFETY: the descriptor is a perf event, and the request only reads the string.
+        check(unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), filter.as_ptr().cast_mut()) })
+            .map(drop)
     }
 
     pub fn id(&self) -> io::Result<u64> {

@@ -5,7 +5,7 @@ use prec_format::StackEnd;
 use crate::intern::PathId;
 use crate::profile::{BinaryKind, Frame, Profile, State, Thread};
 use crate::query::Stack;
-use crate::{GroupBy, Style};
+use crate::{GroupBy, Style, View};
 
 /// What a box in the tree stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +52,7 @@ impl Label {
                 BinaryKind::Runtime(_) if !profile.code.functions[frame.function].is_named => {
                     Role::Pseudo
                 }
+                BinaryKind::Marker => Role::Pseudo,
                 kind => Role::Code {
                     kind,
                     inlined: frame.inlined,
@@ -62,12 +63,19 @@ impl Label {
         }
     }
 
-    /// The pseudo-frames between a stack's thread and its outermost frame.
-    pub(crate) fn roots(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
-        let cut = stack.cut().map(|end| match end {
+    /// The pseudo-frame that stands for the frames that a stack lacks.
+    pub(crate) fn of_cut(end: StackEnd) -> String {
+        match end {
             StackEnd::NotTaken => "[stack unknown]".to_owned(),
             _ => format!("[cut: {}]", end.describe()),
-        });
+        }
+    }
+
+    /// The pseudo-frames between a stack's thread and its outermost frame.
+    pub(crate) fn roots(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
+        // A composed stack has its cuts among its frames.
+        let cut = stack.cut().filter(|_| !stack.profile.view.is_composed());
+        let cut = cut.map(Self::of_cut);
         let inferred =
             (style.mark_inferred && stack.is_inferred()).then(|| "[inferred]".to_owned());
         cut.into_iter()
@@ -84,6 +92,8 @@ impl Label {
     /// What follows a stack's innermost frame.
     pub(crate) fn leaf(stack: Stack<'_>) -> Option<Self> {
         match stack.state() {
+            // These end in a waker, which did not wait, or in a lock, which may spin.
+            _ if matches!(stack.profile.view, View::Wakers | View::KernelLocks) => None,
             State::Running if stack.entry.stack == PathId::EMPTY && stack.cut().is_none() => {
                 Some(Self::new("[no frames]".into(), Role::Pseudo))
             }

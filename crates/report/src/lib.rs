@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod abridge;
+mod cause;
 mod collect;
 mod fit;
 mod intern;
@@ -21,6 +22,7 @@ pub mod query;
 mod summary;
 mod tree;
 mod wait_kind;
+mod wait_names;
 mod wait_stack;
 
 pub use collect::{Error, ProfileBuilder};

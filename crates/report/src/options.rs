@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use prec_symbols::names::Detail;
 
+use crate::profile::Thread;
+
 /// Which time or events a profile is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -15,6 +17,27 @@ pub enum View {
     OffCpu,
     /// Time spent running and waiting, which adds up to each thread's elapsed time.
     Wall,
+    /// Time spent blocked, with the stack that ended each wait after the waiter's.
+    Wakers,
+    /// The elapsed time of the threads that the filter names, or of the main thread, with each wait
+    /// replaced by what its waker did meanwhile. Memory grows with the waits and the samples.
+    CriticalPath,
+    /// Like `OffCpu`. Its text lists the longest single waits.
+    Stalls,
+    /// Time spent waiting for the kernel's locks, spinning or asleep.
+    KernelLocks,
+}
+
+impl View {
+    /// Whether a stack is put together from several, with pseudo-frames among its frames.
+    pub(crate) fn is_composed(self) -> bool {
+        matches!(self, Self::Wakers | Self::CriticalPath | Self::KernelLocks)
+    }
+
+    /// Whether it has both running and waiting.
+    pub(crate) fn is_elapsed_time(self) -> bool {
+        matches!(self, Self::Wall | Self::CriticalPath)
+    }
 }
 
 /// A part of a recording's time.
@@ -46,6 +69,12 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub(crate) fn keeps(&self, thread: &Thread) -> bool {
+        (self.pids.is_empty() || self.pids.contains(&thread.pid))
+            && (self.tids.is_empty() || self.tids.contains(&thread.tid))
+            && (self.comms.is_empty() || self.comms.contains(&thread.name))
+    }
+
     pub(crate) fn keeps_all(&self) -> bool {
         let lists = [&self.pids, &self.tids, &self.cpus];
         lists.iter().all(|list| list.is_empty()) && self.comms.is_empty() && self.time.is_none()
@@ -74,6 +103,10 @@ pub struct Options {
     pub kallsyms: Option<PathBuf>,
     /// Keep each sample's time, as [`Format::Firefox`] needs. Memory then grows with the samples.
     pub timeline: bool,
+    /// In [`View::OffCpu`] and [`View::Wall`], also find what text says about the causes of waits.
+    pub explain_waits: bool,
+    /// How `[woken by ...]` names a thread.
+    pub name_wakers_by: GroupBy,
 }
 
 /// A way to write a profile.

@@ -2,11 +2,12 @@
 
 use std::ops::AddAssign;
 
-use prec_format::{Language, StackNote};
+use prec_format::{Language, StackEnd, StackNote};
 use prec_symbols::BuildId;
 use prec_util::human::{counted, duration, number};
 
 use crate::View;
+use crate::cause::Causes;
 use crate::intern::{Interner, PathId, Paths};
 use crate::wait_kind::WaitKind;
 
@@ -22,6 +23,7 @@ pub struct Profile {
     pub(crate) threads: Vec<Thread>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) timeline: Option<Vec<TimelineEvent>>,
+    pub(crate) causes: Causes,
     /// What is missing or doubtful, and how to fix it.
     pub(crate) notes: Vec<String>,
 }
@@ -40,7 +42,11 @@ pub(crate) struct Metadata {
     pub(crate) interval: Option<u64>,
     /// The nanoseconds that the profile covers.
     pub(crate) duration: u64,
-    /// When it began, in nanoseconds since 1970.
+    /// When it began, on the recording's clock.
+    pub(crate) origin: u64,
+    /// What relative ranges count from. Waits that were clipped to the start can be a little earlier.
+    pub(crate) zero: u64,
+    /// The origin, in nanoseconds since 1970.
     pub(crate) wall_clock: Option<u64>,
     pub(crate) has_stacks: bool,
 }
@@ -108,6 +114,8 @@ pub(crate) enum BinaryKind {
     Jit,
     /// A source file, of a language whose functions the recording names.
     Runtime(Language),
+    /// No binary: it holds the pseudo-frames inside composed stacks.
+    Marker,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -168,7 +176,7 @@ pub enum State {
 }
 
 /// The samples of one thread with one stack. Views read it through [`Stack`](crate::query::Stack).
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) thread: u32,
     pub(crate) stack: PathId,
@@ -177,6 +185,14 @@ pub(crate) struct Entry {
     pub(crate) totals: Totals,
     /// In the profile's unit.
     pub(crate) weight: u64,
+}
+
+impl Entry {
+    /// Why the stack lacks its root, if it is known to.
+    pub(crate) fn cut(&self) -> Option<StackEnd> {
+        let end = self.note?.end;
+        (!matches!(end, StackEnd::Root | StackEnd::NoUserStack)).then_some(end)
+    }
 }
 
 /// Sums that saturate, since a file can claim any period.
@@ -188,6 +204,17 @@ pub(crate) struct Totals {
     pub(crate) longest: u64,
     /// The part of the period that is a share of waits of which only a few were sampled.
     pub(crate) estimated: u64,
+}
+
+impl Totals {
+    pub(crate) fn one_wait(length: u64) -> Self {
+        Self {
+            count: 1,
+            period: length,
+            longest: length,
+            estimated: 0,
+        }
+    }
 }
 
 impl AddAssign for Totals {
@@ -243,6 +270,10 @@ impl Profile {
 impl Code {
     pub(crate) fn binary_of(&self, function: u32) -> &Binary {
         &self.binaries[self.functions[function].binary as usize]
+    }
+
+    pub(crate) fn is_in_kernel(&self, function: u32) -> bool {
+        self.binary_of(function).kind == BinaryKind::Kernel
     }
 
     /// A frame's function, with its source line if that is known.

@@ -23,7 +23,17 @@ impl Profile {
                 self.metadata.event,
                 counted(all.totals().count, "sample")
             ),
-            View::OffCpu => format!("{total} off the CPU"),
+            View::OffCpu | View::Stalls => format!("{total} off the CPU"),
+            View::Wakers => format!("{total} blocked"),
+            View::KernelLocks => format!(
+                "{total} in {} for kernel locks",
+                counted(all.totals().count, "wait")
+            ),
+            View::CriticalPath => format!(
+                "{total} of critical path ({} running, {} waiting)",
+                duration(weight.total - weight.waiting),
+                duration(weight.waiting),
+            ),
             View::Wall => format!(
                 "{total} of thread time ({} running, {} waiting)",
                 duration(all.filter(|stack| !stack.is_waiting()).weight().total),

@@ -9,7 +9,7 @@ use crate::abridge::MaxDepth;
 use crate::intern::{Interner, PathId, Paths};
 use crate::label::{Label, Role};
 use crate::profile::Profile;
-use crate::query::Weight;
+use crate::query::{Query, Weight};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Node {
@@ -34,6 +34,7 @@ impl Tree {
     /// stacks and returns a note that says so.
     pub(crate) fn abridged(
         profile: &Profile,
+        stacks: &Query<'_>,
         style: &Style,
         max_nodes: usize,
     ) -> (Self, Option<String>) {
@@ -47,17 +48,23 @@ impl Tree {
         });
         let capacity = profile.estimated_tree_nodes().min(max_nodes);
         (
-            Self::new(profile, style, depth, capacity),
+            Self::new(profile, stacks, style, depth, capacity),
             depth.note(profile),
         )
     }
 
-    fn new(profile: &Profile, style: &Style, depth: MaxDepth, capacity: usize) -> Self {
+    fn new(
+        profile: &Profile,
+        stacks: &Query<'_>,
+        style: &Style,
+        depth: MaxDepth,
+        capacity: usize,
+    ) -> Self {
         let mut labels = Interner::default();
         let mut paths = Paths::with_capacity(capacity);
         let mut of_frame = FxHashMap::default();
         let mut ends = Vec::new();
-        for stack in profile.query().visible().stacks() {
+        for stack in stacks.visible().stacks() {
             let mut path = Label::prefix(stack, style).fold(Self::ROOT, |path, label| {
                 paths.push(path, labels.intern(label))
             });

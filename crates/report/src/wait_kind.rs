@@ -16,12 +16,14 @@ pub enum WaitKind {
     Io,
     /// A child process.
     Child,
-    /// A CPU: the thread was runnable.
+    /// A CPU, which was taken from the thread.
     Preempted,
     /// The stack shows none of the above.
     Other,
     /// There is no stack to tell.
     Unknown,
+    /// A CPU, after the thread was woken.
+    Runnable,
 }
 
 impl WaitKind {
@@ -35,6 +37,7 @@ impl WaitKind {
             Self::Io => "I/O",
             Self::Child => "child",
             Self::Preempted => "preempted",
+            Self::Runnable => "runnable",
             Self::Other => "other",
             Self::Unknown => "unknown",
         }

@@ -3,273 +3,81 @@
 //! Names only label a wait. When a kernel renames a function, the kind comes from the user
 //! frames or is "other", and the time stays on its stack.
 
-use crate::profile::{BinaryKind, Code, Frame};
-use crate::wait_kind::WaitKind::{self, Child, Condition, Io, Lock, Poll, Sleep};
+use prec_format::Language;
 
-/// Parts of kernel function names.
-const IN_KERNEL: &[(WaitKind, &[&str])] = &[
-    (
-        Io,
-        &[
-            "io_schedule",
-            "pipe_read",
-            "pipe_write",
-            "folio_wait",
-            "wait_on_page",
-            "wait_on_buffer",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "vfs_read",
-            "vfs_write",
-            "sys_read",
-            "sys_write",
-            "sys_pread",
-            "sys_pwrite",
-            "sys_open",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "recvmsg",
-            "sendmsg",
-            "sys_recv",
-            "sys_send",
-            "sys_accept",
-            "sys_connect",
-            "splice",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "fsync",
-            "sys_sync",
-            "balance_dirty_pages",
-            "jbd2_",
-            "io_getevents",
-            "filemap_fault",
-        ],
-    ),
-    (
-        Lock,
-        &[
-            "futex",
-            "mutex_lock",
-            "rwsem_down",
-            "semtimedop",
-            "sys_flock",
-            "fcntl_setlk",
-        ],
-    ),
-    (
-        Sleep,
-        &[
-            "nanosleep",
-            "msleep",
-            "sys_pause",
-            "sigsuspend",
-            "sigtimedwait",
-        ],
-    ),
-    (
-        Poll,
-        &[
-            "ep_poll",
-            "epoll_",
-            "sys_poll",
-            "sys_ppoll",
-            "do_select",
-            "sys_pselect",
-            "io_cqring_wait",
-        ],
-    ),
-    (
-        Child,
-        &[
-            "do_wait",
-            "kernel_wait",
-            "sys_wait",
-            "vfork",
-            "kernel_clone",
-        ],
-    ),
-];
+use crate::collect::is_cpython_file;
+use crate::profile::{BinaryKind, Code, Frame, State};
+use crate::query::Stack;
+use crate::wait_kind::WaitKind::{self, Condition, Lock, Poll, Preempted, Sleep};
+use crate::wait_names::{self as names, is_listed, kernel_name, look_up, undecorated};
 
-/// Whole names of C library calls, without the decorations that `undecorated` removes.
-const LIBRARY_CALLS: &[(WaitKind, &[&str])] = &[
-    (
-        Sleep,
-        &[
-            "nanosleep",
-            "clock_nanosleep",
-            "usleep",
-            "sleep",
-            "pause",
-            "sigsuspend",
-            "sigtimedwait",
-        ],
-    ),
-    (
-        Poll,
-        &[
-            "poll",
-            "ppoll",
-            "select",
-            "pselect",
-            "epoll_wait",
-            "epoll_pwait",
-            "epoll_pwait2",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "read", "write", "readv", "writev", "pread", "pwrite", "preadv", "pwritev", "open",
-            "openat",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "recv", "recvfrom", "recvmsg", "send", "sendto", "sendmsg", "accept", "accept4",
-            "connect",
-        ],
-    ),
-    (
-        Io,
-        &[
-            "fsync",
-            "fdatasync",
-            "sync",
-            "msync",
-            "sendfile",
-            "splice",
-            "copy_file_range",
-        ],
-    ),
-    (Lock, &["flock", "lockf", "semop", "semtimedop"]),
-    (
-        Child,
-        &[
-            "wait",
-            "wait4",
-            "waitpid",
-            "waitid",
-            "vfork",
-            "posix_spawn",
-            "system",
-        ],
-    ),
-];
-
-/// Parts of the names of functions in threading libraries and language runtimes.
-const IN_RUNTIME: &[(WaitKind, &[&str])] = &[
-    (
-        Lock,
-        &[
-            "futex",
-            "lll_lock",
-            "mutex_lock",
-            "mutex_timedlock",
-            "rwlock",
-            "lock_contended",
-            "sem_wait",
-        ],
-    ),
-    (Poll, &["runtime.netpoll", "runtime.epollwait"]),
-    (Sleep, &["runtime.usleep"]),
-];
-
-const CONDITIONS: &[&str] = &[
-    "cond_wait",
-    "cond_timedwait",
-    "cond_clockwait",
-    "Condvar",
-    "condition_variable",
-    "pthread_join",
-    "pthread_clockjoin",
-    "barrier_wait",
-    "thread::park",
-    "Parker",
-    "mpmc::",
-    "runtime.notesleep",
-    "runtime.notetsleep",
-];
-
-const RUNTIME_LIBRARIES: &[&str] = &[
-    "libc.",
-    "libc-",
-    "libpthread",
-    "librt",
-    "ld-",
-    "libstdc++",
-    "libc++",
-    "libgcc_s",
-    "libstd-",
-    "[vdso]",
-];
-
-/// Starts of the names of runtime functions that end up inside the program's own binary.
-const RUNTIME_PREFIXES: &[&str] = &[
-    "__",
-    "_IO_",
-    "pthread_",
-    "lll_",
-    "futex_",
-    "sem_",
-    "std::",
-    "core::",
-    "alloc::",
-    "parking_lot",
-    "crossbeam",
-    "mio::",
-    "tokio::",
-    "rustix::",
-    "runtime.",
-    "runtime/",
-    "sync.",
-    "syscall",
-    "internal/",
-    "os.",
-];
+/// What a wait is for shows within this many user frames of it.
+const MAX_PURPOSE_DEPTH: usize = 20;
 
 impl WaitKind {
     /// Classifies a blocked thread by its `frames`, the innermost first.
     pub(crate) fn of_stack(code: &Code, frames: &[Frame]) -> Self {
         let name = |frame: &Frame| code.functions[frame.function].name.as_str();
-        let (kernel, runtime, _) = split_frames(code, frames);
-        let search = |table: &[(Self, &[&str])], matches: &dyn Fn(&str) -> bool| {
-            Some(
-                table
-                    .iter()
-                    .find(|(_, names)| names.iter().any(|n| matches(n)))?
-                    .0,
-            )
-        };
-        let by_kernel = kernel
-            .iter()
-            .find_map(|f| search(IN_KERNEL, &|part| name(f).contains(part)));
+        let (kernel, runtime, program) = split_frames(code, frames);
+        let by_kernel =
+            (kernel.iter()).find_map(|it| look_up(names::IN_KERNEL, kernel_name(name(it))));
         let by_user = || {
-            runtime.iter().find_map(|f| {
-                search(LIBRARY_CALLS, &|call| undecorated(name(f)) == call)
-                    .or_else(|| search(IN_RUNTIME, &|part| name(f).contains(part)))
+            runtime.iter().map(name).find_map(|it| {
+                look_up(names::LIBRARY_CALLS, undecorated(it))
+                    .or_else(|| look_up(names::IN_RUNTIME, it))
             })
         };
-        let is_condition = |f: &Frame| CONDITIONS.iter().any(|part| name(f).contains(part));
         // On waking, a condition variable takes its mutex again, and that is a true lock.
-        let relocks = runtime.iter().any(|f| name(f).contains("mutex_cond_lock"));
-        let is_idle = !relocks && runtime.iter().any(is_condition);
-        match by_kernel.or_else(by_user) {
+        let relocks = runtime
+            .iter()
+            .any(|it| name(it).contains("mutex_cond_lock"));
+        let is_idle = !relocks
+            && runtime
+                .iter()
+                .any(|it| is_listed(names::CONDITIONS, name(it)));
+        let kind = match by_kernel.or_else(by_user) {
             Some(Lock) | None if is_idle => Condition,
             Some(kind) => kind,
             None if frames.is_empty() => Self::Unknown,
             None => Self::Other,
+        };
+        if relocks || !matches!(kind, Lock | Condition | Poll | Sleep) {
+            return kind;
         }
+        let by_purpose = runtime
+            .iter()
+            .find_map(|it| look_up(names::PURPOSES, name(it)));
+        (by_purpose.or_else(|| in_python(code, kind, program))).unwrap_or(kind)
     }
+}
+
+/// CPython has a condition variable only for its GIL, and a stripped one has no name for that.
+fn in_python(code: &Code, kind: WaitKind, program: &[Frame]) -> Option<WaitKind> {
+    let name = |frame: &Frame| code.functions[frame.function].name.as_str();
+    let binary = |frame: &Frame| code.binary_of(frame.function);
+    let caller = program.first()?;
+    let is_own_lock = is_listed("PyThread_* _PySemaphore_*", name(caller));
+    if kind == Condition && is_cpython_file(binary(caller).name()) && !is_own_lock {
+        return Some(Lock);
+    }
+    let near = program.iter().take(MAX_PURPOSE_DEPTH);
+    let mut near = near.filter(|it| binary(it).kind == BinaryKind::Runtime(Language::Python));
+    let is_one_of = |frame: &Frame, (file, list): (&str, &str)| {
+        binary(frame).name() == file
+            && name(frame)
+                .split(" (")
+                .next()
+                .is_some_and(|it| is_listed(list, it))
+    };
+    let frame = near.next()?;
+    let is_condition = names::PYTHON_CONDITIONS
+        .iter()
+        .any(|&it| is_one_of(frame, it));
+    // A semaphore in turn waits on a condition.
+    let is_semaphore = near
+        .next()
+        .is_some_and(|it| is_one_of(it, ("threading.py", "acquire *.acquire")));
+    (kind == Lock && is_condition && !is_semaphore).then_some(Condition)
 }
 
 /// Splits `frames`, the innermost first, into the kernel's, the runtime's and the rest.
@@ -277,36 +85,67 @@ pub(crate) fn split_frames<'a>(
     code: &Code,
     frames: &'a [Frame],
 ) -> (&'a [Frame], &'a [Frame], &'a [Frame]) {
-    let in_kernel = |frame: &&Frame| code.binary_of(frame.function).kind == BinaryKind::Kernel;
+    let in_kernel = |frame: &&Frame| code.is_in_kernel(frame.function);
     let (kernel, user) = frames.split_at(frames.iter().take_while(in_kernel).count());
-    let in_runtime = |frame: &&Frame| {
-        let name = code.functions[frame.function]
+    let name = |frame: &Frame| {
+        code.functions[frame.function]
             .name
-            .trim_start_matches(['<', '&']);
-        let binary = code.binary_of(frame.function).name();
-        RUNTIME_LIBRARIES
-            .iter()
-            .any(|start| binary.starts_with(start))
-            || RUNTIME_PREFIXES.iter().any(|start| name.starts_with(start))
-            || name.ends_with("@plt")
-            || LIBRARY_CALLS
-                .iter()
-                .any(|(_, calls)| calls.contains(&undecorated(name)))
+            .trim_start_matches(['<', '&'])
     };
-    let (runtime, program) = user.split_at(user.iter().take_while(in_runtime).count());
+    let in_runtime = |frame: &&Frame| {
+        is_listed(
+            names::RUNTIME_LIBRARIES,
+            code.binary_of(frame.function).name(),
+        ) || is_listed(names::RUNTIME_FUNCTIONS, name(frame))
+            || look_up(names::LIBRARY_CALLS, undecorated(name(frame))).is_some()
+    };
+    // All that a runtime's lock calls is the runtime's too.
+    let mut near = user.iter().take(MAX_PURPOSE_DEPTH);
+    let purpose = near.rposition(|it| look_up(names::PURPOSES, name(it)).is_some());
+    let inner = purpose.map_or(0, |it| it + 1);
+    let (runtime, program) =
+        user.split_at(inner + user[inner..].iter().take_while(in_runtime).count());
     (kernel, runtime, program)
 }
 
-/// glibc knows `pread` as `__GI___libc_pread64`, among other names.
-pub(crate) fn undecorated(mut name: &str) -> &str {
-    for prefix in ["GI_", "libc_"] {
-        name = name.trim_start_matches('_');
-        name = name.strip_prefix(prefix).unwrap_or(name);
+/// The first function outside the runtime libraries, and the runtime function that it called.
+pub(crate) fn caller_and_call(stack: Stack<'_>) -> (String, String) {
+    let code = &stack.profile.code;
+    let frames: Vec<Frame> = stack.raw_frames().collect();
+    let (_, runtime, program) = split_frames(code, &frames);
+    let caller = program.first().map(|&frame| code.label(frame));
+    let caller = caller.unwrap_or_else(|| {
+        let thread = stack.thread_name();
+        match (stack.cut(), frames.is_empty()) {
+            (_, true) => format!("[stack unknown] in {thread}"),
+            (Some(_), false) => format!("[stack cut] in {thread}"),
+            (None, false) => format!("[thread {thread}]"),
+        }
+    });
+    let call = match program.is_empty() {
+        true => runtime.first(),
+        false => runtime.last(),
+    };
+    // A preempted thread made no blocking call.
+    let call = call.filter(|_| stack.state() != State::Waiting(Preempted));
+    let call = call.map_or("", |it| undecorated(&code.functions[it.function].name));
+    (caller, call.to_owned())
+}
+
+/// The program's function that a stack is in. A thread that is exiting has only the runtime's.
+pub(crate) fn function_of(stack: Stack<'_>) -> String {
+    match caller_and_call(stack) {
+        _ if stack.raw_frames().next().is_none() => "[stack unknown]".into(),
+        (caller, call) if caller.starts_with("[thread ") && !call.is_empty() => call,
+        (caller, _) => caller,
     }
-    for suffix in ["_nocancel", "_time64", "64"] {
-        name = name.strip_suffix(suffix).unwrap_or(name);
-    }
-    name.trim_start_matches('_')
+}
+
+/// Notes on the runtimes in `code` whose waits block no thread.
+pub(crate) fn unseen_waits(code: &Code) -> impl Iterator<Item = String> {
+    let is_present = |list| (code.functions.values().iter()).any(|it| is_listed(list, &it.name));
+    let present = names::SCHEDULERS.iter().filter(move |it| is_present(it.0));
+    present.map(|it| it.1.to_owned())
 }
 
 #[cfg(test)]
@@ -314,13 +153,19 @@ mod tests {
     use super::*;
     use crate::profile::{Binary, Function};
 
-    /// Frames come innermost first; `k:` marks the kernel's and `c:` libc's.
+    /// Frames come innermost first; `k:` marks the kernel's, `c:` libc's, `p:` CPython's and `t:`
+    /// those of its threading.py.
     fn classify(stack: &str) -> (&'static str, String) {
         let mut code = Code::default();
         for (path, kind) in [
             ("app", BinaryKind::User),
             ("/lib/libc.so.6", BinaryKind::User),
             ("k", BinaryKind::Kernel),
+            ("/usr/bin/python3.11", BinaryKind::User),
+            (
+                "/usr/lib/threading.py",
+                BinaryKind::Runtime(Language::Python),
+            ),
         ] {
             code.binaries.push(Binary {
                 path: path.into(),
@@ -329,7 +174,7 @@ mod tests {
             });
         }
         let frame = |word: &str| {
-            let place = [(2, "k:"), (1, "c:"), (0, "")].into_iter();
+            let place = [(4, "t:"), (3, "p:"), (2, "k:"), (1, "c:"), (0, "")].into_iter();
             let (binary, name) = place
                 .filter_map(|(n, p)| Some((n, word.strip_prefix(p)?)))
                 .next()
@@ -394,6 +239,62 @@ mod tests {
                 "c:ioctl my_futex_poll_reader",
                 "other",
                 "my_futex_poll_reader",
+            ),
+            (
+                "k:schedule k:do_wait_intr_irq k:eventfd_read k:vfs_read c:read take",
+                "I/O",
+                "take",
+            ),
+            (
+                "k:schedule k:do_wait_intr_irq k:timerfd_read_iter k:vfs_read c:read tick",
+                "sleep",
+                "tick",
+            ),
+            ("k:do_wait k:__do_sys_wait4 c:wait4 reap", "child", "reap"),
+            (
+                "k:schedule_timeout k:reclaim_throttle k:copy_process k:kernel_clone c:fork f",
+                "other",
+                "f",
+            ),
+            (
+                "k:schedule k:__x64_sys_epoll_ctl c:epoll_ctl add",
+                "other",
+                "add",
+            ),
+            (
+                "k:ep_poll c:epoll_wait WaitEventSetWait WaitLatch ProcSleep app+0x1 LockAcquireExtended XactLockTableWait heap_update",
+                "lock",
+                "heap_update",
+            ),
+            (
+                "k:ep_poll c:epoll_wait WaitEventSetWait secure_read",
+                "poll",
+                "WaitEventSetWait",
+            ),
+            (
+                "k:futex_wait c:pthread_cond_timedwait p:python3.11+0x1 p:_PyEval_EvalFrameDefault",
+                "lock",
+                "python3.11+0x1",
+            ),
+            (
+                "k:futex_wait c:sem_wait p:PyThread_acquire_lock_timed t:Condition.wait f",
+                "lock (condition)",
+                "PyThread_acquire_lock_timed",
+            ),
+            (
+                "k:futex_wait c:pthread_cond_wait os::PlatformEvent::park ObjectMonitor::EnterI App.add",
+                "lock",
+                "App.add",
+            ),
+            (
+                "k:futex_wait c:pthread_cond_wait ObjectMonitor::wait java.lang.Object.wait App.take",
+                "lock (condition)",
+                "App.take",
+            ),
+            (
+                "k:futex_wait runtime.notesleep runtime.gopark sync.(*Mutex).lockSlow main.add",
+                "lock",
+                "main.add",
             ),
             ("", "unknown", ""),
         ] {

@@ -5,10 +5,10 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use prec_format::Codec;
+use prec_format::{Codec, Throttling};
 use prec_pipeline::Live;
 use prec_record::synthesize::Synthesizer;
-use prec_record::{BpfProgram, Recorder, StackReader, read_memory};
+use prec_record::{BpfProgram, Recorder, RunQueueReader, StackReader, read_memory};
 
 use crate::code_cache::CodeCache;
 
@@ -17,6 +17,7 @@ pub struct LiveSystem {
     bpf: Option<Arc<BpfProgram>>,
     stacks: StackReader,
     code: CodeCache,
+    run_queues: RunQueueReader,
     /// Sorted; unset while every thread on record is taken to be followed.
     recorded_threads: OnceLock<Vec<u32>>,
 }
@@ -28,6 +29,7 @@ impl LiveSystem {
             bpf,
             stacks: StackReader::default(),
             code: CodeCache::default(),
+            run_queues: RunQueueReader::default(),
             recorded_threads: OnceLock::new(),
         }
     }
@@ -96,6 +98,19 @@ impl Live for LiveSystem {
     fn is_recorded(&self, tid: i32) -> bool {
         let tids = self.recorded_threads.get();
         tids.is_none_or(|it| it.binary_search(&(tid as u32)).is_ok())
+    }
+
+    fn thread_name(&self, tid: i32) -> Option<Vec<u8>> {
+        let mut name = std::fs::read(format!("/proc/{tid}/comm")).ok()?;
+        name.pop().map(|_| name)
+    }
+
+    fn run_delay(&self, pid: i32, tid: i32) -> Option<u64> {
+        self.run_queues.run_delay(pid, tid)
+    }
+
+    fn throttling(&self, pid: i32, tid: i32) -> Vec<Throttling> {
+        self.run_queues.throttling(pid, tid)
     }
 
     fn describe(&self, pid: i32, time: u64, records: &mut Vec<u8>) {

@@ -7,7 +7,7 @@ use std::thread::{Builder, JoinHandle};
 
 use prec_format::{AttrFlags, Codec};
 use prec_pipeline::{Options, Pipeline, Recording, Sink, StackWatcher};
-use prec_record::host::HostState;
+use prec_record::host::{HostState, is_initial_pid_namespace};
 use prec_record::launch::Gated;
 use prec_record::synthesize::{Kernel, Synthesizer};
 use prec_record::{CallGraph, DumpHint, Opened, Recorder, Target};
@@ -40,8 +40,6 @@ impl OpenSession {
             mut command,
             ..
         } = config;
-        let tracing_data = (catalog.tracing_data(&settings.groups))
-            .map_err(|error| Error::Start("read the tracepoints' formats", error))?;
         let (cpus, unwinds) = (settings.cpus.as_slice().to_vec(), settings.unwinds);
         let is_command = matches!(settings.target, Target::Command(_));
         let is_cgroup = matches!(settings.target, Target::Cgroups(_));
@@ -49,6 +47,8 @@ impl OpenSession {
         let has_deep_stacks = config.deep_stacks && unwinds;
 
         let mut opened = Opened::new(settings, &catalog, &host)?;
+        let tracing_data = (opened.take_tracing_data())
+            .map_err(|error| Error::Start("read the tracepoints' formats", error))?;
         let has_runtimes = config.runtimes && unwinds;
         let wants_bpf = config.bpf && (has_deep_stacks || has_runtimes);
         let bpf = wants_bpf.then(|| opened.attach_bpf(has_deep_stacks, &host));
@@ -87,6 +87,10 @@ impl OpenSession {
         recording.runtimes = has_runtimes;
         recording.capturer = pythons.clone().map(|it| it as _);
         recording.roles = opened.roles().to_vec();
+        let formats = opened.scheduler_formats();
+        let wakeup_refusal = formats.and_then(Result::err).cloned();
+        recording.scheduler_formats = formats.and_then(Result::ok).unwrap_or_default().into();
+        recording.is_in_pid_namespace = !is_initial_pid_namespace();
         (recording.watcher, recording.cache_writer) = (watcher.clone(), cache_writer.clone());
         let has_kernel_names = kernel.as_ref().is_some_and(|it| !it.is_hidden());
         let kallsyms = cache.filter(|_| has_kernel_names).map(store_kallsyms);
@@ -120,6 +124,7 @@ impl OpenSession {
                 kallsyms: kallsyms.transpose()?,
                 warnings,
                 bpf_refusal,
+                wakeup_refusal,
                 samples_switches,
                 cleanup,
             },

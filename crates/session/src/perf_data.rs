@@ -54,6 +54,7 @@ impl Sink for PerfDataSink {
         let sample = match &item {
             Item::Sample(resolved) => Some(resolved.sample),
             Item::Wait(wait) => Some(wait.resolved.sample),
+            Item::Wakeup(wakeup) => Some(wakeup.resolved.sample),
             _ => None,
         };
         if let Some(time) = sample.map(|it| it.time) {

@@ -35,6 +35,7 @@ pub(crate) struct Control {
     pub kallsyms: Option<JoinHandle<Option<String>>>,
     pub warnings: Vec<String>,
     pub bpf_refusal: Option<Refusal>,
+    pub wakeup_refusal: Option<Refusal>,
     pub samples_switches: bool,
     pub cleanup: Option<Cleanup>,
 }
@@ -111,6 +112,8 @@ pub struct Outcome<S> {
     pub warnings: Vec<String>,
     /// Why the BPF program was not loaded, if it was wanted.
     pub bpf_refusal: Option<Refusal>,
+    /// Why wake-ups are missing, if they were asked for.
+    pub wakeup_refusal: Option<Refusal>,
     /// Whether stacks could be taken at context switches. Otherwise only long waits have stacks.
     pub samples_switches: bool,
     /// A command that was taken may be ended only after the stop.
@@ -299,6 +302,7 @@ impl<S: Sink + Send + 'static> Session<S> {
             late_records: finished.late_records,
             warnings: control.warnings,
             bpf_refusal: control.bpf_refusal,
+            wakeup_refusal: control.wakeup_refusal,
             samples_switches: control.samples_switches,
             _cleanup: control.cleanup,
         })

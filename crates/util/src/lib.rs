@@ -9,3 +9,5 @@ pub mod language;
 pub mod maps;
 #[doc(hidden)]
 pub mod time;
+#[doc(hidden)]
+pub mod tracepoint;

@@ -26,7 +26,7 @@ fn share(file: &mut MadeUp<'_>, ms: u64, caller: &str, count: u64, edit: impl Fn
     file.add(Record::Sample(Sample {
         event: 1,
         period: count * 3 * MS,
-        raw: &note.to_raw_with_span(),
+        raw: &note.to_whole_raw(&[]),
         ..sample(PID, ms, &chain, WHOLE)
     }));
 }

@@ -74,6 +74,7 @@ impl Sink for Needs {
         match item {
             Item::Sample(sample) => self.sample(sample),
             Item::Wait(wait) => self.sample(wait.resolved),
+            Item::Wakeup(wakeup) => self.sample(wakeup.resolved),
             Item::Record(record) => match record.decode().as_deref() {
                 Ok(Record::Mmap(mmap)) => self.mapping(mmap),
                 Ok(Record::BuildId(entry)) => self.build_ids.add(entry),

@@ -186,7 +186,9 @@ pub fn tracepoints(host: &HostState) -> Outcome {
         ..groups[0].events[0].attr.clone()
     };
     expect_record(host, &attr, None, sleep_briefly, is_sample)?;
-    Ok(Verdict::Works(format!("{NAME} can be recorded")))
+    Ok(Verdict::Works(format!(
+        "{NAME} can be recorded, and --off-cpu shows wakers"
+    )))
 }
 
 pub fn off_cpu(host: &HostState) -> Outcome {

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use prec_format::{
-    CpuMap, Event, EventUpdate, FileId, Mmap, OFF_CPU_EVENT, RawRecord, Reader, Record, Regs,
-    Sample, SampleType as Has, StackNote, Trailer, WaitNote, Words, context,
+    CpuMap, Event, EventRole, EventUpdate, FileId, Mmap, OFF_CPU_EVENT, RawRecord, Reader, Record,
+    Regs, Sample, SampleType as Has, StackNote, Trailer, WaitNote, WakeupNote, Words, context,
 };
 
 use super::values::{quoted, ranges};
@@ -91,6 +91,20 @@ fn describe(record: &Record<'_>) -> String {
                 function.start_column
             ),
             EventUpdate::Note(note) => format!("note={}", quoted(note)),
+            EventUpdate::RunQueue(it) => {
+                let throttling = it.throttling.as_ref().map(|it| {
+                    let (cgroup, quota, period) = (quoted(&it.cgroup), it.quota, it.period);
+                    format!(
+                        " cgroup={cgroup} quota={quota}/{period} throttled={}",
+                        it.time
+                    )
+                });
+                let throttling = throttling.unwrap_or_default();
+                format!(
+                    "pid={} tid={} run_queue={}{throttling}",
+                    it.pid, it.tid, it.time
+                )
+            }
             EventUpdate::Scale(scale) => format!("id={id} scale={scale:e}"),
             EventUpdate::Cpus(map) => format!("id={id} {}", describe_cpus(map)),
             _ => format!("id={id}"),
@@ -210,6 +224,27 @@ fn print_sample(it: &Sample<'_>, event: &Event, out: &mut impl Write) -> io::Res
             out,
             "    wait: {state} count={} longest={}{estimated}{borrowed}{span}",
             wait.count, wait.longest
+        )?;
+        if wait.runnable > 0 {
+            writeln!(out, "    runnable: {}", wait.runnable)?;
+        }
+        for holder in WaitNote::holders(it.raw) {
+            let (name, pid) = (quoted(holder.name.as_bytes()), holder.pid);
+            writeln!(
+                out,
+                "    holder: name={name} pid={pid} time={}",
+                holder.time
+            )?;
+        }
+    }
+    if let Some(note) = WakeupNote::from_raw(it.raw).filter(|_| event.role() == EventRole::Wakeups)
+    {
+        let outsider = (note.outsider).map(|it| format!(" outsider={}", quoted(it.as_bytes())));
+        let (woken, outsider) = (note.woken, outsider.unwrap_or_default());
+        writeln!(
+            out,
+            "    wakeup: woken={woken} context={:?}{outsider}",
+            note.context
         )?;
     }
     let mut branches = it.branch_stack.entries.iter();

@@ -76,9 +76,17 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(1..=i64::MAX as u64))]
     count: Option<u64>,
 
-    /// Also record where threads wait, as the event offcpu-time
+    /// Also record where threads wait and, where that is permitted, what wakes them
     #[arg(long, help_heading = "Sampling", conflicts_with = "no_switch_events")]
     pub off_cpu: bool,
+
+    /// With --off-cpu, leave out the wake-ups, for a smaller file and less overhead
+    #[arg(long, help_heading = "Sampling", requires = "off_cpu")]
+    pub no_wakeups: bool,
+
+    /// Also record waits for the kernel's locks, for `prec report --view kernel-locks`
+    #[arg(long, help_heading = "Sampling")]
+    pub kernel_locks: bool,
 
     /// Do not record context switches
     #[arg(long, help_heading = "Sampling", overrides_with = "switch_events")]
@@ -189,7 +197,7 @@ impl Args {
     fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
         anyhow::ensure!(
             !self.off_cpu || self.cpu.is_none(),
-            "--off-cpu needs the switches of every CPU, since time on the other CPUs would look like waiting; leave out -C"
+            "--off-cpu needs the switches of every CPU, since time on the other CPUs would look like waiting; leave out -C here, and give it to `prec report`, which then keeps the waits that began on those CPUs"
         );
         let target = if !self.pid.is_empty() || !self.tid.is_empty() {
             Target::Running {
@@ -226,7 +234,8 @@ impl Args {
         settings.call_graph = self.call_graph;
         settings.unwinds = !self.no_unwind;
         settings.switch_records = !self.no_switch_events;
-        settings.off_cpu = self.off_cpu;
+        (settings.off_cpu, settings.wakeups) = (self.off_cpu, !self.no_wakeups);
+        settings.kernel_locks = self.kernel_locks;
         settings.ring_size = self.mmap_pages;
         Ok(settings)
     }

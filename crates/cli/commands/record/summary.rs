@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use prec_format::{Event, StackEnd};
+use prec_format::{Event, EventRole, StackEnd};
 use prec_pipeline::{Sink, Summary, WaitTotals};
 use prec_record::{CallGraph, Losses};
 use prec_session::{Outcome, PerfDataSink};
@@ -36,7 +36,9 @@ pub fn print(args: &Args, file: Option<&Path>, events: &[Event], outcome: &Outco
             .iter()
             .for_each(|line| warn(format_args!("lost: {line}")));
     }
-    let sampled = events.iter().filter(|it| !it.role().is_waits());
+    let sampled = events
+        .iter()
+        .filter(|it| !it.role().is_waits() && it.role() != EventRole::Wakeups);
     let events = match &sampled.map(|it| it.name.as_str()).collect::<Vec<_>>()[..] {
         few if few.len() <= 3 => few.join(", "),
         many => counted(many.len() as u64, "event"),
@@ -53,6 +55,7 @@ pub fn print(args: &Args, file: Option<&Path>, events: &[Event], outcome: &Outco
     print_stacks(args, outcome);
     if args.off_cpu {
         print_waits(&summary.waits, outcome.samples_switches);
+        print_wakeups(args, outcome);
     }
     if summary.copied > 0 {
         say(format_args!(
@@ -131,6 +134,22 @@ fn print_waits(waits: &WaitTotals, samples_switches: bool) {
             "  Only waits of about 10 ms or more have stacks. Root, CAP_PERFMON or kernel.perf_event_paranoid=1",
         );
         say("  would add kernel frames, and the stacks of short and preempted waits.");
+    }
+}
+
+fn print_wakeups(args: &Args, outcome: &Outcome<PerfDataSink>) {
+    let waits = &outcome.summary.waits;
+    match &outcome.wakeup_refusal {
+        Some(refusal) => say(format_args!(
+            "Wake-ups: not recorded, so wakers are unknown, and runnable time counts as blocked: {}\n  To add them, {}",
+            refusal.cause, refusal.fix
+        )),
+        None if args.no_wakeups || waits.blocked == waits.unfinished => {}
+        None => say(format_args!(
+            "Wake-ups: known for {} of the blocked time that ended; {} of it was runnable",
+            precise_percent(waits.woken, waits.blocked - waits.unfinished),
+            seconds(waits.runnable)
+        )),
     }
 }
 

@@ -2,8 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
+use jiff::tz::TimeZone;
+use prec_format::Features;
 use prec_report::{Format, GroupBy, Options, Style, TimeRange, View};
+
+use super::time_of_day::TimesOfDay;
 
 /// Show where the time went: as text, a flame graph, or a file for pprof or the Firefox Profiler
 #[derive(clap::Parser)]
@@ -29,7 +33,7 @@ pub struct Args {
     /// Keep only these processes
     #[arg(long, value_name = "PID,...", value_delimiter = ',', help_heading = FILTERS)]
     pid: Vec<u32>,
-    /// Keep only these threads
+    /// Keep only these threads; for a critical path, follow them
     #[arg(long, value_name = "TID,...", value_delimiter = ',', help_heading = FILTERS)]
     tid: Vec<u32>,
     /// Keep only threads with these names
@@ -44,9 +48,10 @@ pub struct Args {
     /// Stop this many seconds into the recording
     #[arg(long, value_name = "SECS", value_parser = nanoseconds, help_heading = FILTERS)]
     to: Option<u64>,
-    /// A range as in perf: the timestamps START,END, or 10%-20%, or 10%/2 for the second tenth
-    #[arg(long, value_name = "RANGE", value_parser = time_range, conflicts_with_all = ["from", "to"], help_heading = FILTERS)]
-    time: Option<TimeRange>,
+    /// Times of day such as 14:03:07.2,14:03:09, or one time for the two seconds around it. Or as in
+    /// perf: the timestamps START,END, or 10%-20%, or 10%/2 for the second tenth
+    #[arg(long, value_name = "RANGE", value_parser = time, conflicts_with_all = ["from", "to"], help_heading = FILTERS)]
+    time: Option<Time>,
 
     /// Add the source file and line to each frame
     #[arg(long, help_heading = NAMES)]
@@ -96,6 +101,8 @@ Examples:
   prec report                                Top functions and a call tree of perf.data
   prec report -o profile.svg                 An interactive flame graph
   prec report --view waits                   Who waits, for what and how long (record with --off-cpu)
+  prec report --view critical-path           What the main thread waited for, from waker to waker
+  prec report --view stalls --time 14:03:07  The longest waits around a line in a log
   prec report --comm worker --from 2 --to 5  Three seconds of the threads named worker
   prec report -o profile.pb.gz               For go tool pprof, Pyroscope and Parca
   prec report -o profile.json.gz             Timelines for profiler.firefox.com";
@@ -111,10 +118,28 @@ enum FormatName {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum ViewName {
+    /// The samples of one event
     Cpu,
+    /// Time spent waiting
     OffCpu,
+    /// Running and waiting together
     Wall,
+    /// A table of waits by kind and caller
     Waits,
+    /// Each wait with the stack that ended it
+    Wakers,
+    /// One thread's time, with each wait replaced by what its waker did
+    CriticalPath,
+    /// The longest single waits
+    Stalls,
+    /// Waits for the kernel's locks, after `prec record --kernel-locks`
+    KernelLocks,
+}
+
+#[derive(Clone)]
+enum Time {
+    Range(TimeRange),
+    OfDay(TimesOfDay),
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -157,6 +182,9 @@ impl Args {
             (Some(ViewName::Waits), _) => {
                 bail!("--view waits is a table in text; for other formats use --view off-cpu")
             }
+            (Some(ViewName::Stalls), format) if format != Format::Text => {
+                bail!("--view stalls is a list in text; for other formats use --view wakers")
+            }
             _ => Ok(format),
         }
     }
@@ -167,7 +195,16 @@ impl Args {
             ViewName::Cpu => View::Cpu,
             ViewName::OffCpu | ViewName::Waits => View::OffCpu,
             ViewName::Wall => View::Wall,
+            ViewName::Wakers => View::Wakers,
+            ViewName::CriticalPath => View::CriticalPath,
+            ViewName::Stalls => View::Stalls,
+            ViewName::KernelLocks => View::KernelLocks,
         });
+        if options.view == Some(View::CriticalPath) && !self.cpu.is_empty() {
+            bail!("a critical path follows its threads to any CPU; leave out -C");
+        }
+        options.explain_waits = matches!(format, Format::Text | Format::Waits);
+        options.name_wakers_by = self.style(None).group_by;
         options.event = self.event.clone();
         (options.by_period, options.by_count) = (self.by_period, self.by_count);
         options.detail.inlined = !self.no_inline;
@@ -190,11 +227,27 @@ impl Args {
         if relative.is_empty() {
             bail!("--to must be later than --from");
         }
-        filter.time = self
-            .time
-            .clone()
-            .or(self.from.or(self.to).map(|_| TimeRange::Relative(relative)));
+        filter.time = match &self.time {
+            Some(Time::Range(range)) => Some(range.clone()),
+            _ => self.from.or(self.to).map(|_| TimeRange::Relative(relative)),
+        };
         Ok(options)
+    }
+
+    /// The range of `--time` in the recording with these `features`, if it was given as times of day.
+    pub(super) fn times_of_day(&self, features: &Features) -> anyhow::Result<Option<TimeRange>> {
+        let Some(Time::OfDay(times)) = &self.time else {
+            return Ok(None);
+        };
+        let clock = features.clock_data().context(
+            "it does not say at what time of day it was made; use --from and --to, or give `perf record` -k mono",
+        )?;
+        let last = features.sample_time().map(|it| it.1);
+        Ok(Some(TimeRange::Absolute(times.on_clock(
+            clock,
+            last,
+            &TimeZone::system(),
+        )?)))
     }
 
     pub(super) fn style(&self, width: Option<usize>) -> Style {
@@ -234,6 +287,13 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
     number
         .filter(|n| (0.0..=100.0).contains(n))
         .ok_or("expected a percentage from 0 to 100")
+}
+
+fn time(text: &str) -> Result<Time, &'static str> {
+    match text.contains(':') {
+        true => TimesOfDay::parse(text).map(Time::OfDay),
+        false => time_range(text).map(Time::Range),
+    }
 }
 
 fn time_range(text: &str) -> Result<TimeRange, &'static str> {

@@ -2,6 +2,7 @@
 
 mod args;
 mod output;
+mod time_of_day;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -33,7 +34,7 @@ pub fn report_to(input: &Path, output: &Path) -> anyhow::Result<()> {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let format = args.format()?;
-    let options = args.options(format)?;
+    let mut options = args.options(format)?;
     check_output(args.output_file(), format)?;
     let servers = Debuginfod::from_environment(|url| {
         if io::stderr().is_terminal() {
@@ -42,6 +43,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let name = args.input.display();
     let reader = open(&args.input)?;
+    let times = args.times_of_day(reader.features());
+    if let Some(range) = times.with_context(|| format!("cannot report on {name}"))? {
+        options.filter.time = Some(range);
+    }
     let finder = input::finder(&args.input, &reader, args.symfs.as_deref(), &args.debug_dir)?;
     let finder = servers
         .iter()

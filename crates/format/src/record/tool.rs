@@ -1,6 +1,6 @@
 //! The records that perf's tools add. They have no trailer and no time.
 
-use crate::{CpuMap, NamedFunction};
+use crate::{CpuMap, NamedFunction, RunQueueTime};
 
 /// A thread that was recorded, in a THREAD_MAP.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,4 +46,6 @@ pub enum EventUpdate {
     },
     /// A sentence from the recorder on what the recording lacks. perf ignores it.
     Note(String),
+    /// How long a thread has waited for a CPU since the last such record. perf ignores it.
+    RunQueue(RunQueueTime),
 }

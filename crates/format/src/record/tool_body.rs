@@ -2,12 +2,16 @@
 
 use super::tool::{EventUpdate, IdEntry, ThreadEntry};
 use crate::bytes::{Cursor, Sink, text_until_nul, until_nul};
-use crate::{BuildIdEntry, CpuMap, Language, Malformed, NamedFunction, Record, RecordKind as Kind};
+use crate::{
+    BuildIdEntry, CpuMap, Language, Malformed, NamedFunction, Record, RecordKind as Kind,
+    RunQueueTime,
+};
 
 const THREAD_NAME_SIZE: usize = 16;
 /// prec's own kinds of EVENT_UPDATE, far from perf's.
 const FUNCTION: u64 = 0x7072_6563_0001;
 const NOTE: u64 = 0x7072_6563_0002;
+const RUN_QUEUE: u64 = 0x7072_6563_0003;
 
 /// Decodes a tool record. `None` leaves it uninterpreted: these records only describe, and their
 /// layouts have grown over time, so one that is not understood is no reason to refuse a file.
@@ -48,6 +52,7 @@ pub(crate) fn parse(kind: Kind, misc: u16, mut body: Cursor<'_>) -> Option<Recor
                 3 => EventUpdate::Cpus(CpuMap::parse(&mut body)?),
                 FUNCTION => parse_function(body)?,
                 NOTE => EventUpdate::Note(text_until_nul(body.rest)),
+                RUN_QUEUE => EventUpdate::RunQueue(RunQueueTime::parse(body)?),
                 _ => return None,
             };
             Record::EventUpdate { id, update }
@@ -95,12 +100,14 @@ pub(crate) fn write(record: &Record<'_>, sink: &mut Sink<'_>) -> Result<(), Malf
                 EventUpdate::Cpus(_) => 3,
                 EventUpdate::Function { .. } => FUNCTION,
                 EventUpdate::Note(_) => NOTE,
+                EventUpdate::RunQueue(_) => RUN_QUEUE,
             });
             sink.u64(*id);
             match update {
                 EventUpdate::Unit(text) | EventUpdate::Name(text) | EventUpdate::Note(text) => {
                     sink.c_string(text.as_bytes())
                 }
+                EventUpdate::RunQueue(time) => time.write(sink),
                 EventUpdate::Scale(scale) => sink.u64(scale.to_bits()),
                 EventUpdate::Cpus(map) => map.write(sink)?,
                 EventUpdate::Function { number, function } => {

@@ -203,6 +203,11 @@ impl DeepStacks {
             return None;
         }
         let (sample, attr) = run.sample(job)?;
+        let role = self.roles[sample.event];
+        // Readings are spread over time, and say nothing of the moments at which a thread wakes others.
+        if role == EventRole::Scheduler {
+            return None;
+        }
         let (tid, time, live) = (sample.tid, sample.time, self.watcher.live());
         if time >= self.next_sweep {
             self.next_sweep = time.plus(SWEEP_INTERVAL);
@@ -231,7 +236,6 @@ impl DeepStacks {
         }
         // Not every sample has extensions, so readings start at the end of the dump.
         let (wanted, known_frames) = outcome.dump_shortfall?;
-        let role = self.roles[sample.event];
         // Under overload dumps are shortened, and reading on from each would add to the load.
         if !role.is_wait_source() && live.now().since(time) > MAX_DELAY {
             return None;

@@ -2,9 +2,14 @@
 
 use std::ops::Range;
 
-use prec_format::{NamedFrame, Regs, Sample, StackEnd, StackNote, WaitNote, context, misc};
+use prec_format::{
+    CpuHolder, EventUpdate, NamedFrame, RawRecords, Record, Regs, RunQueueTime, Sample, StackEnd,
+    StackNote, WaitNote, context, misc,
+};
 
+use super::queued::Queued;
 use crate::resolve::Resolver;
+use crate::scheduler::Scheduler;
 use crate::{Sink, Summary};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,23 +65,53 @@ pub(crate) struct Emitter<'a> {
     pub event: usize,
     /// Waits are then left out.
     pub is_paused: bool,
+    /// `None` unless wake-ups are recorded.
+    pub scheduler: Option<&'a Scheduler>,
     pub resolver: &'a mut Resolver,
     pub sink: &'a mut dyn Sink,
     pub summary: &'a mut Summary,
 }
 
 impl Emitter<'_> {
-    /// Gives out one wait, which ends at `time`.
+    /// Gives out one wait.
     pub(super) fn single(
         &mut self,
         waiter: Waiter,
-        time: u64,
-        length: u64,
+        wait: Range<u64>,
         preempted: bool,
+        queued: &Queued,
         stack: Option<&WaitStack>,
     ) {
-        let note = WaitNote::new(length, preempted);
-        self.emit(waiter, time, length, note, stack);
+        let length = wait.end.saturating_sub(wait.start);
+        let mut note = WaitNote::new(length, preempted);
+        if !preempted {
+            note.runnable = queued.runnable(&wait);
+            self.count_woken(queued, length);
+        }
+        let since = wait.end - if preempted { length } else { note.runnable };
+        let holders = (self.scheduler).map(|it| queued.holders(since..wait.end, it));
+        let holders = holders.unwrap_or_default();
+        self.emit(waiter, wait.end, length, (note, &holders), stack);
+    }
+
+    /// Counts a blocked wait of that `length`, if its wake-up is known.
+    pub(super) fn count_woken(&mut self, queued: &Queued, length: u64) {
+        if queued.woken_at.is_some() && !self.is_paused {
+            self.summary.waits.woken += length;
+        }
+    }
+
+    pub(super) fn run_queue_time(&mut self, time: RunQueueTime) {
+        let (codec, mut bytes) = (self.resolver.codec(), Vec::new());
+        let record = Record::EventUpdate {
+            id: codec.events()[self.event].ids.first().copied().unwrap_or(0),
+            update: EventUpdate::RunQueue(time),
+        };
+        if !self.is_paused && codec.encode(&record, &mut bytes).is_ok() {
+            for raw in RawRecords::new(codec.byte_order(), &bytes) {
+                self.summary.malformed += u64::from(self.resolver.record(raw, self.sink).is_err());
+            }
+        }
     }
 
     pub(super) fn emit(
@@ -84,7 +119,7 @@ impl Emitter<'_> {
         waiter: Waiter,
         time: u64,
         length: u64,
-        note: WaitNote,
+        (note, holders): (WaitNote, &[CpuHolder]),
         stack: Option<&WaitStack>,
     ) {
         if length == 0 || self.is_paused {
@@ -115,7 +150,7 @@ impl Emitter<'_> {
             time,
             period: length,
             callchain: stack.chain[..].into(),
-            raw: &note.to_raw_with_span(),
+            raw: &note.to_whole_raw(holders),
             regs_user: Regs {
                 abi: stack.abi,
                 mask: stack.mask,
@@ -136,6 +171,7 @@ impl Emitter<'_> {
         } else {
             &mut totals.blocked
         } += length;
+        totals.runnable += note.runnable;
         totals.estimated += if note.estimated { length } else { 0 };
         if let Some(stack_note) = StackNote::from_misc(stack.misc) {
             totals.stacks.add(stack_note, length);

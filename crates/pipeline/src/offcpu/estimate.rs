@@ -220,6 +220,7 @@ fn share_out(total: Total, examples: &[(u64, Example)], merged: &mut Merged) {
             length,
             count: count as u32 - given.count,
             longest: total.longest.min(length),
+            runnable: (u128::from(total.runnable) * so_far / whole) as u64 - given.runnable,
         };
         given += share;
         let attribution = Attribution::Estimated(example.stack.clone());

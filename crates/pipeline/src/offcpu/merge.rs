@@ -13,6 +13,8 @@ pub(super) struct Wait {
     pub start: u64,
     pub end: u64,
     pub preempted: bool,
+    /// The part after its wake-up.
+    pub runnable: u64,
 }
 
 impl Wait {
@@ -26,6 +28,7 @@ pub(super) struct Total {
     pub length: u64,
     pub count: u32,
     pub longest: u64,
+    pub runnable: u64,
 }
 
 impl From<Wait> for Total {
@@ -34,6 +37,7 @@ impl From<Wait> for Total {
             length: wait.length(),
             count: 1,
             longest: wait.length(),
+            runnable: wait.runnable,
         }
     }
 }
@@ -41,6 +45,7 @@ impl From<Wait> for Total {
 impl AddAssign for Total {
     fn add_assign(&mut self, other: Self) {
         self.length += other.length;
+        self.runnable += other.runnable;
         self.count = self.count.saturating_add(other.count);
         self.longest = self.longest.max(other.longest);
     }
@@ -85,7 +90,8 @@ impl Merged {
                 Attribution::Unknown => (None, false, false),
             };
             (note.count, note.span) = (total.count, Some((span.start, span.end)));
-            out.emit(waiter, time, total.length, note, stack);
+            note.runnable = total.runnable.min(total.length);
+            out.emit(waiter, time, total.length, (note, &[]), stack);
         }
     }
 }

@@ -1,13 +1,18 @@
 //! Turning switch records and the stacks of waiting threads into `offcpu-time` samples.
 //!
 //! Switch records give every wait's exact length. Its stack comes from a sample at the switch, or
-//! from a reading of the thread while it was blocked, or else is unknown.
+//! from a reading of the thread while it was blocked, or else is unknown. Where wake-ups are
+//! recorded, each is tied to the wait that it ends.
 
 mod emit;
 mod estimate;
 mod merge;
+mod queued;
+mod run_delay;
 mod short;
+mod wakeup;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,10 +22,13 @@ use prec_util::time::{Timestamp, nanos};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Live;
+use crate::scheduler::Scheduler;
 use emit::Waiter;
 use emit::has_named_frames;
 pub(crate) use emit::{Emitter, WaitStack};
 use merge::Wait;
+use queued::Queued;
+use run_delay::RunDelay;
 use short::ShortWaits;
 
 /// Shorter waits of a thread on one stack become one sample.
@@ -29,6 +37,8 @@ const MERGE_BELOW: Duration = Duration::from_millis(1);
 const ESTIMATE_BELOW: Duration = Duration::from_millis(8);
 /// How often merged waits are written. With one wait's length, a span stays under 50 ms.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(40);
+/// At each flush the run delay of this many threads is read, which takes about 0.5% of a CPU.
+const READINGS_PER_FLUSH: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
@@ -68,6 +78,8 @@ struct Thread {
     if_still_until: Option<(WaitStack, u64)>,
     source: Source,
     short: ShortWaits,
+    queued: Queued,
+    run_delay: RunDelay,
     /// What came before this time has been given out, if the current wait was split.
     split_at: u64,
 }
@@ -85,19 +97,35 @@ impl Thread {
     /// Ends the current wait at a switch, and merges or writes it.
     fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
         self.adopt_later_stack(time);
+        if let (
+            State::Waiting {
+                since,
+                preempted: false,
+            },
+            Some(scheduler),
+        ) = (self.state, out.scheduler)
+        {
+            self.queued.adopt_early_wakeup(since, scheduler);
+        }
         if let State::Waiting { since, preempted } = self.state
             && time.since(since) < ESTIMATE_BELOW
         {
+            let start = since.max(self.split_at).min(time);
             let wait = Wait {
-                start: since.max(self.split_at).min(time),
+                start,
                 end: time,
                 preempted,
+                runnable: self.queued.runnable(&(start..time)),
             };
             if let (Some(stack), Source::Chance { time }) = (&self.stack, self.source) {
                 let cost = since.saturating_sub(time);
                 self.short.add_example(wait, stack.clone(), cost);
             }
-            if self.stack.is_none() || wait.length() < nanos(MERGE_BELOW) {
+            // Merging would lose which stack goes with which waker, and with which moment of a path.
+            let has_cause = self.queued.woken_at.is_some()
+                || preempted && out.scheduler.is_some() && self.source == Source::Certain;
+            if self.stack.is_none() || wait.length() < nanos(MERGE_BELOW) && !has_cause {
+                out.count_woken(&self.queued, wait.length());
                 self.short.add(wait, self.stack.take());
                 self.state = State::Running;
             }
@@ -110,6 +138,7 @@ impl Thread {
         self.adopt_later_stack(time);
         self.emit_until(time, out);
         (self.state, self.stack) = (State::Running, None);
+        self.queued.woken_at = None;
     }
 
     /// Writes the current wait as far as `time`, if there is one. It goes on from there.
@@ -119,17 +148,34 @@ impl Thread {
             State::Waiting { since, preempted } => (since, preempted),
             State::Unseen { .. } | State::Running => return,
         };
-        let length = time.saturating_sub(since.max(self.split_at));
-        out.single(self.waiter, time, length, preempted, self.stack.as_deref());
+        let wait = since.max(self.split_at)..time;
+        out.single(
+            self.waiter,
+            wait,
+            preempted,
+            &self.queued,
+            self.stack.as_deref(),
+        );
+    }
+
+    /// Writes what is held back, apart from the current wait. The run delay counts `until` then.
+    fn flush(&mut self, time: u64, until: u64, live: &dyn Live, out: &mut Emitter<'_>) {
+        self.short.flush(self.waiter, time, true, out);
+        if self.run_delay.is_due {
+            self.run_delay.read(self.waiter, live);
+        }
+        if let Some(taken) = self.run_delay.take(self.waiter, until) {
+            out.run_queue_time(taken);
+        }
     }
 
     /// Writes all its waiting up to `time`.
-    fn split(&mut self, time: u64, out: &mut Emitter<'_>) {
+    fn split(&mut self, time: u64, live: &dyn Live, out: &mut Emitter<'_>) {
         if self.if_still_until.as_ref().is_some_and(|it| it.1 <= time) {
             self.adopt_later_stack(time);
         }
         self.emit_until(time, out);
-        self.short.flush(self.waiter, time, true, out);
+        self.flush(time, time, live, out);
         // Whether an unseen thread has waited is known only later. Unless that time is to be left
         // out, it goes with the rest of the wait.
         if out.is_paused || !matches!(self.state, State::Unseen { .. }) {
@@ -152,6 +198,8 @@ pub(crate) struct OffCpu {
     threads: FxHashMap<i32, Thread>,
     /// The threads that hold merged waits.
     unflushed: FxHashSet<i32>,
+    /// The threads whose run delay is to be read, in turn.
+    unread: VecDeque<i32>,
     next_flush: u64,
     /// How many rings are losing records.
     gaps: u32,
@@ -166,6 +214,7 @@ impl OffCpu {
             start,
             threads: FxHashMap::default(),
             unflushed: FxHashSet::default(),
+            unread: VecDeque::new(),
             next_flush: 0,
             gaps: 0,
         }
@@ -201,25 +250,33 @@ impl OffCpu {
             None => State::Running,
         };
         self.exit(task.tid, time, out);
-        self.thread(task.pid, task.tid).state = state;
+        let thread = self.thread(task.pid, task.tid);
+        thread.state = state;
+        if thread.is_waiting() {
+            thread.run_delay = RunDelay::from_start(time);
+        }
     }
 
     /// This is the first record of a launched command.
-    pub fn exec(&mut self, pid: i32, tid: i32) {
+    pub fn exec(&mut self, pid: i32, tid: i32, time: u64) {
         // A thread that execs takes the id of the main thread, which has exited. Its own id gets no
         // EXIT record, and the dying main thread may have switched out under it.
         if !self.threads.contains_key(&tid) {
             self.threads.retain(|_, thread| thread.waiter.pid != pid);
         }
-        if self.follows(pid, tid) {
-            self.thread(pid, tid);
+        if self.follows(pid, tid) && !self.threads.contains_key(&tid) {
+            let is_launched = self.start.is_none() && self.next_flush == 0;
+            let thread = self.thread(pid, tid);
+            if is_launched {
+                thread.run_delay = RunDelay::from_start(time);
+            }
         }
     }
 
     /// Call this before the EXIT record is written: perf cannot name a sample that follows it.
     pub fn exit(&mut self, tid: i32, time: u64, out: &mut Emitter<'_>) {
         if let Some(mut thread) = self.threads.remove(&tid) {
-            thread.short.flush(thread.waiter, time, true, out);
+            thread.flush(time, u64::MAX, &*self.live, out);
         }
     }
 
@@ -237,19 +294,58 @@ impl OffCpu {
                 thread.stack = None;
             }
             thread.waiter.cpu = at.cpu;
+            thread.queued.begin_wait(at.cpu);
             thread.state = State::Waiting {
                 since: at.time,
                 preempted: switch.is_preempted(),
             };
             return;
         }
+        thread.queued.cpu = at.cpu;
         if let State::Unseen { since } = thread.state {
             // Too early to have been read, and not like the waits that were sampled.
-            let length = at.time.saturating_sub(since.max(thread.split_at));
-            out.single(thread.waiter, at.time, length, false, None);
+            let wait = since.max(thread.split_at)..at.time;
+            // With no wake-up seen or missed, it has been queued all along.
+            let sees_all =
+                |it: &Scheduler| it.decoder.has_kernel_tids && it.is_complete_since(since);
+            if out.scheduler.is_some_and(sees_all) {
+                thread.queued.woken_at.get_or_insert(since);
+            }
+            out.single(thread.waiter, wait, false, &thread.queued, None);
         }
         thread.wake(at.time, out);
+        if !std::mem::replace(&mut thread.run_delay.is_due, true) {
+            self.unread.push_back(at.tid);
+        }
         self.unflushed.insert(at.tid);
+    }
+
+    /// A thread is being woken. Returns whether that ends a wait on record.
+    pub fn waking(&mut self, tid: i32, time: u64) -> bool {
+        let Some(thread) = self.threads.get_mut(&tid).filter(|_| self.gaps == 0) else {
+            return false;
+        };
+        let ends_wait = match thread.state {
+            State::Running => {
+                thread.queued.early_wakeup = Some(time);
+                false
+            }
+            // For a moment two events may report the same wake-up.
+            State::Waiting { preempted, .. } => !preempted && thread.queued.woken_at.is_none(),
+            State::Unseen { .. } => true,
+            State::New { .. } => false,
+        };
+        if ends_wait {
+            thread.queued.woken_at = Some(time);
+        }
+        ends_wait
+    }
+
+    /// A thread has gone to another CPU's queue.
+    pub fn moved(&mut self, tid: i32, time: u64, from: u32, to: u32) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.queued.moved(time, from, to);
+        }
     }
 
     /// Takes the stack of a sample at a switch, or of a blocked thread.
@@ -337,6 +433,16 @@ impl OffCpu {
             return;
         }
         self.next_flush = time.plus(FLUSH_INTERVAL);
+        let due = self.unread.len().min(READINGS_PER_FLUSH);
+        for tid in self.unread.drain(..due) {
+            if let Some(thread) = self.threads.get_mut(&tid) {
+                thread.run_delay.read(thread.waiter, &*self.live);
+            }
+        }
+        // Threads can exit faster than their turns come.
+        if self.unread.len() > 2 * self.threads.len() {
+            self.unread.retain(|tid| self.threads.contains_key(tid));
+        }
         self.unflushed.retain(|tid| {
             let Some(thread) = self.threads.get_mut(tid) else {
                 return false;
@@ -352,7 +458,8 @@ impl OffCpu {
         threads.sort_by_key(|thread| thread.waiter.tid);
         threads
             .into_iter()
-            .for_each(|thread| thread.split(time, out));
+            .for_each(|thread| thread.split(time, &*self.live, out));
+        self.unread.clear();
     }
 
     /// Clips the waits that outlast the recording.
@@ -361,11 +468,15 @@ impl OffCpu {
         threads.sort_by_key(|thread| thread.waiter.tid);
         for mut thread in threads {
             if self.live.is_recorded(thread.waiter.tid) {
+                let (before, is_woken) =
+                    (out.summary.waits.blocked, thread.queued.woken_at.is_some());
                 thread.end_wait(time, out);
+                let totals = &mut out.summary.waits;
+                totals.unfinished += if is_woken { 0 } else { totals.blocked - before };
             } else if thread.is_waiting() {
                 out.summary.waits.dropped += 1;
             }
-            thread.short.flush(thread.waiter, time, true, out);
+            thread.flush(time, time, &*self.live, out);
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::binaries::{Backing, Binaries};
 use crate::events::has_dump;
 use crate::mapped::{is_anonymous, is_jitdump};
 use crate::runtimes::Runtimes;
+use crate::scheduler::Decoder;
 use crate::tasks::range_of;
 use crate::walk::{Job, Outcome};
 use crate::{Live, Summary, Tasks};
@@ -66,6 +67,7 @@ pub(super) struct Follower {
     runtimes: Option<Runtimes>,
     cache_writer: Option<CacheWriter>,
     follows_switches: bool,
+    pub scheduler: Decoder,
     plan: Plan,
     /// Processes with samples that were not unwound, any of whose binaries may be needed later.
     sampled: FxHashSet<i32>,
@@ -97,6 +99,7 @@ impl Follower {
             runtimes,
             cache_writer,
             follows_switches,
+            scheduler: Decoder::default(),
             plan: Plan::default(),
             sampled: FxHashSet::default(),
             stale: FxHashSet::default(),
@@ -136,6 +139,18 @@ impl Follower {
                 continue;
             }
             match codec.decode(raw) {
+                // These come from any task on the machine, and bring none into the recording.
+                Ok(Record::Sample(sample)) if self.scheduler.covers(&sample) => {
+                    let is_known = |tid| self.tasks.has_exited(tid).is_some();
+                    if has_dump(&codec.events()[sample.event])
+                        && self.scheduler.wants_stack(&sample, is_known)
+                    {
+                        match unwinds {
+                            true => self.add_job(&sample, index),
+                            false => self.mark_sampled(sample.pid),
+                        }
+                    }
+                }
                 Ok(Record::Sample(sample)) => {
                     if let Some(live) = live {
                         summary.recovered += u64::from(self.recover(codec, live, &sample, index));

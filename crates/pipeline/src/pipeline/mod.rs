@@ -24,6 +24,7 @@ use crate::offcpu::OffCpu;
 use crate::pool::Pool;
 use crate::registers::Machine;
 use crate::runtimes::Runtimes;
+use crate::scheduler::{Decoder, Scheduler};
 use crate::walk::Run;
 use crate::{Encoder, Live, Options, Sink, Summary};
 use follow::Follower;
@@ -73,13 +74,21 @@ impl Pipeline {
         let runtimes = has_runtimes
             .then(|| Runtimes::new(functions, recording.and_then(|it| it.capturer.clone())));
         let binaries = Binaries::new(options.finder, features, live.clone(), cache_writer.clone());
+        let mut follower = Follower::new(binaries, runtimes, cache_writer, off_cpu.is_some());
+        let scheduler = recording.zip(events.wakeups).map(|(it, event)| {
+            let (formats, has_kernel_tids) = (&it.scheduler_formats, !it.is_in_pid_namespace);
+            follower.scheduler = Decoder::new(input.events(), roles, formats, has_kernel_tids);
+            Scheduler::new(follower.scheduler.clone(), event, it.live.clone())
+        });
+        let mut output = Output::new(input.byte_order(), events, live.is_some(), off_cpu, names);
+        output.scheduler = scheduler;
         Self {
             input: input.clone(),
             machine,
-            follower: Follower::new(binaries, runtimes, cache_writer, off_cpu.is_some()),
+            follower,
             pool: Pool::new(options.threads.get()),
             deep,
-            output: Output::new(input.byte_order(), events, live.is_some(), off_cpu, names),
+            output,
             live,
             encoder: None,
             own_cache_writer,

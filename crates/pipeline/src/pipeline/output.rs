@@ -1,8 +1,9 @@
 //! The last pass: in time order, give samples their chains, account for waits, and hand all on.
 
 use prec_format::{
-    ByteOrder, Codec, CounterTotals, EventUpdate, FileId, Malformed, Mmap, RawRecord, RawRecords,
-    Record, RecordKind, Sample, SampleType, SortedRecords, StackEnd, StackNote, misc,
+    ByteOrder, Codec, CounterTotals, EventRole, EventUpdate, FileId, Malformed, Mmap, RawRecord,
+    RawRecords, Record, RecordKind, Sample, SampleType, SortedRecords, StackEnd, StackNote,
+    WakeupNote, misc,
 };
 
 use super::chain::with_chain;
@@ -13,6 +14,7 @@ use crate::events::{Events, Route, has_dump};
 use crate::offcpu::{Emitter, OffCpu, WaitStack};
 use crate::pool::Pool;
 use crate::resolve::{Resolver, pause};
+use crate::scheduler::{Hit, Scheduler};
 use crate::walk::{Job, Outcome};
 use crate::{Sink, Summary};
 
@@ -26,6 +28,7 @@ pub(super) struct Walks<'a> {
 pub(super) struct Output {
     pub summary: Summary,
     pub names: Names,
+    pub scheduler: Option<Scheduler>,
     routes: Vec<Route>,
     resolver: Resolver,
     totals: Option<CounterTotals>,
@@ -55,6 +58,7 @@ impl Output {
         Self {
             summary: Summary::default(),
             names,
+            scheduler: None,
             routes,
             resolver: Resolver::new(Codec::new(order, &output)),
             totals,
@@ -188,6 +192,7 @@ impl Output {
             let mut emitter = Emitter {
                 event: off_cpu.event(),
                 is_paused: self.is_paused,
+                scheduler: self.scheduler.as_ref(),
                 resolver: &mut self.resolver,
                 sink,
                 summary: &mut self.summary,
@@ -221,13 +226,21 @@ impl Output {
                 self.waits(sink, |it, out| it.exit(task.tid, time, out));
             }
             Ok(Record::Comm(comm)) if comm.is_exec() => {
-                self.waits(sink, |it, _| it.exec(comm.pid, comm.tid))
+                self.waits(sink, |it, _| it.exec(comm.pid, comm.tid, time))
             }
             Ok(Record::Lost(lost)) if lost.count == 0 => {
                 self.waits(sink, |it, out| it.open_gap(time, out));
                 return false;
             }
             Ok(Record::Lost(_)) => self.waits(sink, |it, _| it.close_gap(time)),
+            Ok(Record::Throttle(mark) | Record::Unthrottle(mark))
+                if self.routes[mark.trailer.event].role == EventRole::Scheduler =>
+            {
+                if let Some(scheduler) = &mut self.scheduler {
+                    scheduler.mark_gap(mark.trailer.cpu, raw.kind == RecordKind::THROTTLE, time);
+                }
+                return false;
+            }
             Ok(_) => {}
             Err(_) => {
                 self.summary.malformed += 1;
@@ -261,7 +274,9 @@ impl Output {
         self.summary.joined += u64::from(joined.is_some() && is_written);
         let walk = (joined.as_ref()).map_or((&job.outcome, frames), |it| (&it.outcome, &it.frames));
         let (note, native) = (walk.0.note, walk.1);
-        let frames = self.with_runtimes(sample, walk, !self.is_paused, sink);
+        // A tracepoint cannot have the BPF program, and is no part of what the notes are about.
+        let is_counted = !self.is_paused && self.routes[sample.event].role != EventRole::Scheduler;
+        let frames = self.with_runtimes(sample, walk, is_counted, sink);
         let if_still_until = if_still_until.map(|(walk, until)| {
             let frames = self.with_runtimes(sample, (&walk.outcome, &walk.frames), false, sink);
             let sample = with_chain(sample, attr, walk.note(), frames, &mut chain);
@@ -293,6 +308,10 @@ impl Output {
         sink: &mut dyn Sink,
     ) {
         let route = self.routes[sample.event];
+        if route.role == EventRole::Scheduler {
+            self.tracepoint(sample, sink);
+            return;
+        }
         let Some(output_event) = route.output else {
             // A thread that may not be read is known to be blocked, but not where.
             let has_stack = sample.ip != 0 || sample.misc & misc::MODE_MASK == misc::KERNEL;
@@ -326,6 +345,50 @@ impl Output {
             self.resolver.sample(&rewritten, None, sink)
         };
         self.count(result);
+    }
+
+    /// Acts on a hit of one of the scheduler's tracepoints.
+    fn tracepoint(&mut self, sample: &Sample<'_>, sink: &mut dyn Sink) -> Option<()> {
+        let (scheduler, off_cpu) = (self.scheduler.as_mut()?, self.off_cpu.as_mut()?);
+        match scheduler.decoder.decode(sample)? {
+            Hit::Switch {
+                previous,
+                next,
+                has_exited,
+            } => scheduler.switch(sample, previous, next, has_exited),
+            Hit::Migration { moved, from, to } => {
+                off_cpu.moved(scheduler.tid(moved)?, sample.time, from, to)
+            }
+            Hit::Waking {
+                waker,
+                woken,
+                context,
+            } => {
+                let woken = scheduler.tid(woken)?;
+                let mut sample = *sample;
+                // The last thread of a process tells the parent after it has lost its ids.
+                if sample.tid < 0
+                    && let Some(tid) = scheduler.tid(waker).filter(|&it| it > 0)
+                {
+                    (sample.pid, sample.tid) = (self.resolver.pid_of(tid).unwrap_or(tid), tid);
+                }
+                let mut out = Emitter {
+                    event: off_cpu.event(),
+                    is_paused: self.is_paused,
+                    scheduler: None,
+                    resolver: &mut self.resolver,
+                    sink,
+                    summary: &mut self.summary,
+                };
+                if off_cpu.waking(woken, sample.time) {
+                    let note = WakeupNote::new(woken, context);
+                    out.wakeup(scheduler.event, &sample, note, || {
+                        scheduler.name_of_outsider(waker, sample.tid)
+                    });
+                }
+            }
+        }
+        Some(())
     }
 
     pub fn set_paused(&mut self, is_paused: bool, time: u64, sink: &mut dyn Sink) {

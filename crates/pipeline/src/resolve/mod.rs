@@ -14,13 +14,14 @@ use std::sync::Arc;
 
 use prec_format::{
     AttrFlags, Codec, DeferredChains, EventRole, FileId, Malformed, Mmap, RawRecord, RawRecords,
-    Record, RecordKind, Sample, WaitNote,
+    Record, RecordKind, Sample, WaitNote, WakeupNote,
 };
 use prec_util::time::Timestamp;
 
 use crate::item::Stored;
 use crate::{
     Interval, Item, MappedFile, PassedRecord, ResolvedSample, Sink, Space, TaskView, Tasks, Wait,
+    Wakeup,
 };
 use kernel::KernelRecords;
 use perf_wait::PerfWait;
@@ -72,7 +73,12 @@ impl Resolver {
         self.tasks.space(pid)
     }
 
-    /// Gives out a sample or a wait. `unchanged` is its record, if that is still right.
+    /// The process of a thread that the sink has been told of.
+    pub fn pid_of(&self, tid: i32) -> Option<i32> {
+        self.tasks.pid_of(tid)
+    }
+
+    /// Gives out a sample, a wait or a wake-up. `unchanged` is its record, if that is still right.
     pub fn sample(
         &mut self,
         sample: &Sample<'_>,
@@ -111,6 +117,13 @@ impl Resolver {
                 note: WaitNote::from_raw(sample.raw),
                 switched_out_at: self.switches.out_since((pid, tid)),
             }));
+        }
+        if role == EventRole::Wakeups {
+            // One of a later prec may tell of something new, and is then an ordinary sample.
+            return sink.push(match WakeupNote::from_raw(sample.raw) {
+                Some(note) => Item::Wakeup(Wakeup { resolved, note }),
+                None => Item::Sample(resolved),
+            });
         }
         if tid > 0 && !sink.stores_records() {
             let since = (sample.time).minus(event.attr.sample_interval().unwrap_or_default());

@@ -1,6 +1,7 @@
 //! The pipeline on constructed records, for cases that a real kernel gives rarely or never.
 
 mod sinks;
+mod wakeups;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -134,6 +135,10 @@ impl Stream {
     fn run(&self, end: u64, threads: usize) -> (Codec, Vec<u8>, Summary) {
         let mut recording = Recording::new(Arc::new(Nothing));
         (recording.roles, recording.attached_at) = (ROLES.into(), Some(MS));
+        recording
+            .roles
+            .resize(self.codec.events().len(), EventRole::Scheduler);
+        recording.scheduler_formats = wakeups::FORMATS.into();
         let mut options = Options::new(Finder::new());
         (options.recording, options.threads) =
             (Some(recording), NonZeroUsize::new(threads).unwrap());

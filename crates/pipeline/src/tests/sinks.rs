@@ -28,6 +28,7 @@ fn text(name: Option<&[u8]>) -> String {
 impl Sink for Log {
     fn push(&mut self, item: Item<'_>) -> Result<(), Malformed> {
         match item {
+            Item::Wakeup(_) => {}
             Item::Sample(it) => {
                 let mapping = it.task.space().and_then(|space| space.find(CODE));
                 let code = mapping.map_or("none".into(), |it| {

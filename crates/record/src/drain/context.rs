@@ -1,6 +1,7 @@
 //! What all drains of a recording share.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -29,6 +30,7 @@ pub(crate) struct DrainContext {
     pub losses: Arc<Mutex<Losses>>,
     /// Becomes readable when the sampling has ended.
     pub stop: Arc<OwnedFd>,
+    pub is_paused: Arc<AtomicBool>,
     pub may_duplicate: bool,
     pub bpf: Option<Arc<BpfProgram>>,
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use prec_format::{ByteOrder, Codec, Lost, RawRecord, Record, RecordKind, StackExtension, Trailer};
+use prec_format::{
+    ByteOrder, Codec, Lost, RawRecord, Record, RecordKind, StackExtension, Throttle, Trailer,
+};
 
 use super::context::DumpHint;
 use super::duplicates::Duplicates;
@@ -102,6 +104,7 @@ impl Copier {
             let time = self.codec.time(raw).unwrap_or(state.last_time);
             match raw.kind {
                 RecordKind::LOST => self.lost(state, raw, time),
+                _ if state.kind == RingKind::Scheduler => self.tracepoint(state, raw, time),
                 _ if self
                     .duplicates
                     .as_mut()
@@ -124,9 +127,55 @@ impl Copier {
         self.sender.bytes.extend_from_slice(bytes);
     }
 
+    fn tracepoint(&mut self, state: &mut RingState, original: RawRecord<'_>, time: u64) {
+        let Some(tracepoints) =
+            (state.tracepoints.as_mut()).filter(|_| original.kind == RecordKind::SAMPLE)
+        else {
+            return;
+        };
+        // The event with a filter is not on the list, and gets the id of the one that it is like.
+        let relabelled;
+        let mut raw = original;
+        let is_filtered = self.codec.event_index(raw).is_none();
+        if is_filtered && raw.bytes.len() >= 16 {
+            let id = self.codec.events()[tracepoints.first_event].ids[0];
+            relabelled = [&raw.bytes[..8], &id.to_ne_bytes(), &raw.bytes[16..]].concat();
+            raw.bytes = &relabelled;
+        }
+        if let Ok(sample) = self.codec.decode_sample(raw) {
+            tracepoints.count(&sample, is_filtered);
+        }
+        match self.sender.pressure() {
+            Pressure::Stop => tracepoints.missing_since = tracepoints.missing_since.or(Some(time)),
+            _ => self.sample(state, raw, time),
+        }
+    }
+
+    /// Writes a THROTTLE where the scheduler's tracepoints of a CPU stop, or an UNTHROTTLE where
+    /// they are complete again.
+    pub fn mark_gap(&mut self, state: &RingState, is_start: bool, time: u64) {
+        let Lost { id, trailer, .. } = self.loss(
+            state,
+            state.tracepoints.as_ref().map_or(0, |it| it.first_event),
+            0,
+            time,
+        );
+        let mark = Throttle {
+            time: trailer.time,
+            id,
+            trailer,
+            ..Throttle::default()
+        };
+        self.write(&match is_start {
+            true => Record::Throttle(mark),
+            false => Record::Unthrottle(mark),
+        });
+    }
+
     fn sample(&mut self, state: &RingState, raw: RawRecord<'_>, time: u64) {
         let pressure = self.sender.pressure();
-        if pressure >= Pressure::DropSamples {
+        let is_tracepoint = state.kind == RingKind::Scheduler;
+        if pressure >= Pressure::DropSamples && !is_tracepoint {
             if let (RingKind::Samples, Some(event)) = (state.kind, self.codec.event_index(raw)) {
                 self.dropped[event] += 1;
                 self.losses.samples_dropped += 1;
@@ -135,7 +184,7 @@ impl Copier {
         }
         let dump = match self.codec.locate_dump(raw.bytes) {
             Ok(Some(dump)) => dump,
-            Ok(None) if state.kind == RingKind::Samples => return self.append(raw.bytes),
+            Ok(None) if state.kind != RingKind::Switches => return self.append(raw.bytes),
             Ok(None) => return self.kernel_thread_switch(raw, time),
             Err(_) => return self.losses.unreadable += 1,
         };
@@ -181,10 +230,15 @@ impl Copier {
         }
         if let (Some(hint), Some(sp)) = (&self.hint, dump.regs.get(STACK_POINTER))
             && !is_extended
+            && !is_tracepoint
             && keep + FULL_DUMP_SLACK > dump.room().len()
         {
             self.saw_urgent = true;
             hint(dump.tid, time, sp.saturating_add(keep as u64));
+        }
+        // A path needs the wake-up, and can do without its stack.
+        if is_tracepoint && (pressure >= Pressure::ShortenDumps || dump.pid == self.own_pid) {
+            keep = 0;
         }
         if pressure == Pressure::ShortenDumps && keep > SHORT_DUMP {
             keep = SHORT_DUMP;
@@ -282,6 +336,11 @@ impl Copier {
             }
             // Those waits are timed all the same, and get their stacks as in any storm.
             RingKind::Switches => {}
+            RingKind::Scheduler => {
+                if let Some(tracepoints) = &mut state.tracepoints {
+                    tracepoints.missing_since.get_or_insert(state.last_time);
+                }
+            }
         }
     }
 

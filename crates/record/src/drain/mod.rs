@@ -6,6 +6,7 @@ mod copy;
 mod duplicates;
 mod extensions;
 mod lost;
+mod quiet_wakeups;
 mod ring_state;
 mod sampler;
 mod sender;
@@ -13,9 +14,11 @@ mod slow;
 mod storm;
 #[cfg(test)]
 mod tests;
+mod wakeups;
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prec_util::time::{Timestamp, nanos};
@@ -34,6 +37,7 @@ use ring_state::RingState;
 pub(crate) use sampler::SharedSampler;
 use sampler::SwitchSampler;
 use sender::{BatchSender, Pressure};
+use wakeups::{Detail, Tracepoints};
 
 /// How far the watermark stays behind the clock. A record is stamped before it is in the ring, and
 /// a virtual CPU can be stopped in between. The delay also lets a deep stack be read a few times
@@ -89,6 +93,7 @@ impl Drain {
             sideband,
             samples,
             switches,
+            scheduler,
         } in cpus
         {
             // A switch's sample precedes its record, so in this order no record lacks its sample.
@@ -108,6 +113,17 @@ impl Drain {
                             .map(SharedSampler::new),
                     }
                 }));
+            }
+            if let Some(opened) = scheduler {
+                let (tracepoints, ring) = Tracepoints::new(opened, now());
+                let mut state = RingState::new(RingKind::Scheduler, cpu);
+                state.tracepoints = Some(tracepoints);
+                sources.push(Source {
+                    ring,
+                    state,
+                    full_at: None,
+                    sampler: None,
+                });
             }
         }
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -158,6 +174,7 @@ impl Drain {
             self.pass(time, self.copier.sender.pressure() < Pressure::Stop);
             self.report(time, &mut had_activity);
             self.rotate_events();
+            self.budget_tracepoints();
             if std::mem::take(&mut self.copier.saw_urgent) {
                 active_until = time.plus(ACTIVE_DURATION);
             }
@@ -205,7 +222,9 @@ impl Drain {
             .hooks
             .as_ref()
             .is_some_and(|it| it.needs_readings());
+        let mut tracepoints = self.sources.iter().flat_map(|it| &it.state.tracepoints);
         self.copier.sender.has_backlog()
+            || tracepoints.any(|it| it.budget.is_probing(now()))
             || self.context.activity.is_some() && (misses_switches || misses_captures)
     }
 
@@ -214,6 +233,34 @@ impl Drain {
         if started >= self.next_rotation {
             self.samplers().for_each(|it| it.lock().rotate());
             self.next_rotation = started.plus(now().since(started) * ROTATION_COST_FACTOR);
+        }
+    }
+
+    /// Turns the scheduler's tracepoints up or down, and marks where they are missing.
+    fn budget_tracepoints(&mut self) {
+        let is_paused = self.context.is_paused.load(Ordering::Relaxed);
+        for Source { ring, state, .. } in &mut self.sources {
+            let Some(tracepoints) = &mut state.tracepoints else {
+                continue;
+            };
+            let (was_off, time) = (tracepoints.budget.detail == Detail::Nothing, now());
+            // The LOST record of a full ring comes only with its next record.
+            let was_full = std::mem::take(&mut state.was_full).then_some(state.last_time);
+            let missing_since = tracepoints.missing_since.take().or(was_full);
+            tracepoints.update(is_paused, time);
+            let detail = tracepoints.budget.detail;
+            let attr = &self.context.codec.events()[tracepoints.first_event].attr;
+            let is_wanted = detail != Detail::Stacks && !is_paused;
+            (tracepoints.quiet).update(is_wanted, (attr, state.cpu, ring), time);
+
+            let is_off = detail == Detail::Nothing;
+            let since = missing_since.or(is_off.then_some(time));
+            if let Some(since) = since.filter(|_| !was_off) {
+                self.copier.mark_gap(state, true, since);
+            }
+            if !is_off && (was_off || since.is_some()) {
+                self.copier.mark_gap(state, false, now());
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a drain keeps track of for each ring.
 
 use super::extensions::Extensions;
+use super::wakeups::Tracepoints;
 use crate::BpfProgram;
 use crate::ring::RingKind;
 
@@ -19,6 +20,8 @@ pub(super) struct RingState {
     /// Switches since the storm detector last looked.
     pub switches: u64,
     pub extensions: Option<Extensions>,
+    /// For a ring of the scheduler's tracepoints.
+    pub tracepoints: Option<Tracepoints>,
 }
 
 impl RingState {
@@ -33,6 +36,7 @@ impl RingState {
             lost_counted: 0,
             switches: 0,
             extensions: None,
+            tracepoints: None,
         }
     }
 

@@ -20,6 +20,14 @@ pub(super) struct StormDetector {
 }
 
 impl StormDetector {
+    pub fn starting_at(level: usize, since: u64) -> Self {
+        Self {
+            level,
+            since,
+            switches: 0,
+        }
+    }
+
     /// Adds switches. The level rises at once, and falls after a window at half its rate.
     pub fn observe(&mut self, switches: u64, now: u64) {
         self.switches += switches;

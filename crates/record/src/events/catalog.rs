@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::pmu::Pmu;
 use super::spec::Group;
-use super::tracefs::{Tracefs, TracefsError};
+use super::tracefs::{Tracefs, TracefsError, Tracepoint};
+use crate::host::Refusal;
 
 /// The events that a machine offers. Tracefs is looked for only once a tracepoint is wanted.
 #[derive(Debug)]
@@ -48,6 +49,27 @@ impl Catalog {
             .map_err(io::Error::other)?
             .tracing_data(tracepoints)
             .map(Some)
+    }
+
+    /// A tracepoint's id, and the text that describes its fields.
+    pub(crate) fn tracepoint(&self, system: &str, name: &str) -> Result<(u64, String), Refusal> {
+        let tracefs = self.tracefs().map_err(|error| error.refusal())?;
+        let (system, name) = (system.into(), name.into());
+        let tracepoint = Tracepoint { system, name };
+        let read = || {
+            io::Result::Ok((
+                tracefs.id(&tracepoint)?,
+                tracefs.read(&tracepoint, "format")?,
+            ))
+        };
+        let (id, format) = read().map_err(|error| {
+            match error.kind() {
+                io::ErrorKind::PermissionDenied => TracefsError::NotPermitted(tracefs.location()),
+                _ => TracefsError::Unsupported,
+            }
+            .refusal()
+        })?;
+        Ok((id, String::from_utf8_lossy(&format).into_owned()))
     }
 
     /// Whether sysfs shows hardware counters.

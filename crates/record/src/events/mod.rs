@@ -3,6 +3,7 @@
 mod catalog;
 mod error;
 mod generic;
+mod locks;
 mod modifiers;
 mod offer;
 mod pattern;

@@ -32,6 +32,8 @@ pub struct EventSpec {
     pub(crate) precise_max: bool,
     /// `:S`: samples carry counter values. On a group's leader, it alone samples.
     pub(crate) sample_read: bool,
+    /// Its samples have the kernel's frames alone, whatever the settings say.
+    pub(crate) has_no_user_stack: bool,
     pub(super) tracepoint: Option<Tracepoint>,
     /// The CPUs that its PMU is limited to.
     pub(super) cpus: Option<CpuSet>,

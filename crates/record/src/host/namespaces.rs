@@ -54,6 +54,13 @@ fn is_unentered(process: &Path, kind: &str) -> bool {
     children.is_symlink() && fs::read_link(own).ok() != fs::read_link(children).ok()
 }
 
+/// Whether tasks have the same ids for us as inside the kernel, whose tracepoints give those.
+#[doc(hidden)]
+pub fn is_initial_pid_namespace() -> bool {
+    // The kernel fixes this namespace's inode number.
+    fs::read_link("/proc/self/ns/pid").map_or(true, |it| it == Path::new("pid:[4026531836]"))
+}
+
 /// The nanoseconds that our time namespace adds to `CLOCK_MONOTONIC`. Records are stamped without them.
 pub(crate) fn monotonic_offset() -> i64 {
     static OFFSET: OnceLock<i64> = OnceLock::new();

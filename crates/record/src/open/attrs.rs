@@ -120,6 +120,10 @@ impl<'a> Attrs<'a> {
             attr.flags |= Flag::EXCLUDE_CALLCHAIN_KERNEL;
         }
         match self.settings.call_graph {
+            _ if spec.has_no_user_stack => {
+                attr.sample_type |= Has::CALLCHAIN;
+                attr.flags |= Flag::EXCLUDE_CALLCHAIN_USER;
+            }
             CallGraph::Dwarf(_) => {
                 self.add_dump(&mut attr);
                 attr.flags

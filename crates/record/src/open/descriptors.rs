@@ -34,6 +34,12 @@ impl Descriptors {
         }
     }
 
+    /// With so many more that are bound to no target.
+    pub fn plus(mut self, others: usize) -> Self {
+        self.others += others as u64;
+        self
+    }
+
     /// Fails now if descriptors would run out later, when failing to open a binary would only cut stacks.
     /// `threads` is how many of the `subjects` are threads that already run.
     pub fn check(self, subjects: usize, threads: usize) -> Result<(), Refusal> {

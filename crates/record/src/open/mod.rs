@@ -7,11 +7,13 @@ mod error;
 mod negotiate;
 mod opener;
 mod rings;
+mod scheduler;
 #[cfg(test)]
 mod tests;
 mod threads;
 mod waits;
 
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -50,6 +52,8 @@ pub struct Opened {
     roles: Vec<EventRole>,
     groups: Vec<prec_format::Group>,
     waits: Option<WaitSources>,
+    scheduler_formats: Option<Result<String, Refusal>>,
+    tracing_data: io::Result<Option<Vec<u8>>>,
     notices: Vec<String>,
     is_user_only: bool,
 }
@@ -63,6 +67,13 @@ impl Opened {
     ) -> Result<Self, OpenError> {
         let tids = threads::initial(&settings.target)?;
         let notices = Vec::from_iter(default_event::choose(&mut settings, catalog, host));
+        if settings.kernel_locks {
+            let refused = |refusal| OpenError::Refused("kernel locks".into(), refusal);
+            settings
+                .groups
+                .extend(catalog.lock_events().map_err(refused)?);
+        }
+        let tracing_data = catalog.tracing_data(&settings.groups);
         let subjects = subjects(&settings.target, &tids);
         let mut opener = Opener::new(&settings, host, notices);
 
@@ -127,10 +138,10 @@ impl Opened {
             ..
         } = opener;
         finish_event_list(&mut events, &settings);
+        let subjects_len = subjects.len();
         let is_nested = matches!(&settings.target, Target::Cgroups(cgroups) if overlap(cgroups));
         let may_duplicate = is_nested || covered.len() > tids.len();
-        let codec = Codec::new(ByteOrder::NATIVE, &events);
-        Ok(Self {
+        let mut opened = Self {
             target: settings.target,
             rings,
             instances,
@@ -138,13 +149,24 @@ impl Opened {
             bpf: None,
             hooks: None,
             per_thread_event,
-            codec,
+            codec: Codec::new(ByteOrder::NATIVE, &[]),
             roles,
             groups,
             waits,
+            scheduler_formats: None,
+            tracing_data,
             notices,
             is_user_only,
-        })
+        };
+        if settings.off_cpu && settings.wakeups {
+            let has_room = (descriptors.plus(opened.rings.len() * scheduler::DESCRIPTORS_PER_CPU))
+                .check(covered.len().max(subjects_len), covered.len());
+            let formats =
+                has_room.and_then(|()| opened.add_scheduler_events(&mut events, catalog, host));
+            opened.scheduler_formats = Some(formats);
+        }
+        opened.codec = Codec::new(ByteOrder::NATIVE, &events);
+        Ok(opened)
     }
 
     /// Whether the kernel takes the events of `settings`, with the fallbacks of [`new`](Self::new) but
@@ -197,6 +219,17 @@ impl Opened {
     /// The events that bring the stacks of waiting threads.
     pub fn waits(&self) -> Option<WaitSources> {
         self.waits
+    }
+
+    /// If wake-ups were asked for: the formats of the [`EventRole::Scheduler`] events as tracefs
+    /// gives them, or why there are none.
+    pub fn scheduler_formats(&self) -> Option<Result<&str, &Refusal>> {
+        self.scheduler_formats.as_ref().map(Result::as_deref)
+    }
+
+    /// Like [`Catalog::tracing_data`], for all events of the file.
+    pub fn take_tracing_data(&mut self) -> io::Result<Option<Vec<u8>>> {
+        std::mem::replace(&mut self.tracing_data, Ok(None))
     }
 
     /// What differs from the settings, in sentences for the user.

@@ -61,7 +61,10 @@ impl<'a> Opener<'a> {
         let mut wanted = Sizes::wanted(settings, samples_switches);
         if settings.ring_size.is_none() {
             let memory = Machine::read().memory_kb.unwrap_or(0) as usize * 1024;
-            wanted = wanted.capped(online.as_slice().len(), memory);
+            let cpus = online.as_slice().len();
+            // The scheduler's rings come later, and add up to a half.
+            let has_wakeups = samples_switches && settings.wakeups;
+            wanted = wanted.capped(if has_wakeups { cpus * 3 / 2 } else { cpus }, memory);
         }
         let mut sizes = wanted;
         let rings = rings::map_all(online, &settings.cpus, &mut sizes).map_err(|error| {

@@ -131,6 +131,7 @@ pub(super) fn map_all(
                 )?,
                 samples,
                 switches,
+                scheduler: None,
             })
         });
         match (rings.collect(), sizes.smaller()) {
@@ -142,7 +143,7 @@ pub(super) fn map_all(
 
 /// A ring belongs to an idle event on ourselves: that of a target would hang up when its thread
 /// exits, and could no longer be polled.
-fn map(cpu: u32, size: usize, wake_at: usize) -> Result<Ring, MapError> {
+pub(super) fn map(cpu: u32, size: usize, wake_at: usize) -> Result<Ring, MapError> {
     let mut attr = Attr {
         wakeup: wake_at.min(u32::MAX as usize) as u32,
         ..dummy_attr()

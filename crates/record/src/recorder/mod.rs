@@ -4,6 +4,7 @@ mod control;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 
@@ -68,6 +69,8 @@ pub struct Recorder {
     control: Control,
     losses: Arc<Mutex<Losses>>,
     stop: Arc<OwnedFd>,
+    /// For the events that the drains alone control.
+    is_paused: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
     started_at: u64,
 }
@@ -106,6 +109,7 @@ impl Recorder {
             hint,
             losses: losses.clone(),
             stop: stop.clone(),
+            is_paused: Arc::default(),
             may_duplicate,
             bpf,
             hooks,
@@ -122,6 +126,7 @@ impl Recorder {
             control: Control::new(instances, samplers.collect(), is_inherited)?,
             losses,
             stop,
+            is_paused: context.is_paused.clone(),
             threads: Vec::new(),
             started_at: 0,
         };
@@ -212,6 +217,7 @@ impl Recorder {
     ///
     /// The kernel enables a command's events at its exec, so call this only after that.
     pub fn set_paused(&self, paused: bool) {
+        self.is_paused.store(paused, Ordering::Relaxed);
         self.control.set(match paused {
             true => State::Paused,
             false => State::Sampling,

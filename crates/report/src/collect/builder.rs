@@ -6,15 +6,19 @@ use prec_pipeline::{Item, Replay, Sink};
 use prec_symbols::Finder;
 use prec_symbols::names::escape_control_chars;
 use prec_util::human::counted;
+use prec_util::tracepoint::LOCK_STACK_EVENT;
 use rustc_hash::FxHashMap;
 
-use super::collector::Collector;
+use super::collector::{Collector, Locks};
 use super::error::Error;
 use super::jit::Jit;
 use super::naming::Namer;
+use super::weigh::RunningTime;
 use super::window::Window;
 use super::{caveats, events, fold, weigh};
-use crate::profile::{Metadata, Profile, State, Unit};
+use crate::cause::Evidence;
+use crate::cause::history::History;
+use crate::profile::{Entry, Metadata, Profile, State, Unit};
 use crate::wait_kind::WaitKind;
 use crate::{Options, View};
 
@@ -69,13 +73,19 @@ impl ProfileBuilder {
         is_live: bool,
     ) -> Result<Self, Error> {
         // A wrong event or view should be refused before a long read.
-        events::choose(codec.events(), &[], options)?;
+        let (view, _) = events::choose(codec.events(), &[], options)?;
         let samples = features.sample_time().map(|(first, last)| first..last);
         let window =
             Window::new(options.filter.time.as_ref(), samples).ok_or(Error::UnknownLength)?;
         let jit = Jit::new(finder.clone(), is_live);
+        let mut collector = Collector::new(codec.clone(), options.clone(), window, jit);
+        collector.history = History::new(codec.events(), view, options);
+        if view == View::KernelLocks {
+            let locks = Locks::new(codec, features, options.timeline);
+            collector.locks = Some(locks.ok_or(Error::NoKernelLocks)?);
+        }
         Ok(Self {
-            collector: Collector::new(codec.clone(), options.clone(), window, jit),
+            collector,
             finder,
             first_error: None,
         })
@@ -138,57 +148,93 @@ impl ProfileBuilder {
             ));
         }
         if !hidden.is_empty() && options.event.is_none() && options.view.is_none() {
+            let has_locks = hidden.iter().any(|&it| events[it].name == LOCK_STACK_EVENT);
             notes.push(format!(
-                "The recording also has samples of {} (see --event).",
-                events::names(events, hidden)
+                "The recording also has samples of {} (see --event{}).",
+                events::names(events, hidden),
+                if has_locks {
+                    " and --view kernel-locks"
+                } else {
+                    ""
+                }
             ));
         }
-        let namer = namer(&finder, &collector, features);
-        let (code, missing) = namer
-            .name(
-                &collector.stacks,
-                &entries,
-                collector
-                    .locator
-                    .programs
-                    .heaviest(&collector.threads, &entries),
-            )
+        let spots = collector.history.iter().flat_map(|it| it.spots.values());
+        let mut spots: Vec<_> = spots.map(|key| weigh::entry_of(key, events)).collect();
+        let program = (collector.locator.programs).heaviest(&collector.threads, &entries);
+        let named = namer(&finder, &collector, features)
+            .name(&collector.stacks, &[&entries, &spots], program)
             .map_err(Error::Kallsyms)?;
-        notes.extend(missing);
+        notes.extend(named.kernel_doubt);
+        // Those of composed stacks are known only at the end.
+        if !view.is_composed() {
+            notes.extend(
+                named
+                    .missing
+                    .notes(&named.code, &collector.stacks, &entries),
+            );
+        }
+        notes.extend(named.notes);
 
+        let running = RunningTime::new(chosen.first().map(|&it| &events[it].attr), &collector);
+        let mut ran = FxHashMap::<u32, u64>::default();
+        for (&thread, &time) in &collector.ran {
+            let sum = ran.entry(collector.threads[thread].tid).or_default();
+            *sum = sum.saturating_add(time);
+        }
         let mut profile = Profile {
             metadata,
             view,
             unit,
-            code,
+            code: named.code,
             stacks: collector.stacks,
             threads: collector.threads.to_vec(),
             entries: Vec::new(),
             timeline: options.timeline.then_some(timeline),
+            causes: Default::default(),
             notes,
         };
-        let mut kinds = FxHashMap::default();
-        for entry in entries
-            .iter_mut()
-            .filter(|entry| entry.state == State::Waiting(WaitKind::Unknown))
-        {
-            let classify = || {
-                WaitKind::of_stack(
-                    &profile.code,
-                    &profile.frames(entry.stack).collect::<Vec<_>>(),
-                )
-            };
-            entry.state = State::Waiting(*kinds.entry(entry.stack).or_insert_with(classify));
-        }
+        classify(&profile, entries.iter_mut().chain(&mut spots));
         // Only now, since an interpreter's frames can tell what a wait is for.
         fold::fold(
             &profile.code,
             &mut profile.stacks,
-            &mut entries,
-            &collector.options,
+            &mut [&mut entries, &mut spots],
+            options,
         );
         profile.entries = entries;
+        let evidence = Evidence {
+            history: collector.history,
+            spots,
+            locks: collector.locks.map(|it| (it.sums, it.periods)),
+            ran,
+            run_queues: collector.run_queues,
+            pauses: collector.pauses,
+            range: collector.window.range(),
+            has_lost_records: collector.caveats.lost_records > 0,
+            chosen: &chosen,
+            running,
+            options,
+        };
+        evidence.explain(&mut profile)?;
+        if view.is_composed() {
+            let missing = named
+                .missing
+                .notes(&profile.code, &profile.stacks, &profile.entries);
+            profile.notes.extend(missing);
+        }
         Ok(profile)
+    }
+}
+
+/// Gives blocked waits their kinds.
+fn classify<'a>(profile: &Profile, entries: impl Iterator<Item = &'a mut Entry>) {
+    let mut kinds = FxHashMap::default();
+    for entry in entries.filter(|it| it.state == State::Waiting(WaitKind::Unknown)) {
+        let frames = || profile.frames(entry.stack).collect::<Vec<_>>();
+        let kind = kinds.entry(entry.stack);
+        entry.state =
+            State::Waiting(*kind.or_insert_with(|| WaitKind::of_stack(&profile.code, &frames())));
     }
 }
 
@@ -255,6 +301,8 @@ fn metadata(events: &[Event], features: &Features, chosen: &[usize], window: &Wi
         event_is_clock: first.is_some_and(prec_format::Attr::is_clock),
         interval: first.and_then(events::interval),
         duration: window.duration(),
+        origin: window.origin(),
+        zero: window.zero.unwrap_or(0),
         wall_clock: features
             .clock_data()
             .and_then(|at| at.wall.checked_add(window.origin())?.checked_sub(at.clock)),

@@ -63,6 +63,12 @@ pub(super) fn notes(
             duration(nanos(MAX_STACK_DISTANCE))
         ));
     }
+    if let Some(locks) = collector.locks.as_ref().filter(|it| it.unpaired > 0) {
+        notes.push(format!(
+            "The start of {} for a lock is not on record, and so that time is missing.",
+            counted(locks.unpaired, "wait")
+        ));
+    }
     notes.extend(short_threads(collector, events, chosen));
     if collector.locator.jit.is_ambiguous {
         notes.push("The runtime reused JIT addresses, and the last name of each is shown. A jitdump on CLOCK_MONOTONIC tells them apart.".into());

@@ -23,6 +23,19 @@ pub enum Error {
     /// The view needs waits.
     #[error("it has no off-CPU data; record with --off-cpu")]
     NoWaits,
+    /// The view needs wake-ups.
+    #[error(
+        "it has no wake-ups; record with --off-cpu, as root or with CAP_PERFMON and a readable tracefs"
+    )]
+    NoWakeups,
+    /// The view needs the tracepoints of lock contention.
+    #[error("it has no waits for kernel locks; record with --kernel-locks")]
+    NoKernelLocks,
+    /// A critical path needs a thread.
+    #[error(
+        "it has no one main thread to follow; name a thread with --tid, or a process with --pid"
+    )]
+    NoMainThread,
     /// The wall view needs an event that follows time.
     #[error(
         "the wall view needs a cycles, cpu-clock or task-clock event; try --view cpu or --view off-cpu"

@@ -51,7 +51,8 @@ pub(super) fn names(events: &[Event], chosen: impl IntoIterator<Item = usize>) -
 
 /// The indices of the events that are worth showing, unlike perf's placeholder for side records.
 pub(super) fn real(events: &[Event]) -> impl Iterator<Item = usize> {
-    (0..events.len()).filter(|&i| events[i].role() != EventRole::Sideband)
+    (0..events.len())
+        .filter(|&i| !matches!(events[i].role(), EventRole::Sideband | EventRole::Wakeups))
 }
 
 /// Chooses the view, and the events other than waits that it shows. `samples` has each one's count.
@@ -72,8 +73,14 @@ pub(super) fn choose(
         None if has_waits && candidates.is_empty() => View::OffCpu,
         _ => View::Cpu,
     });
+    if view == View::KernelLocks {
+        return Ok((view, Vec::new()));
+    }
     if view != View::Cpu && !has_waits {
         return Err(Error::NoWaits);
+    }
+    if view.is_composed() && !events.iter().any(|it| it.role() == EventRole::Wakeups) {
+        return Err(Error::NoWakeups);
     }
     if let Some(name) = asked.filter(|&name| view == View::Cpu || name != OFF_CPU_EVENT) {
         let exact = candidates.iter().any(|&i| events[i].name == name);
@@ -93,9 +100,9 @@ pub(super) fn choose(
         }
     }
     match view {
-        View::OffCpu => candidates.clear(),
-        View::Wall => candidates.retain(|&i| follows_time(&events[i])),
+        View::Wall | View::CriticalPath => candidates.retain(|&i| follows_time(&events[i])),
         View::Cpu => {}
+        _ => candidates.clear(),
     }
     if view == View::Wall && candidates.is_empty() {
         return Err(Error::NoRunningTime);

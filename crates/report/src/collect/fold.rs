@@ -8,14 +8,19 @@ use crate::intern::{PathId, Paths};
 use crate::profile::{Binary, BinaryKind, Code, Entry};
 
 /// Rewrites the stacks that have frames of a runtime. Those that have none stay native and whole.
-pub(super) fn fold(code: &Code, stacks: &mut Paths, entries: &mut [Entry], options: &Options) {
+pub(super) fn fold(
+    code: &Code,
+    stacks: &mut Paths,
+    entries: &mut [&mut [Entry]],
+    options: &Options,
+) {
     let is_runtime = |it: &Binary| matches!(it.kind, BinaryKind::Runtime(_));
     if !code.binaries.iter().any(is_runtime) {
         return;
     }
     let (mut folded, mut locations) = (FxHashMap::default(), Vec::new());
     let old = std::mem::take(stacks);
-    for entry in entries {
+    for entry in entries.iter_mut().flat_map(|it| it.iter_mut()) {
         entry.stack = *folded.entry(entry.stack).or_insert_with(|| {
             locations.clear();
             locations.extend(old.backwards(entry.stack));
@@ -58,7 +63,7 @@ fn fold_cpython(code: &Code, locations: &mut Vec<u32>) {
 }
 
 /// Such as `python3`, `python3.13t` or `libpython3.12.so.1.0`.
-fn is_cpython_file(name: &str) -> bool {
+pub(crate) fn is_cpython_file(name: &str) -> bool {
     let name = name
         .trim_start_matches("lib")
         .trim_start_matches("platform-");

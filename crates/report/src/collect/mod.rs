@@ -17,4 +17,7 @@ mod weigh;
 mod window;
 
 pub use builder::ProfileBuilder;
+pub(crate) use collector::Key;
 pub use error::Error;
+pub(crate) use fold::is_cpython_file;
+pub(crate) use weigh::RunningTime;

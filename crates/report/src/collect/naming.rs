@@ -52,14 +52,30 @@ struct Batch {
     doubt: Option<&'static str>,
 }
 
+/// The named code, with notes on what may be wrong in it.
+pub(super) struct Named {
+    pub code: Code,
+    pub kernel_doubt: Option<String>,
+    pub missing: MissingNames,
+    pub notes: Vec<String>,
+}
+
+/// The sites without a name.
+#[derive(Default)]
+pub(super) struct MissingNames {
+    /// A binary, and what to do about it.
+    problems: Interner<(u32, String)>,
+    problem_at: FxHashMap<u32, usize>,
+}
+
 impl Namer<'_> {
-    /// Returns the code that `entries` refer to, and notes on what is missing.
+    /// Names the code that `entries` refer to.
     pub(super) fn name(
         &self,
         stacks: &Paths,
-        entries: &[Entry],
+        entries: &[&[Entry]],
         program: Option<&Program>,
-    ) -> Result<(Code, Vec<String>), KernelMissing> {
+    ) -> Result<Named, KernelMissing> {
         let mut batches = self.batches(stacks, entries);
         let kernel_doubt = self.look_up(&mut batches)?;
         self.tell_apart(&mut batches);
@@ -112,14 +128,17 @@ impl Namer<'_> {
         }));
         code.program = program.map(|(path, id)| binaries.intern(self.file(path, *id)));
         code.binaries = binaries.to_vec();
-        notes.splice(..0, self.missing_names(&code, &batches, stacks, entries));
-        notes.splice(..0, kernel_doubt);
-        Ok((code, notes))
+        Ok(Named {
+            missing: MissingNames::new(&code, &batches),
+            code,
+            kernel_doubt,
+            notes,
+        })
     }
 
-    fn batches(&self, stacks: &Paths, entries: &[Entry]) -> Vec<Batch> {
+    fn batches(&self, stacks: &Paths, entries: &[&[Entry]]) -> Vec<Batch> {
         let mut used = vec![false; self.sites.len()];
-        for entry in entries {
+        for entry in entries.iter().copied().flatten() {
             stacks
                 .backwards(entry.stack)
                 .for_each(|site| used[site as usize] = true);
@@ -365,25 +384,35 @@ impl Namer<'_> {
         };
         format!("{}+{:#x}", binary.name(), offset.saturating_sub(base))
     }
+}
 
-    /// Notes on the binaries whose missing names matter most, each with the share of stacks affected.
-    fn missing_names(
-        &self,
-        code: &Code,
-        batches: &[Batch],
-        stacks: &Paths,
-        entries: &[Entry],
-    ) -> Vec<String> {
+impl MissingNames {
+    fn new(code: &Code, batches: &[Batch]) -> Self {
         let mut problems = Interner::default();
         let mut problem_at = FxHashMap::default();
         for batch in batches {
             for (site, advice) in batch.sites.iter().zip(batch.advice.iter().cycle()) {
                 let function = &code.functions[code.locations[*site as usize].frames[0].function];
                 if !function.is_named {
-                    problem_at.insert(*site, problems.intern((function.binary, advice)) as usize);
+                    problem_at.insert(
+                        *site,
+                        problems.intern((function.binary, advice.clone())) as usize,
+                    );
                 }
             }
         }
+        Self {
+            problems,
+            problem_at,
+        }
+    }
+
+    /// Notes on the binaries whose missing names matter most, each with the share of stacks affected.
+    pub(super) fn notes(&self, code: &Code, stacks: &Paths, entries: &[Entry]) -> Vec<String> {
+        let Self {
+            problems,
+            problem_at,
+        } = self;
         // Each problem's weight, and the last entry that it was counted for.
         let mut costs = vec![(0u64, usize::MAX); problems.values().len()];
         for (index, entry) in entries.iter().enumerate() {
@@ -400,9 +429,10 @@ impl Namer<'_> {
             .iter()
             .fold(0u64, |sum, entry| sum.saturating_add(entry.weight));
         let mut ranked: Vec<_> = problems.values().iter().zip(costs).collect();
+        ranked.retain(|(_, (_, last_entry))| *last_entry != usize::MAX);
         ranked.sort_by_key(|(_, (weight, _))| Reverse(*weight));
         let mut by_advice: Vec<(&String, Vec<String>)> = Vec::new();
-        for (&(binary, advice), (weight, _)) in ranked {
+        for (&(binary, ref advice), (weight, _)) in ranked {
             let place = format!(
                 "{} ({})",
                 code.binaries[binary as usize].path,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prec_format::{Attr, AttrFlags, Event};
 
-use super::collector::Collector;
+use super::collector::{Collector, Key};
 use super::events;
 use crate::View;
 use crate::intern::PathId;
@@ -28,35 +28,28 @@ pub(super) fn entries(
         let is_idle = view != View::Cpu && collector.threads[key.thread].tid == 0;
         let kept = !is_idle
             && if is_wait {
-                view != View::Cpu
+                !matches!(view, View::Cpu | View::KernelLocks)
             } else {
                 chosen.contains(&key.event)
             };
         numbers.push(kept.then_some(entries.len() as u32));
-        let state = match (is_wait, key.preempted) {
-            (false, _) => State::Running,
-            (true, true) => State::Waiting(WaitKind::Preempted),
-            (true, false) => State::Waiting(WaitKind::Unknown),
-        };
         let weight = if unit == Unit::Samples {
             totals.count
         } else {
             totals.period
         };
-        entries.extend(kept.then_some(Entry {
-            thread: key.thread,
-            stack: key.stack,
-            state,
-            note: key.note,
+        entries.extend(kept.then(|| Entry {
             totals,
             weight,
+            ..entry_of(key, events)
         }));
     }
     if let (View::Wall, Some(&event)) = (view, chosen.first()) {
         let has_switches = events
             .iter()
             .any(|event| event.attr.flags.contains(AttrFlags::CONTEXT_SWITCH));
-        weigh_running(&mut entries, collector, &events[event].attr, has_switches);
+        let time = RunningTime::new(Some(&events[event].attr), collector);
+        weigh_running(&mut entries, collector, &time, has_switches);
     }
     let renumber = |event: &TimelineEvent| {
         let what = match event.what {
@@ -78,10 +71,68 @@ pub(super) fn entries(
     (entries, timeline)
 }
 
+/// An entry without weight.
+pub(super) fn entry_of(key: &Key, events: &[Event]) -> Entry {
+    Entry {
+        thread: key.thread,
+        stack: key.stack,
+        state: match events[key.event].role().is_waits() {
+            false => State::Running,
+            true if key.preempted => State::Waiting(WaitKind::Preempted),
+            true if key.runnable => State::Waiting(WaitKind::Runnable),
+            true => State::Waiting(WaitKind::Unknown),
+        },
+        note: key.note,
+        totals: Totals::default(),
+        weight: 0,
+    }
+}
+
+/// Tells how much running time the samples of an event stand for.
+pub(crate) struct RunningTime {
+    /// The nanoseconds between the samples of a busy thread.
+    pub interval: Option<u64>,
+    is_clock: bool,
+    is_lossless: bool,
+    /// No mode is left out.
+    sees_all: bool,
+}
+
+impl RunningTime {
+    pub(super) fn new(attr: Option<&Attr>, collector: &Collector) -> Self {
+        let excluded = AttrFlags::EXCLUDE_KERNEL | AttrFlags::EXCLUDE_USER;
+        Self {
+            interval: attr.and_then(events::interval),
+            is_clock: attr.is_some_and(Attr::is_clock),
+            is_lossless: collector.caveats.lost_records == 0,
+            sees_all: attr.is_some_and(|it| !it.flags.intersects(excluded)),
+        }
+    }
+
+    /// The nanoseconds for these `samples`, where the switch records have `measured` that many.
+    pub fn sampled(&self, samples: Totals, measured: Option<u64>) -> u64 {
+        // Cycles are not a unit of time. Their rate gives an estimate, which a full measurement improves on.
+        let by_rate = self.interval.map(|it| it.saturating_mul(samples.count));
+        let claimed = match self.is_clock {
+            true => samples.period,
+            false if samples.period == 0 => 0,
+            false if self.is_lossless && self.sees_all => measured.or(by_rate).unwrap_or(0),
+            false => by_rate.or(measured).unwrap_or(0),
+        };
+        let limit = measured.filter(|_| self.is_lossless);
+        limit.map_or(claimed, |measured| claimed.min(measured))
+    }
+}
+
 /// Gives running samples a weight in nanoseconds, so that each thread's sum is what its switch
 /// records measured. Time that no sample stands for, as in the kernel without privilege, is not
 /// spread over the stacks: it gets an entry of its own.
-fn weigh_running(entries: &mut Vec<Entry>, collector: &Collector, attr: &Attr, has_switches: bool) {
+fn weigh_running(
+    entries: &mut Vec<Entry>,
+    collector: &Collector,
+    time: &RunningTime,
+    has_switches: bool,
+) {
     let mut by_thread: BTreeMap<u32, Vec<&mut Entry>> = collector
         .ran
         .keys()
@@ -93,31 +144,12 @@ fn weigh_running(entries: &mut Vec<Entry>, collector: &Collector, attr: &Attr, h
     {
         by_thread.entry(entry.thread).or_default().push(entry);
     }
-    let lossless = collector.caveats.lost_records == 0;
-    let sees_all = lossless
-        && !attr
-            .flags
-            .intersects(AttrFlags::EXCLUDE_KERNEL | AttrFlags::EXCLUDE_USER);
     let mut not_sampled = Vec::new();
     for (thread, running) in by_thread {
-        let sum = |of: fn(&Totals) -> u64| {
-            running
-                .iter()
-                .fold(0u64, |sum, entry| sum.saturating_add(of(&entry.totals)))
-        };
-        let (count, period) = (sum(|totals| totals.count), sum(|totals| totals.period));
+        let mut all = Totals::default();
+        running.iter().for_each(|entry| all += entry.totals);
         let measured = collector.ran.get(&thread).copied().filter(|_| has_switches);
-        // Cycles are not a unit of time. Their rate gives an estimate, which a full measurement improves on.
-        let by_rate = events::interval(attr).map(|interval| interval.saturating_mul(count));
-        let claimed = match attr.is_clock() {
-            true => period,
-            false if period == 0 => 0,
-            false if sees_all => measured.or(by_rate).unwrap_or(0),
-            false => by_rate.or(measured).unwrap_or(0),
-        };
-        let sampled = measured
-            .filter(|_| lossless)
-            .map_or(claimed, |measured| claimed.min(measured));
+        let (sampled, period) = (time.sampled(all, measured), all.period);
         for entry in running {
             entry.weight = (u128::from(entry.totals.period) * u128::from(sampled)
                 / u128::from(period.max(1))) as u64;

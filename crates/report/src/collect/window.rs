@@ -16,6 +16,8 @@ pub(super) struct Window {
     is_filter: bool,
     /// From the start of the first record to the end of the last, so far.
     span: Option<Range<u64>>,
+    /// The start of the first record, which a relative range counts from.
+    pub(super) zero: Option<u64>,
 }
 
 impl Window {
@@ -36,6 +38,7 @@ impl Window {
             is_relative: matches!(asked, Some(TimeRange::Relative(_))),
             is_filter: asked.is_some(),
             span: None,
+            zero: None,
         })
     }
 
@@ -45,6 +48,7 @@ impl Window {
             return;
         }
         let start = time.saturating_sub(length);
+        self.zero.get_or_insert(start);
         let span = self.span.get_or_insert(start..time);
         span.end = span.end.max(time);
         // A relative range must stay where it was once samples have been filtered by it.
@@ -57,7 +61,12 @@ impl Window {
         self.span.as_ref().map_or(0, |span| span.start)
     }
 
-    fn range(&self) -> Range<u64> {
+    pub(super) fn end(&self) -> u64 {
+        self.span.as_ref().map_or(0, |span| span.end)
+    }
+
+    /// What was asked for.
+    pub(super) fn range(&self) -> Range<u64> {
         let origin = if self.is_relative { self.origin() } else { 0 };
         self.asked.start.saturating_add(origin)..self.asked.end.saturating_add(origin)
     }

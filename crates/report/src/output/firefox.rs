@@ -289,7 +289,7 @@ impl Builder<'_> {
                     } => jit,
                     Role::Wait if weight.estimated > weight.total / 2 => estimated,
                     Role::Wait => off_cpu,
-                    Role::Group | Role::Pseudo => CategoryHandle::OTHER,
+                    Role::Code { .. } | Role::Group | Role::Pseudo => CategoryHandle::OTHER,
                 };
                 let frame = fx::FrameInfo {
                     frame: fx::Frame::Label(self.out.intern_string(&label.text)),

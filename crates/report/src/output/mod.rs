@@ -3,7 +3,11 @@
 mod boilerplate;
 mod firefox;
 mod folded;
+mod kernel_locks;
 mod pprof;
+mod queues;
+mod routes;
+mod stalls;
 mod svg;
 mod table;
 mod text;
@@ -11,6 +15,7 @@ mod text_functions;
 mod text_inferred;
 mod text_tree;
 mod waits;
+mod wakers;
 
 use std::io::{self, BufWriter, Write};
 

@@ -6,7 +6,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::intern::Interner;
-use crate::profile::{Frame, GoFrame, Profile, State};
+use crate::profile::{BinaryKind, Frame, GoFrame, Profile, State};
 use crate::query::Stack;
 use crate::{Style, View, label};
 
@@ -132,7 +132,9 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
     let (counts, name, unit) = match profile.view {
         View::Cpu if about.event_is_clock => ("samples", "cpu", "nanoseconds"),
         View::Cpu => ("samples", event.as_str(), "count"),
-        View::OffCpu => ("waits", "off_cpu", "nanoseconds"),
+        View::OffCpu | View::Stalls | View::Wakers => ("waits", "off_cpu", "nanoseconds"),
+        View::KernelLocks => ("contentions", "delay", "nanoseconds"),
+        View::CriticalPath => ("samples_and_waits", "critical_path", "nanoseconds"),
         // Go's compiler would take any `samples` for CPU time.
         View::Wall => ("samples_and_waits", "wall", "nanoseconds"),
     };
@@ -233,7 +235,7 @@ impl Builder {
         ];
         match stack.state() {
             State::Waiting(kind) => labels.extend([("state", "waiting"), ("wait", kind.name())]),
-            _ if profile.view == View::Wall => labels.push(("state", "running")),
+            _ if profile.view.is_elapsed_time() => labels.push(("state", "running")),
             _ => {}
         }
         labels.extend(stack.is_inferred().then_some(("inferred", "true")));
@@ -300,6 +302,7 @@ impl Builder {
         let binary = location
             .frames
             .first()
+            .filter(|frame| code.binary_of(frame.function).kind != BinaryKind::Marker)
             .map(|frame| code.functions[frame.function].binary);
         let mapping = binary.map_or(0, |binary| self.mapping(profile, binary));
         let id = self.add_location(mapping, location.offset, lines);

@@ -62,7 +62,7 @@ pub(super) fn write(
     out: &mut dyn Write,
     omissions: &mut Vec<String>,
 ) -> io::Result<()> {
-    let (mut tree, note) = Tree::abridged(profile, style, MAX_NODES);
+    let (mut tree, note) = Tree::abridged(profile, &profile.query(), style, MAX_NODES);
     omissions.extend(note);
     let total = tree.node(Tree::ROOT).weight.total;
     if let merged @ 1.. = tree.prune(MAX_NODES) {
@@ -348,6 +348,7 @@ fn colours(label: &Label) -> [String; 2] {
             match kind {
                 BinaryKind::User if is_go => (GO, OFF_CPU, paleness),
                 BinaryKind::User => (USER, OFF_CPU, paleness),
+                BinaryKind::Marker => (PSEUDO_FRAME, PSEUDO_FRAME, 0),
                 BinaryKind::Jit => (JIT, OFF_CPU, paleness),
                 BinaryKind::Runtime(language) => (colour_of(language), OFF_CPU, paleness),
                 BinaryKind::Kernel => (KERNEL, "#8f9fdc", paleness),

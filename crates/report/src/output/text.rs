@@ -1,13 +1,16 @@
-//! The default report: a summary, the top functions and a call tree.
+//! The text of each view. By default that is a summary, the top functions and a call tree.
 
 use std::io::{self, Write};
 
 use super::table::MIN_NAME_WIDTH;
-use super::{text_functions, text_inferred, text_tree};
-use crate::Style;
+use super::{
+    kernel_locks, queues, routes, stalls, text_functions, text_inferred, text_tree, waits, wakers,
+};
 use crate::fit::{truncate, wrap};
 use crate::profile::Profile;
+use crate::query::Query;
 use crate::tree::Tree;
+use crate::{Style, View};
 
 /// The call tree is built whole before it is pruned, at about 160 bytes a node.
 const MAX_NODES: usize = 2_000_000;
@@ -18,13 +21,51 @@ pub(super) fn write(
     out: &mut dyn Write,
     omissions: &mut Vec<String>,
 ) -> io::Result<()> {
+    if profile.view == View::Wall {
+        routes::write_opening(profile, style, out)?;
+    }
     write_summary(profile, style, out)?;
     if profile.is_empty() {
         return Ok(());
     }
-    text_functions::write(profile, style, out)?;
+    let [busy, idle] = profile.busy_and_idle();
+    match profile.view {
+        View::Stalls => stalls::write(profile, style, out),
+        View::KernelLocks => kernel_locks::write(profile, style, out),
+        View::Wakers => {
+            wakers::write(profile, style, out)?;
+            write_tree(profile, &busy, style, out, omissions)
+        }
+        View::CriticalPath => {
+            routes::write(profile, style, out)?;
+            write_tree(profile, &profile.query(), style, out, omissions)?;
+            queues::write(profile, style, out)
+        }
+        View::Cpu | View::OffCpu | View::Wall => {
+            if idle.stacks().next().is_some() {
+                let amount = profile.unit.amount(busy.weight().total);
+                writeln!(
+                    out,
+                    "\nShares are of the {amount} that remain without the threads that only wait for work."
+                )?;
+            }
+            text_functions::write(profile, &busy, style, out)?;
+            write_tree(profile, &busy, style, out, omissions)?;
+            queues::write(profile, style, out)?;
+            waits::write_idle(profile, &idle, style, out)
+        }
+    }
+}
+
+fn write_tree(
+    profile: &Profile,
+    stacks: &Query<'_>,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
     if profile.metadata.has_stacks {
-        let (tree, note) = Tree::abridged(profile, style, MAX_NODES);
+        let (tree, note) = Tree::abridged(profile, stacks, style, MAX_NODES);
         text_tree::write(profile, &tree, style, out)?;
         if let Some(note) = note {
             writeln!(

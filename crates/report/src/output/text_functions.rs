@@ -21,8 +21,12 @@ struct Row<'a> {
     says_nothing: bool,
 }
 
-pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
-    let all = profile.query();
+pub(super) fn write(
+    profile: &Profile,
+    all: &Query<'_>,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let total = all.weight().total;
     let mut write_table = |order: &str, rows: &[Row<'_>]| {
         let mut table = Table::new(["Self", "", "Total", "", "Function", "Binary"], 4);
@@ -41,7 +45,7 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         write_omitted_count(rows.len(), style, out)
     };
 
-    let mut rows = rows(&all, style);
+    let mut rows = rows(all, style);
     let with_self_weight = rows.partition_point(|row| row.self_weight > 0);
     write_table("self", &rows[..with_self_weight])?;
     if profile.metadata.has_stacks {

@@ -6,18 +6,54 @@ use std::io::{self, Write};
 
 use prec_util::human::{duration, number};
 
+use super::queues;
 use super::table::{Table, write_omitted_count};
 use super::text::write_summary;
+use super::wakers::Wakers;
 use crate::Style;
-use crate::profile::{Frame, Profile, State};
-use crate::query::Stack;
+use crate::profile::{Profile, State};
+use crate::query::{Query, Stack};
 use crate::wait_kind::WaitKind;
-use crate::wait_stack::{split_frames, undecorated};
+use crate::wait_stack::caller_and_call;
 
 pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     write_summary(profile, style, out)?;
-    let groups = profile.query().group_by(|stack| match stack.state() {
-        State::Waiting(kind) => Some((kind, caller_and_call(stack, kind))),
+    let [busy, idle] = profile.busy_and_idle();
+    write_heading(false, out)?;
+    write_table(profile, &busy, style, out)?;
+    write_idle(profile, &idle, style, out)?;
+    queues::write(profile, style, out)
+}
+
+/// What comes before a table of waits.
+pub(super) fn write_heading(is_idle: bool, out: &mut dyn Write) -> io::Result<()> {
+    match is_idle {
+        true => writeln!(out, "\nThreads that only wait for work"),
+        false => writeln!(out),
+    }
+}
+
+pub(super) fn write_idle(
+    profile: &Profile,
+    idle: &Query<'_>,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    if idle.stacks().next().is_none() {
+        return Ok(());
+    }
+    write_heading(true, out)?;
+    write_table(profile, idle, style, out)
+}
+
+fn write_table(
+    profile: &Profile,
+    stacks: &Query<'_>,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let groups = stacks.group_by(|stack| match stack.state() {
+        State::Waiting(kind) => Some((kind, caller_and_call(stack))),
         _ => None,
     });
     let mut groups: Vec<_> = groups
@@ -26,8 +62,10 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         .collect();
     groups.sort_by_key(|(.., totals)| Reverse(totals.period));
 
+    let wakers = profile.causes.has_wakeups.then(|| Wakers::new(profile));
+    let last = if wakers.is_some() { "Main waker" } else { "" };
     let headings = [
-        "Count", "Total", "Maximum", "Average", "Threads", "Kind", "Caller", "Waits in",
+        "Count", "Total", "Maximum", "Average", "Threads", "Kind", "Caller", "Waits in", last,
     ];
     let mut table = Table::new(headings, 5);
     let mut any_estimated = false;
@@ -39,6 +77,11 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         // is no longer than the longest wait.
         let min_count = totals.period.div_ceil(totals.longest.max(1));
         let count = totals.count.max(min_count).max(1);
+        let is_blocked = !matches!(kind, WaitKind::Preempted | WaitKind::Runnable);
+        let waker = wakers
+            .as_ref()
+            .filter(|_| is_blocked)
+            .map(|it| it.main_waker(waits));
         table.rows.push([
             format!("{tilde}{}", number(count)),
             format!("{tilde}{}", duration(totals.period)),
@@ -48,9 +91,9 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
             kind.name().to_owned(),
             caller.clone(),
             call.clone(),
+            waker.unwrap_or_default(),
         ]);
     }
-    writeln!(out)?;
     table.write(style.width, out)?;
     write_omitted_count(groups.len(), style, out)?;
     if any_estimated {
@@ -60,36 +103,4 @@ pub(super) fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io
         )?;
     }
     Ok(())
-}
-
-/// The first function outside the runtime libraries, and the runtime function that it called.
-fn caller_and_call(stack: Stack<'_>, kind: WaitKind) -> (String, String) {
-    let code = &stack.profile.code;
-    let frames: Vec<Frame> = stack.raw_frames().collect();
-    let (_, runtime, program) = split_frames(code, &frames);
-    let caller = program
-        .first()
-        .map(|&frame| code.label(frame))
-        .unwrap_or_else(|| {
-            let thread = stack.thread_name();
-            match (stack.cut(), frames.is_empty()) {
-                (_, true) => format!("[stack unknown] in {thread}"),
-                (Some(_), false) => format!("[stack cut] in {thread}"),
-                (None, false) => format!("[thread {thread}]"),
-            }
-        });
-    let call = if program.is_empty() {
-        runtime.first()
-    } else {
-        runtime.last()
-    };
-    // A preempted thread made no blocking call.
-    let call = call.filter(|_| kind != WaitKind::Preempted);
-    (
-        caller,
-        call.map_or("", |frame| {
-            undecorated(&code.functions[frame.function].name)
-        })
-        .to_owned(),
-    )
 }

@@ -78,8 +78,7 @@ impl<'a> Stack<'a> {
 
     /// Why the stack lacks its root, if it is known to.
     pub fn cut(self) -> Option<StackEnd> {
-        let end = self.entry.note?.end;
-        (!matches!(end, StackEnd::Root | StackEnd::NoUserStack)).then_some(end)
+        self.entry.cut()
     }
 
     /// Whether some frame comes from a heuristic, or from bytes read at another moment.

@@ -1,12 +1,17 @@
 //! Sums the samples and waits of a pipeline by thread and stack.
 
+mod history;
+mod locks;
 mod unspanned;
 mod wait_log;
 mod waits;
 
+use std::ops::Range;
 use std::time::Duration;
 
-use prec_format::{AttrFlags, Codec, EventRole, EventUpdate, Malformed, Record, StackNote};
+use prec_format::{
+    AttrFlags, Codec, EventRole, EventUpdate, Malformed, Record, RunQueueTime, StackNote,
+};
 use prec_pipeline::{Interval, Item, ResolvedSample, TaskView, ThreadState};
 use prec_symbols::names::escape_control_chars;
 use prec_util::time::nanos;
@@ -16,8 +21,10 @@ use super::jit::Jit;
 use super::locator::Locator;
 use super::window::Window;
 use crate::Options;
+use crate::cause::history::History;
 use crate::intern::{Interner, PathId, Paths};
 use crate::profile::{Thread, TimelineEvent, TimelineEventKind, Totals};
+pub(super) use locks::Locks;
 pub(super) use waits::MAX_STACK_DISTANCE;
 use waits::MergedWaits;
 
@@ -32,12 +39,14 @@ type ThreadId = (i32, i32);
 
 /// What samples must share to be summed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Key {
-    pub(super) event: usize,
+pub(crate) struct Key {
+    pub(crate) event: usize,
     pub(super) thread: u32,
     pub(super) stack: PathId,
     pub(super) note: Option<StackNote>,
     pub(super) preempted: bool,
+    /// It is the part of a wait that came after its wake-up.
+    pub(super) runnable: bool,
 }
 
 /// What the recorder did not get, and other reasons for doubt.
@@ -66,8 +75,8 @@ pub(super) struct Collector {
     pub(super) locator: Locator,
     pub(super) window: Window,
     pub(super) threads: Interner<Thread>,
-    /// The number of each live thread, or `None` if the filter drops it.
-    thread_numbers: FxHashMap<ThreadId, Option<u32>>,
+    /// The number of each live thread that has needed one, and whether the filter keeps it.
+    thread_numbers: FxHashMap<ThreadId, (Option<u32>, bool)>,
     pub(super) stacks: Paths,
     pub(super) keys: Interner<Key>,
     pub(super) totals: Vec<Totals>,
@@ -83,6 +92,11 @@ pub(super) struct Collector {
     /// The samples of each event, before filtering.
     pub(super) samples: Vec<u64>,
     pub(super) caveats: Caveats,
+    pub(super) history: Option<History>,
+    pub(super) locks: Option<Locks>,
+    pub(super) pauses: Vec<Range<u64>>,
+    /// By tid.
+    pub(super) run_queues: FxHashMap<u32, RunQueueTime>,
     frames: Vec<u32>,
 }
 
@@ -108,6 +122,10 @@ impl Collector {
             counters: FxHashMap::default(),
             samples: vec![0; events.len()],
             caveats: Caveats::default(),
+            history: None,
+            locks: None,
+            pauses: Vec::new(),
+            run_queues: FxHashMap::default(),
             frames: Vec::new(),
             codec,
         }
@@ -115,13 +133,23 @@ impl Collector {
 
     pub(super) fn add(&mut self, item: Item<'_>) -> Result<(), Malformed> {
         match item {
+            Item::Sample(sample) if self.locks.is_some() => {
+                self.window.extend(sample.sample.time, 0);
+                self.lock_sample(&sample);
+            }
+            Item::Wait(_) | Item::Wakeup(_) | Item::Interval(_) if self.locks.is_some() => {}
             Item::Sample(sample) => self.sample(&sample),
+            Item::Wakeup(wakeup) => drop(self.wakeup(&wakeup)),
             Item::Wait(wait) => self.wait(&wait),
-            Item::Interval(interval) => drop(self.interval(interval)),
+            Item::Interval(interval) => {
+                self.log_interval(&interval);
+                self.interval(interval);
+            }
             Item::Pause(time) => {
                 self.window.extend(time.end, time.end - time.start);
                 let length = self.window.part_of(&time).map_or(0, |it| it.end - it.start);
                 self.caveats.paused = self.caveats.paused.saturating_add(length);
+                self.pauses.push(time);
             }
             Item::Record(record) => self.record(&*record.decode()?),
             _ => {}
@@ -132,6 +160,7 @@ impl Collector {
     /// Call this after the last item.
     pub(super) fn finish(&mut self) {
         self.count_merged_waits();
+        self.finish_history();
         self.locator.jit.finish(&mut self.locator.sites);
     }
 
@@ -139,6 +168,10 @@ impl Collector {
         if let (Some(trailer), false) = (record.trailer(), matches!(record, Record::LostSamples(_)))
         {
             self.window.extend(trailer.time, 0);
+        }
+        self.log_record(record);
+        if let (Record::Lost(_) | Record::LostSamples(_), Some(locks)) = (record, &mut self.locks) {
+            locks.forget_open_waits();
         }
         let caveats = &mut self.caveats;
         match record {
@@ -177,6 +210,10 @@ impl Collector {
                 }
                 EventUpdate::Note(note) if caveats.notes.len() < MAX_RECORDED_NOTES => {
                     caveats.notes.push(escape_control_chars(note.as_bytes()))
+                }
+                // It does not say when in the recording the thread waited.
+                EventUpdate::RunQueue(new) if !self.window.is_filter() => {
+                    add_run_queue_time(self.run_queues.entry(new.tid as u32).or_default(), new)
                 }
                 _ => {}
             },
@@ -223,25 +260,24 @@ impl Collector {
         cpus.is_empty() || cpus.contains(&cpu)
     }
 
+    /// The thread's number, unless the filter drops it.
     fn thread(&mut self, task: TaskView<'_>) -> Option<u32> {
-        let (pid, tid) = (task.pid, task.tid);
-        *self.thread_numbers.entry((pid, tid)).or_insert_with(|| {
-            let name_of = |name: Option<&[u8]>, tid| match name {
-                Some(name) if !name.is_empty() => escape_control_chars(name),
-                _ if tid == 0 => "swapper".to_owned(),
-                _ => format!(":{tid}"),
-            };
-            let thread = Thread {
-                pid: pid as u32,
-                tid: tid as u32,
-                name: name_of(task.name(), tid),
-                process: name_of(task.process_name(), pid),
-            };
-            let filter = &self.options.filter;
-            let keep = (filter.pids.is_empty() || filter.pids.contains(&thread.pid))
-                && (filter.tids.is_empty() || filter.tids.contains(&thread.tid))
-                && (filter.comms.is_empty() || filter.comms.contains(&thread.name));
-            keep.then(|| self.threads.intern(thread))
+        let (number, is_kept) = *self
+            .thread_numbers
+            .entry((task.pid, task.tid))
+            .or_insert_with(|| {
+                let thread = describe(task);
+                let is_kept = self.options.filter.keeps(&thread);
+                (is_kept.then(|| self.threads.intern(thread)), is_kept)
+            });
+        number.filter(|_| is_kept)
+    }
+
+    /// A thread that the filter drops can still be the cause of a wait that it keeps.
+    fn any_thread(&mut self, task: TaskView<'_>) -> u32 {
+        self.thread(task).unwrap_or_else(|| {
+            let (number, _) = self.thread_numbers.entry((task.pid, task.tid)).or_default();
+            *number.get_or_insert_with(|| self.threads.intern(describe(task)))
         })
     }
 
@@ -251,6 +287,7 @@ impl Collector {
         let interval = event.attr.sample_interval().map_or(0, nanos);
         let kept = self.window.contains(sample.time) && self.keeps_cpu(sample.cpu);
         let key = kept.then(|| self.key(resolved)).flatten();
+        self.log_sample(resolved, key);
         let count = |this: &mut Self, event: usize, period| {
             this.samples[event] += 1;
             if let Some(key) = key {
@@ -307,16 +344,44 @@ impl Collector {
     }
 
     fn key(&mut self, resolved: &ResolvedSample<'_>) -> Option<Key> {
-        let (sample, thread) = (resolved.sample, self.thread(resolved.task)?);
+        let thread = self.thread(resolved.task)?;
+        Some(self.key_in(thread, resolved))
+    }
+
+    fn key_in(&mut self, thread: u32, resolved: &ResolvedSample<'_>) -> Key {
         self.locator.locate(resolved, &mut self.frames);
         let frames = self.frames.drain(..).rev();
-        let stack = frames.fold(PathId::EMPTY, |stack, site| self.stacks.push(stack, site));
-        Some(Key {
-            event: sample.event,
+        Key {
+            event: resolved.sample.event,
             thread,
-            stack,
-            note: StackNote::from_misc(sample.misc),
+            stack: frames.fold(PathId::EMPTY, |stack, site| self.stacks.push(stack, site)),
+            note: StackNote::from_misc(resolved.sample.misc),
             preempted: false,
-        })
+            runnable: false,
+        }
+    }
+}
+
+fn add_run_queue_time(sum: &mut RunQueueTime, new: &RunQueueTime) {
+    sum.time = sum.time.saturating_add(new.time);
+    match (&mut sum.throttling, &new.throttling) {
+        (Some(sum), Some(new)) if sum.cgroup == new.cgroup => {
+            sum.time = sum.time.saturating_add(new.time)
+        }
+        (sum, new) => *sum = new.clone().or(sum.take()),
+    }
+}
+
+fn describe(task: TaskView<'_>) -> Thread {
+    let name_of = |name: Option<&[u8]>, tid| match name {
+        Some(name) if !name.is_empty() => escape_control_chars(name),
+        _ if tid == 0 => "swapper".to_owned(),
+        _ => format!(":{tid}"),
+    };
+    Thread {
+        pid: task.pid as u32,
+        tid: task.tid as u32,
+        name: name_of(task.name(), task.tid),
+        process: name_of(task.process_name(), task.pid),
     }
 }

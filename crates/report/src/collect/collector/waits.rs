@@ -52,6 +52,8 @@ struct Share {
     key: Key,
     totals: Totals,
     crosses_an_end: bool,
+    /// The runnable part of the whole sample, and its period.
+    runnable: (u64, u64),
     /// When it waited, if its stack is from another time.
     borrowed_for: Option<Range<u64>>,
     /// The time of the waits is too uncertain to put them on a timeline.
@@ -113,7 +115,7 @@ impl Collector {
             && waiter.log.push(wait.clone())
             && let Some(part) = self.window.part_of(&wait)
         {
-            waiter.in_range += one_wait(part.end - part.start);
+            waiter.in_range += Totals::one_wait(part.end - part.start);
             waiter.thread = thread;
         }
     }
@@ -127,19 +129,20 @@ impl Collector {
         {
             self.merged_wait(wait, note, span);
         } else {
-            self.plain_wait(wait);
+            let key = self.plain_wait(wait);
+            self.log_wait(wait, key);
         }
     }
 
     /// Counts a single wait, or merged ones whose times do not matter.
-    fn plain_wait(&mut self, wait: &Wait<'_>) -> Option<()> {
+    fn plain_wait(&mut self, wait: &Wait<'_>) -> Option<Key> {
         let sample = wait.resolved.sample;
         let (time, period) = self
             .window
             .clip(sample.time, sample.period)
             .filter(|_| self.keeps_cpu(sample.cpu))?;
         let mut key = self.key(&wait.resolved)?;
-        let mut totals = one_wait(period);
+        let mut totals = Totals::one_wait(period);
         match wait.note {
             Some(note) => (key.preempted, totals) = (note.preempted, totals_of(note, period)),
             None => self.caveats.uncounted_waits |= !Window::is_real(time),
@@ -147,8 +150,32 @@ impl Collector {
         if self.window.is_filter() {
             self.merged.saw(key, time.saturating_sub(period)..time);
         }
-        self.count(key, totals, time, period);
-        Some(())
+        // That of a single wait is at its end, which a range may have cut off.
+        let runnable = wait.note.map_or(0, |it| {
+            it.runnable.saturating_sub(sample.time - time).min(period)
+        });
+        let [blocked, queued] = split(totals, (runnable, period));
+        // A wait that was woken at once has still blocked, and counts.
+        if runnable < period || period == sample.period {
+            self.count(
+                key,
+                blocked,
+                time.saturating_sub(runnable),
+                period - runnable,
+            );
+        }
+        if runnable > 0 {
+            self.count(
+                Key {
+                    runnable: true,
+                    ..key
+                },
+                queued,
+                time,
+                runnable,
+            );
+        }
+        Some(key)
     }
 
     /// When the waits of a merged sample took place; `None` for a single wait.
@@ -266,6 +293,7 @@ impl Collector {
             },
             totals,
             crosses_an_end,
+            runnable: (note.runnable.min(sample.period), sample.period),
             borrowed_for: note.borrowed.then_some(span),
             lacks_time: note.borrowed || note.estimated && is_held,
             pieces,
@@ -295,7 +323,17 @@ impl Collector {
             if is_unknown(share.key.note) {
                 share.totals.estimated = 0;
             }
-            let entry = self.add_totals(share.key, share.totals);
+            let [blocked, queued] = split(share.totals, share.runnable);
+            let entry = self.add_totals(share.key, blocked);
+            if queued.period > 0 {
+                self.add_totals(
+                    Key {
+                        runnable: true,
+                        ..share.key
+                    },
+                    queued,
+                );
+            }
             let events = share
                 .pieces
                 .into_iter()
@@ -327,15 +365,6 @@ impl Collector {
     }
 }
 
-fn one_wait(length: u64) -> Totals {
-    Totals {
-        count: 1,
-        period: length,
-        longest: length,
-        estimated: 0,
-    }
-}
-
 fn totals_of(note: WaitNote, period: u64) -> Totals {
     Totals {
         count: note.count.into(),
@@ -343,6 +372,19 @@ fn totals_of(note: WaitNote, period: u64) -> Totals {
         longest: note.longest.min(period),
         estimated: if note.estimated { period } else { 0 },
     }
+}
+
+/// Divides waits into their blocked and their runnable part, which is a part over a whole.
+fn split(totals: Totals, runnable: (u64, u64)) -> [Totals; 2] {
+    let queued = scaled(totals, runnable, (1, 1));
+    let period = totals.period - queued.period;
+    let blocked = Totals {
+        period,
+        longest: totals.longest.min(period),
+        estimated: totals.estimated.saturating_sub(queued.estimated),
+        ..totals
+    };
+    [blocked, queued]
 }
 
 /// Multiplies the times and the count, each by a part over a whole.
@@ -380,12 +422,13 @@ fn is_unknown(note: Option<StackNote>) -> bool {
     note.is_some_and(|note| note.end == StackEnd::NotTaken)
 }
 
-fn unknown(event: usize, thread: u32, preempted: bool) -> Key {
+pub(super) fn unknown(event: usize, thread: u32, preempted: bool) -> Key {
     Key {
         event,
         thread,
         stack: PathId::EMPTY,
         note: Some(StackNote::new(StackEnd::NotTaken)),
         preempted,
+        runnable: false,
     }
 }

@@ -1,0 +1,105 @@
+//! The scheduler's tracepoints, which tell who woke a thread and what kept it from a CPU.
+//!
+//! Anyone can be a waker, so they watch whole CPUs whatever the target. They have a ring of their
+//! own, and the recording goes on without them if anything about them fails.
+
+use std::io;
+
+use prec_format::{Attr, AttrFlags, Event, EventRole, SampleType as Has};
+use prec_util::tracepoint::Format;
+
+use super::Opened;
+use super::rings::{self, MapError};
+use crate::dummy::{COMMON_SAMPLE_TYPE, dummy_attr};
+use crate::events::{Catalog, TracefsError};
+use crate::host::{HostState, Refusal, Scope};
+use crate::ring::{Ring, SchedulerRing};
+use crate::sys::{EventFd, Subject};
+
+/// In the order of [`SchedulerRing::events`]. The first takes the waker's stack.
+const TRACEPOINTS: [&str; 4] = [
+    "sched_waking",
+    "sched_waking",
+    "sched_switch",
+    "sched_migrate_task",
+];
+
+/// Each CPU has the events and their ring.
+pub(super) const DESCRIPTORS_PER_CPU: usize = TRACEPOINTS.len() + 1;
+
+impl Opened {
+    /// Opens them, disabled. Returns their formats.
+    pub(super) fn add_scheduler_events(
+        &mut self,
+        events: &mut Vec<Event>,
+        catalog: &Catalog,
+        host: &HostState,
+    ) -> Result<String, Refusal> {
+        if !host.is_privileged() && host.paranoid.is_none_or(|level| level >= 0) {
+            return Err(Refusal::new(
+                "they come from tracepoints, which need privilege",
+                "run prec as root, or with CAP_PERFMON and a readable tracefs",
+            ));
+        }
+        let at_switches = self.waits.map(|it| &events[it.every_switch].attr);
+        let (mut added, mut formats) = (Vec::new(), String::new());
+        for name in TRACEPOINTS {
+            let (id, format) = catalog.tracepoint("sched", name)?;
+            let with_stack = at_switches.filter(|_| added.is_empty());
+            added.push(Event {
+                attr: attr(id, with_stack),
+                ids: Vec::new(),
+                name: format!("sched:{name}"),
+            });
+            formats += &format;
+        }
+        let format = Format::find(&formats, TRACEPOINTS[0], cfg!(target_endian = "big"));
+        let woken = format.and_then(|it| it.field("pid"));
+        let woken = woken.ok_or_else(|| TracefsError::Unsupported.refusal())?;
+        let mut all = Vec::new();
+        for rings in &self.rings {
+            let cpu = rings.cpu;
+            let refused =
+                |error: io::Error, attr: &Attr| host.explain_open(&error, attr, Scope::Cpu(cpu));
+            let size = rings.switches.as_ref().unwrap_or(&rings.sideband).size();
+            let ring = rings::map(cpu, size, size / 4).map_err(|error| match error {
+                MapError::Open(error) => refused(error, &dummy_attr()),
+                MapError::Map(error) => host.explain_mmap(&error, (size * self.rings.len()) as u64),
+            })?;
+            let fds = (added.iter_mut())
+                .map(|event| open(event, cpu, &ring).map_err(|error| refused(error, &event.attr)));
+            let fds = fds.collect::<Result<_, _>>()?;
+            all.push(SchedulerRing {
+                ring,
+                first_event: events.len(),
+                events: fds,
+                woken,
+            });
+        }
+        (self.rings.iter_mut().zip(all)).for_each(|(rings, it)| rings.scheduler = Some(it));
+        self.roles
+            .extend(added.iter().map(|_| EventRole::Scheduler));
+        events.extend(added);
+        Ok(formats)
+    }
+}
+
+/// It takes stacks as the event `like` does.
+fn attr(tracepoint: u64, like: Option<&Attr>) -> Attr {
+    let mut attr = Attr {
+        kind: Attr::TRACEPOINT,
+        config: tracepoint,
+        sample_period: 1,
+        sample_type: like.map_or(COMMON_SAMPLE_TYPE, |it| it.sample_type) | Has::RAW,
+        ..like.cloned().unwrap_or_else(dummy_attr)
+    };
+    attr.flags -= AttrFlags::INHERIT | AttrFlags::ENABLE_ON_EXEC | AttrFlags::USER_ONLY;
+    attr
+}
+
+fn open(event: &mut Event, cpu: u32, ring: &Ring) -> io::Result<EventFd> {
+    let fd = EventFd::open(&event.attr, Subject::Everything, Some(cpu), None)?;
+    fd.write_into(ring.owner())?;
+    event.ids.push(fd.id()?);
+    Ok(fd)
+}
