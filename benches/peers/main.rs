@@ -3,6 +3,7 @@
 //! The profilers take turns, so that each sees the same noise, and a result is a ratio of medians.
 //! `SAMPLY` names a samply that is not in `PATH`.
 
+mod critical_path;
 mod frames;
 mod measure;
 mod offline;
@@ -14,7 +15,7 @@ use measure::Bench;
 
 type Measure = fn(&Bench);
 
-const MEASURES: [(&str, Measure); 14] = [
+const MEASURES: [(&str, Measure); 15] = [
     ("recorder-cpu", recording::recorder_cpu),
     ("slowdown", recording::slowdown),
     ("python", python::slowdown),
@@ -29,6 +30,7 @@ const MEASURES: [(&str, Measure); 14] = [
     ("frames", frames::against_framehop),
     ("many-cpus", scale::many_cpus),
     ("growth", scale::growth),
+    ("critical-path", critical_path::growth),
 ];
 
 fn main() {
