@@ -140,9 +140,12 @@ fn under(all: &[Sample], function: &str) -> f64 {
 #[test]
 fn each_kind_of_wait_gets_its_time_in_calm_and_in_a_storm() {
     require!(Need::Root, Need::Perf, Need::Tool("gcc"));
-    for (mode, kinds) in [("calm", 6), ("storm", 8)] {
+    let modes = [("calm", 6), ("storm", 8)].into_iter();
+    for ((mode, kinds), has_wakeups) in modes.flat_map(|it| [(it, true), (it, false)]) {
         let dir = Scratch::alone();
-        let (expected, all) = run_waits(&dir, record(&dir, &["--off-cpu"]), mode);
+        let mut command = record(&dir, &["--off-cpu"]);
+        command.args((!has_wakeups).then_some("--no-wakeups"));
+        let (expected, all) = run_waits(&dir, command, mode);
         assert_eq!(expected.len(), kinds);
         for (function, time) in expected {
             // A thread's own clock of CPU time and the switch records place each switch a little
@@ -160,7 +163,11 @@ fn each_kind_of_wait_gets_its_time_in_calm_and_in_a_storm() {
                 tolerance,
             );
         }
-        assert!(waits(&all).count() < 2000, "short waits are merged");
+        // A wait whose cause is on record stays a sample of its own.
+        assert!(
+            has_wakeups || waits(&all).count() < 2000,
+            "short waits are merged"
+        );
     }
 }
 

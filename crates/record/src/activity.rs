@@ -1,7 +1,13 @@
 //! What the drains tell the sampler of blocked threads about each thread.
 
+use std::time::Duration;
+
 use prec_format::Switch;
+use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
+
+/// A wait that has lasted this long is likely to last until it has been read.
+pub(crate) const MIN_WAIT: Duration = Duration::from_millis(1);
 
 /// When each thing last happened to a thread; 0 for never.
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,21 +49,25 @@ pub(crate) struct Activity {
     pub threads: FxHashMap<i32, ThreadActivity>,
     /// Switches by CPU and thread, only for the CPUs that the drain has inserted. They are never sent.
     pub switch_counts: FxHashMap<u32, FxHashMap<i32, u64>>,
+    /// When the latest wait will be old enough to be read.
+    readable_at: u64,
 }
 
 impl Activity {
     /// Takes what was collected until `time`.
     pub fn take(&mut self, time: u64) -> Self {
+        self.as_of = time;
         Self {
             as_of: time,
             gap_ended: self.gap_ended.take(),
             threads: std::mem::take(&mut self.threads),
-            switch_counts: FxHashMap::default(),
+            ..Self::default()
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.threads.is_empty() && self.gap_ended.is_none()
+    /// Empty reports follow the others, until one has shown that the latest wait is still going on.
+    pub fn needs_report(&self) -> bool {
+        !self.threads.is_empty() || self.gap_ended.is_some() || self.as_of < self.readable_at
     }
 
     fn thread(&mut self, pid: i32, tid: i32) -> &mut ThreadActivity {
@@ -81,6 +91,7 @@ impl Activity {
             thread.switched_in = thread.switched_in.max(at.time);
         } else if is_blocked {
             thread.blocked = thread.blocked.max(at.time);
+            self.readable_at = self.readable_at.max(at.time.plus(MIN_WAIT));
         }
     }
 
@@ -96,5 +107,32 @@ impl Activity {
 
     pub fn exited(&mut self, pid: i32, tid: i32, time: u64) {
         self.thread(pid, tid).exited = time;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prec_format::{Trailer, misc};
+
+    use super::*;
+
+    #[test]
+    fn reports_go_on_until_a_wait_is_old_enough_to_be_read() {
+        let mut activity = Activity::default();
+        assert!(!activity.needs_report());
+        activity.switched(&Switch {
+            misc: misc::SWITCH_OUT,
+            other: None,
+            trailer: Trailer {
+                time: 5_000_000,
+                ..Trailer::default()
+            },
+        });
+        // A full ring can wake the drain again at once.
+        for time in [5_100_000, 5_200_000, 5_900_000, 6_000_000] {
+            assert!(activity.needs_report(), "{time}");
+            assert_eq!(activity.take(time).as_of, time);
+        }
+        assert!(!activity.needs_report());
     }
 }

@@ -8,20 +8,16 @@ mod read;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use prec_format::Codec;
 use prec_util::time::Timestamp;
 use rustc_hash::FxHashMap;
 
-use crate::activity::{Activity, ThreadActivity};
+use crate::activity::{Activity, MIN_WAIT, ThreadActivity};
 use crate::{Batch, Losses, RuntimeHooks};
 pub(crate) use kernel::KernelFrames;
 use read::{Outcome, Reader};
-
-/// A wait that has lasted this long is likely to last until it has been read.
-const MIN_WAIT: Duration = Duration::from_millis(1);
 
 pub(crate) struct BlockedSampler {
     reader: Reader,

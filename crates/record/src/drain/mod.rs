@@ -165,14 +165,14 @@ impl Drain {
         raise_thread_priority();
         let started = now();
         let mut ready = Vec::with_capacity(self.sources.len() + 1);
-        let (mut had_activity, mut active_until) = (false, 0);
+        let mut active_until = 0;
         while !ready
             .iter()
             .any(|event: &epoll::Event| event.data.u64() == STOP_TOKEN)
         {
             let time = now();
             self.pass(time, self.copier.sender.pressure() < Pressure::Stop);
-            self.report(time, &mut had_activity);
+            self.report(time);
             self.rotate_events();
             self.budget_tracepoints();
             if std::mem::take(&mut self.copier.saw_urgent) {
@@ -209,7 +209,7 @@ impl Drain {
             read_lost_counts(&self.context, &mut self.copier, state);
             self.copier.report_drops(state);
         }
-        self.report(time, &mut had_activity);
+        self.report(time);
         self.copier.sender.close((self.number, u64::MAX));
     }
 
@@ -327,15 +327,12 @@ impl Drain {
             .end_pass((self.number, self.copier.watermark));
     }
 
-    fn report(&mut self, time: u64, had_activity: &mut bool) {
+    fn report(&mut self, time: u64) {
         if let (Some(activity), Some(sender)) = (&mut self.copier.activity, &self.context.activity)
+            && activity.needs_report()
+            && !sender.is_full()
         {
-            // One empty report follows the others, to say that those threads are still waiting.
-            let has_activity = !activity.is_empty();
-            if (has_activity || *had_activity) && !sender.is_full() {
-                let _ = sender.try_send(activity.take(time));
-                *had_activity = has_activity;
-            }
+            let _ = sender.try_send(activity.take(time));
         }
         if self.copier.losses != Losses::default()
             && let Ok(mut total) = self.context.losses.lock()

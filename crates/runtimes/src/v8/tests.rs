@@ -75,7 +75,7 @@ impl Memory for Heap {
     }
 
     fn is_generated(&self, address: u64) -> bool {
-        address > HEAP
+        (HEAP + 1..PAGE + self.bytes.len() as u64).contains(&address)
     }
 }
 
