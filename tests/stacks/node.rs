@@ -353,6 +353,30 @@ fn a_builtin_is_not_called_by_the_function_whose_frame_it_reuses() {
     assert!(all > 300 && earlier < all / 4, "{earlier} of {all}");
 }
 
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn nor_is_a_native_function() {
+    require!(Need::Recording, Need::Tool("gcc"));
+    if !has_node() {
+        return;
+    }
+    let dir = with("unwritten.js");
+    let flags = ["-O2", "-shared", "-fPIC"];
+    dir.compile_as("unwritten.node", "gcc", "node/unwritten.c", &flags);
+    for tier in ["--max-opt=0", "--max-opt=1", "--no-maglev"] {
+        record(
+            dir.command(PREC),
+            &format!("-F 5000 -- node {tier} unwritten.js 400"),
+        );
+        let leaf_with_caller = |(stack, _): (Vec<String>, u64)| {
+            let is_leaf = |pair: &&[String]| ["padded", "buffered"].contains(&&*pair[1]);
+            stack.windows(2).find(is_leaf).map(|it| it.join(";"))
+        };
+        let found = folded(&dir, "").into_iter().filter_map(leaf_with_caller);
+        assert_stacks(&found.collect(), &["run;buffered", "run;padded"]);
+    }
+}
+
 /// The distinct chains of named functions of `file` that lead to the function `leaf`.
 fn callers_of(dir: &Scratch, leaf: &str, file: &str) -> BTreeSet<String> {
     let chain = |(stack, _): (Vec<String>, u64)| {

@@ -93,6 +93,16 @@ impl Object {
         Some((build, exports()?.bias(mmap.start, mmap.offset)?))
     }
 
+    /// Whether the file holds a language runtime, and no unwind table for its code at `offset`.
+    pub fn has_builtin_at(&self, offset: u64) -> bool {
+        let lacks_table = || {
+            let exports = Exports::parse(self.found()?.bytes())?;
+            let address = offset.wrapping_sub(exports.bias(offset, offset)?);
+            Some(exports.function_at(address).is_none())
+        };
+        matches!(self.runtime.get(), Some(Some(_))) && lacks_table() == Some(true)
+    }
+
     /// JIT compilers map a memfd twice, to write and to run; loaders put whole ELF files in one.
     pub fn is_generated(&self) -> bool {
         is_memfd(&self.key.path)

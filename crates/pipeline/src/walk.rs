@@ -343,6 +343,13 @@ impl Memory for ProcessView<'_> {
         (self.space.find(address)).is_some_and(|it| it.backing.is_none())
     }
 
+    fn is_builtin(&self, address: u64) -> bool {
+        self.space.find(address).is_some_and(|mapping| {
+            let offset = mapping.offset.wrapping_add(address - mapping.start);
+            (mapping.backing.as_ref()).is_some_and(|it| it.has_builtin_at(offset))
+        })
+    }
+
     fn writes_jit_files(&self) -> bool {
         (self.live).is_some_and(|live| live.writes_jit_files(self.pid))
     }

@@ -24,6 +24,13 @@ pub trait Memory {
         false
     }
 
+    /// Whether `address` lay in a runtime's own binary, in code that has no unwind table. V8's
+    /// builtins are such code.
+    fn is_builtin(&self, address: u64) -> bool {
+        let _ = address;
+        false
+    }
+
     /// Whether the process has a perf map or a jitdump open. It takes many system calls.
     fn writes_jit_files(&self) -> bool {
         false

@@ -161,9 +161,9 @@ struct Namer<'a> {
 }
 
 impl Namer<'_> {
-    /// A frame in node's binary.
+    /// A frame in a binary, which may be node's.
     fn name_builtin(&mut self, index: usize, slots: &Slots<'_>, has_jit_files: bool) {
-        if self.name_interpreted(index, slots, true) {
+        if self.name_interpreted(index, slots) {
             return;
         }
         let exits = &self.layout.markers.exits;
@@ -178,7 +178,7 @@ impl Namer<'_> {
         let (address, markers) = (slots.state.address, &self.layout.markers);
         let is_marked = |marker: Option<u64>| marker.is_some() && marker == slots.marker();
         // Where builtins cannot be mapped again they are copied, and the interpreter with them.
-        if self.name_interpreted(index, slots, false) {
+        if self.name_interpreted(index, slots) {
             return;
         }
         if is_marked(markers.regexp) {
@@ -202,13 +202,13 @@ impl Namer<'_> {
         self.is_in_call = true;
     }
 
-    /// Returns whether it is the interpreter's frame. Unreadable code is taken to be as `is_likely`.
-    fn name_interpreted(&mut self, index: usize, slots: &Slots<'_>, is_likely: bool) -> bool {
+    /// Returns whether it is the interpreter's frame. Any builtin that cannot be read is taken to be.
+    fn name_interpreted(&mut self, index: usize, slots: &Slots<'_>) -> bool {
         let (Some(bytecode), Some(offset)) = (slots.bytecode(), slots.bytecode_offset()) else {
             return false;
         };
         let is_interpreter = || self.identifier.is_interpreter(slots.state.address);
-        if slots.state.is_exact || !is_interpreter().unwrap_or(is_likely) {
+        if slots.state.is_exact || !is_interpreter().unwrap_or_else(|| slots.is_in_builtin()) {
             return false;
         }
         let start = self.layout.version.bytecode_start as u32 - 1;
@@ -222,13 +222,14 @@ impl Namer<'_> {
     /// have the bytecode of an earlier call in an unused slot, but not its closure.
     fn name_builtins_frame(&mut self, index: usize, slots: &Slots<'_>) {
         let known = match (slots.bytecode(), slots.call_of_prologue()) {
+            (None, None) => None,
+            _ if !slots.is_in_builtin() => None,
             (Some(bytecode), _) => (self
                 .identifier
                 .identify(Anchor::Bytecode(bytecode), slots)
                 .ok())
             .filter(|it| self.identifier.has_closure_of(slots, it)),
             (_, Some(call)) => self.identifier.identify(Anchor::Pc(call), slots).ok(),
-            _ => None,
         };
         if let Some(known) = known {
             self.frames

@@ -51,6 +51,12 @@ impl<'a> Slots<'a> {
         self.get(below).filter(|it| it.address().is_some())
     }
 
+    /// Whether it runs one of V8's builtins. A C function leaves old values in the slots that it has
+    /// not written, so they can look just like a JavaScript function's.
+    pub fn is_in_builtin(&self) -> bool {
+        self.walked.memory.is_builtin(self.state.address)
+    }
+
     pub fn marker(&self) -> Option<u64> {
         self.get(CONTEXT_OR_MARKER).map(|it| it.0)
     }

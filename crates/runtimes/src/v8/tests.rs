@@ -77,6 +77,10 @@ impl Memory for Heap {
     fn is_generated(&self, address: u64) -> bool {
         (HEAP + 1..PAGE + self.bytes.len() as u64).contains(&address)
     }
+
+    fn is_builtin(&self, address: u64) -> bool {
+        (PAGE..HEAP).contains(&address)
+    }
 }
 
 impl Heap {
