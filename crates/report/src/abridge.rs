@@ -3,7 +3,8 @@
 use prec_util::human::{number, percent};
 use rustc_hash::FxHashSet;
 
-use crate::intern::{Interner, PathId, Paths};
+use crate::call_paths::CallPaths;
+use crate::intern::{Interner, PathId};
 use crate::profile::{Frame, Profile};
 use crate::query::Stack;
 
@@ -24,23 +25,22 @@ impl MaxDepth {
         max_nodes: usize,
         root: impl Fn(Stack<'_>) -> u32,
     ) -> Self {
-        let all = profile.query();
-        let depths = all.stacks().map(|stack| stack.raw_frames().count());
+        let (all, depths) = (profile.query(), profile.depths());
+        let depths = (all.stacks()).map(|stack| depths[stack.entry.stack.index()] as usize);
         let (sum, deepest) = depths.fold((0, 0), |(sum, max), depth| (sum + depth, depth.max(max)));
         if sum <= max_nodes {
             return Self::NONE;
         }
-        let capacity = profile.estimated_tree_nodes().min(max_nodes);
         let fits = |depth: Self| {
-            let (mut labels, mut paths) = (Interner::default(), Paths::with_capacity(capacity));
+            let mut labels = Interner::default();
+            let mut tree = CallPaths::new(profile, depth, max_nodes);
             let mut known = FxHashSet::default();
             all.stacks().all(|stack| {
                 if known.insert((root(stack), stack.entry.stack)) {
-                    let root = paths.push(PathId::EMPTY, root(stack));
-                    (depth.frames(stack).into_iter())
-                        .fold(root, |path, frame| paths.push(path, labels.intern(frame)));
+                    let root = tree.paths.push(PathId::EMPTY, root(stack));
+                    tree.push(root, stack, |frame| labels.intern(frame));
                 }
-                paths.all().len() <= max_nodes
+                tree.paths.all().len() <= max_nodes
             })
         };
         let mut depth = Self::NONE;
@@ -51,6 +51,10 @@ impl MaxDepth {
             depth = Self(smaller);
         }
         depth
+    }
+
+    pub(crate) fn abridges(self, depth: u32) -> bool {
+        depth as usize > self.0
     }
 
     /// A stack's frames, the root first, with one `None` for all that are left out.
@@ -66,8 +70,8 @@ impl MaxDepth {
     /// Says what is left out, if anything is.
     pub(crate) fn note(self, profile: &Profile) -> Option<String> {
         (self != Self::NONE).then(|| {
-            let all = profile.query();
-let deep = all.filter(|stack| stack.raw_frames().nth(self.0).is_some());
+            let (all, depths) = (profile.query(), profile.depths());
+            let deep = all.filter(|stack| self.abridges(depths[stack.entry.stack.index()]));
             format!(
                 "Stacks deeper than {} frames ({} of the profile) show only their first and last {}. --format pprof keeps every frame.",
                 number(self.0 as u64),

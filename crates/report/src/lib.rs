@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod abridge;
+mod call_paths;
 mod cause;
 mod collect;
 mod fit;

@@ -253,6 +253,16 @@ impl Profile {
         })
     }
 
+    /// The number of frames in each stack, by its index.
+    pub(crate) fn depths(&self) -> Vec<u32> {
+        let mut depths = vec![0u32];
+        for (callers, at) in self.stacks.all().filter_map(|path| self.stacks.split(path)) {
+            let frames = self.code.locations[at as usize].frames.len();
+            depths.push(depths[callers.index()].saturating_add(frames as u32));
+        }
+        depths
+    }
+
     /// About how many nodes a call tree of whole stacks has. Sizing its table by this avoids
     /// rehashing, which would be a third of the time to build a large one.
     pub(crate) fn estimated_tree_nodes(&self) -> usize {

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::Style;
 use crate::abridge::MaxDepth;
+use crate::call_paths::CallPaths;
 use crate::intern::{Interner, PathId, Paths};
 use crate::label::{Label, Role};
 use crate::profile::Profile;
@@ -46,40 +47,32 @@ impl Tree {
         let depth = MaxDepth::to_fit(profile, max_nodes, |stack| {
             groups[stack.entry.thread as usize]
         });
-        let capacity = profile.estimated_tree_nodes().min(max_nodes);
+        let calls = CallPaths::new(profile, depth, max_nodes);
         (
-            Self::new(profile, stacks, style, depth, capacity),
+            Self::new(profile, stacks, style, calls),
             depth.note(profile),
         )
     }
 
-    fn new(
-        profile: &Profile,
-        stacks: &Query<'_>,
-        style: &Style,
-        depth: MaxDepth,
-        capacity: usize,
-    ) -> Self {
+    fn new(profile: &Profile, stacks: &Query<'_>, style: &Style, mut calls: CallPaths) -> Self {
         let mut labels = Interner::default();
-        let mut paths = Paths::with_capacity(capacity);
         let mut of_frame = FxHashMap::default();
         let mut ends = Vec::new();
         for stack in stacks.visible().stacks() {
-            let mut path = Label::prefix(stack, style).fold(Self::ROOT, |path, label| {
-                paths.push(path, labels.intern(label))
+            let root = Label::prefix(stack, style).fold(Self::ROOT, |path, label| {
+                calls.paths.push(path, labels.intern(label))
             });
-            for frame in depth.frames(stack) {
-                let label = of_frame
-                    .entry(frame)
-                    .or_insert_with(|| labels.intern(Label::of_frame(profile, frame)));
-                path = paths.push(path, *label);
-            }
+            let mut path = calls.push(root, stack, |frame| {
+                let label = || labels.intern(Label::of_frame(profile, frame));
+                *of_frame.entry(frame).or_insert_with(label)
+            });
             if let Some(label) = Label::leaf(stack) {
-                path = paths.push(path, labels.intern(label));
+                path = calls.paths.push(path, labels.intern(label));
             }
             ends.push((path, stack));
         }
 
+        let paths = calls.paths;
         let mut nodes = vec![Node::default(); paths.all().len()];
         for (path, stack) in ends {
             let (node, weight) = (&mut nodes[path.index()], stack.weight());
