@@ -1,7 +1,7 @@
 //! Measures prec beside its peers: `cargo bench --bench peers [-- NAME...]`, as root.
 //!
 //! The profilers take turns, so that each sees the same noise, and a result is a ratio of medians.
-//! `SAMPLY` names a samply that is not in `PATH`.
+//! `SAMPLY` and `PY_SPY` name programs that are not in `PATH`.
 
 mod critical_path;
 mod frames;

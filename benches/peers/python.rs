@@ -9,14 +9,14 @@ use crate::measure::{Bench, compare, print_paired};
 /// The standard library's own code, with stacks some tens of frames deep.
 const PROGRAM: &str = "/usr/bin/python3 pyreal.py";
 
-fn py_spy() -> String {
+fn py_spy(rate: u32) -> String {
     let program = std::env::var("PY_SPY").unwrap_or("py-spy".into());
-    format!("{program} record --rate 999 --format raw --nolineno --output spy.txt")
+    format!("{program} record --rate {rate} --format raw --nolineno --output spy.txt")
 }
 
 /// Python's own measure of its time, in many short paired runs.
 pub fn slowdown(bench: &Bench) {
-    let (blocking, nonblocking) = (py_spy() + " --", py_spy() + " --nonblocking --");
+    let (blocking, nonblocking) = (py_spy(999) + " --", py_spy(999) + " --nonblocking --");
     let names = [
         "env",
         "prec record --no-runtimes --",
@@ -75,8 +75,9 @@ pub fn shares_beside_py_spy(bench: &Bench) {
             .success()
             .stdout,
     );
+    // Its default rate. At 999 Hz it falls behind on deep stacks, and counts those too often.
     bench
-        .command(&format!("{} -- {PROGRAM} 100", py_spy()))
+        .command(&format!("{} -- {PROGRAM} 500", py_spy(100)))
         .run();
     let theirs = shares(&bench.command("cat spy.txt").run().success().stdout);
     let share = |of: &BTreeMap<String, f64>, name| of.get(name).copied().unwrap_or(0.0);
