@@ -14,8 +14,8 @@ pub struct Replay {
     input: ReadAhead,
     reads_in_parallel: bool,
     pipeline: Pipeline,
-    /// The sink of [`next_records`](Self::next_records).
-    encoder: Encoder,
+    /// The sink of [`next_records`](Self::next_records), from its first call on.
+    encoder: Option<Encoder>,
 }
 
 impl Replay {
@@ -26,7 +26,7 @@ impl Replay {
         options.threads = others.unwrap_or(options.threads);
         let pipeline = Pipeline::new(reader.codec(), reader.features(), options);
         Self {
-            encoder: Encoder::new(pipeline.codec()),
+            encoder: None,
             pipeline,
             input: ReadAhead::new(reader, SORT_BYTES),
             reads_in_parallel: others.is_some(),
@@ -43,8 +43,13 @@ impl Replay {
         self.input.reader()
     }
 
-    /// Gives `sink` the items of all remaining records.
+    /// Gives `sink` the items of all records.
+    ///
+    /// # Panics
+    ///
+    /// After [`next_records`](Self::next_records), which does not follow the tasks that items name.
     pub fn run(&mut self, sink: &mut dyn Sink) -> Result<(), ReadError> {
+        assert!(self.encoder.is_none(), "`run` after `next_records`");
         let mut feed = |records: SortedRecords<'_>| self.pipeline.feed(records, sink);
         while self.input.step(self.reads_in_parallel, &mut feed)? {}
         self.pipeline.detach(0, sink);
@@ -53,10 +58,14 @@ impl Replay {
 
     /// The next records, encoded back to back and possibly none; `None` at the end.
     pub fn next_records(&mut self) -> Result<Option<&[u8]>, ReadError> {
-        self.encoder.clear();
-        let feed = |records: SortedRecords<'_>| self.pipeline.feed(records, &mut self.encoder);
+        let encoder = self.encoder.get_or_insert_with(|| {
+            self.pipeline.encode_only();
+            Encoder::new(self.pipeline.codec())
+        });
+        encoder.clear();
+        let feed = |records: SortedRecords<'_>| self.pipeline.feed(records, encoder);
         let goes_on = self.input.step(self.reads_in_parallel, feed)?;
-        Ok(goes_on.then_some(self.encoder.records()))
+        Ok(goes_on.then_some(encoder.records()))
     }
 
     /// How many records came too late to be put in order.

@@ -134,6 +134,11 @@ impl Pipeline {
         self.encoder.insert(encoder).records()
     }
 
+    /// Saves the work that only other sinks than one [`Encoder`] need.
+    pub(crate) fn encode_only(&mut self) {
+        self.output.encode_only();
+    }
+
     /// The counts so far, without those about binaries.
     pub fn progress(&self) -> &Summary {
         &self.output.summary

@@ -75,6 +75,11 @@ impl Output {
         self.resolver.codec()
     }
 
+    /// All that follows goes to one encoder. Then only a running recording has use for tasks.
+    pub fn encode_only(&mut self) {
+        self.resolver.follows_tasks = self.is_live;
+    }
+
     pub fn run(
         &mut self,
         input: &Codec,

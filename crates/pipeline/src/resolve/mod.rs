@@ -32,6 +32,8 @@ pub(crate) struct Resolver {
     /// Of each of the codec's events.
     roles: Vec<EventRole>,
     tasks: Tasks<Arc<MappedFile>>,
+    /// Whether anyone will ask for tasks, now or through a later sink.
+    pub follows_tasks: bool,
     kernel: KernelRecords,
     switches: Switches,
     intervals: Vec<Ended>,
@@ -53,6 +55,7 @@ impl Resolver {
         let has_data = (events.iter()).any(|it| it.attr.flags.contains(AttrFlags::MMAP_DATA));
         Self {
             tasks: tasks.with_data_mappings(has_data),
+            follows_tasks: true,
             codec,
             roles,
             kernel: KernelRecords::default(),
@@ -135,7 +138,7 @@ impl Resolver {
     /// Gives out a record that is not a sample, after the intervals that it ends.
     pub fn record(&mut self, raw: RawRecord<'_>, sink: &mut dyn Sink) -> Result<(), Malformed> {
         let interprets = !sink.stores_records();
-        let decoded = match interprets || changes_state(raw.kind) {
+        let decoded = match interprets || self.follows_tasks && changes_state(raw.kind) {
             true => self.codec.decode(raw).ok(),
             false => None,
         };
