@@ -37,7 +37,8 @@ fn remark(bench: &Bench, recorder: &str) -> String {
 pub fn recorder_cpu(bench: &Bench) {
     let python = bench.command(&format!("{PYWORK} 1000000")).start();
     sleep(Duration::from_millis(300));
-    compare("s CPU", 9, &["prec record", PERF_DWARF], |recorder| {
+    let recorders = ["prec record --no-runtimes", "prec record", PERF_DWARF];
+    compare("s CPU", 9, &recorders, |recorder| {
         let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.pid()));
         (cost.cpu, remark(bench, recorder))
     });
