@@ -17,7 +17,8 @@ fn the_users_are_in_the_table_and_the_tree_and_start_up_code_is_in_no_table() {
             .arg(program)
             .run()
             .success();
-        let text = prec(&dir, "report").success().stdout;
+        // A sample before `main` or in `exit` would give the start-up code a second callee.
+        let text = prec(&dir, "report --time 25%-75%").success().stdout;
         let (_, rest) = text.split_once("by total").unwrap();
         let (table, tree) = rest.split_once("Call tree").unwrap();
         let has = |part: &str, name| part.split_whitespace().any(|it| it == name);
