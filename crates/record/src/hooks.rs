@@ -1,7 +1,9 @@
 //! What cannot wait for the pipeline, for a language runtime whose frames do not last.
 
+use std::panic::RefUnwindSafe;
+
 /// Called by the recorder's threads.
-pub trait RuntimeHooks: Send + Sync {
+pub trait RuntimeHooks: Send + Sync + RefUnwindSafe {
     /// A process has just mapped code from `path`. A drain calls this, so it must not block.
     fn mapped(&self, pid: i32, path: &[u8]);
 

@@ -15,6 +15,7 @@ mod waits;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use prec_format::{Attr, AttrFlags, ByteOrder, Codec, Event, EventRole};
@@ -53,7 +54,8 @@ pub struct Opened {
     groups: Vec<prec_format::Group>,
     waits: Option<WaitSources>,
     scheduler_formats: Option<Result<String, Refusal>>,
-    tracing_data: io::Result<Option<Vec<u8>>>,
+    /// An `io::Error` would take unwind safety from this public type. It is only ever moved out.
+    tracing_data: AssertUnwindSafe<io::Result<Option<Vec<u8>>>>,
     notices: Vec<String>,
     is_user_only: bool,
 }
@@ -154,7 +156,7 @@ impl Opened {
             groups,
             waits,
             scheduler_formats: None,
-            tracing_data,
+            tracing_data: AssertUnwindSafe(tracing_data),
             notices,
             is_user_only,
         };
@@ -229,7 +231,7 @@ impl Opened {
 
     /// Like [`Catalog::tracing_data`], for all events of the file.
     pub fn take_tracing_data(&mut self) -> io::Result<Option<Vec<u8>>> {
-        std::mem::replace(&mut self.tracing_data, Ok(None))
+        std::mem::replace(&mut self.tracing_data.0, Ok(None))
     }
 
     /// What differs from the settings, in sentences for the user.
