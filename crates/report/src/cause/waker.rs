@@ -137,7 +137,8 @@ fn is_own_packet(names: &[String]) -> bool {
     let mut steps = [
         "process_backlog",
         "*local_bh_enable*",
-        "*dev_queue_xmit netif_rx*",
+        // Older kernels keep soft interrupts off until the IP layer is done.
+        "*dev_queue_xmit netif_rx* ip_finish_output2 ip6_finish_output2",
     ]
     .iter()
     .peekable();
@@ -164,6 +165,10 @@ mod tests {
         );
         assert!(is_own(format!(
             "{receive} do_softirq __local_bh_enable_ip {send}"
+        )));
+        // Linux 5.10.
+        assert!(is_own(format!(
+            "{receive} asm_call_sysvec_on_stack do_softirq __local_bh_enable_ip ip_finish_output2"
         )));
         assert!(!is_own(format!(
             "{receive} irq_exit_rcu asm_common_interrupt __local_bh_enable_ip {send}"
