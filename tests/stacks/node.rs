@@ -321,7 +321,11 @@ fn a_call_that_is_inlined_in_a_peeled_loop_does_not_get_the_line_of_the_loop() {
         return;
     }
     let dir = with("peeled.js");
-    record(dir.command(PREC), "-- node --max-opt=2 peeled.js 400");
+    // Compiled, the top level would inline `loop` too, and node 24 would not record that.
+    record(
+        dir.command(PREC),
+        "-- node --max-opt=2 --no-use-osr peeled.js 400",
+    );
     let mut found = callers_of(&dir, "step", "peeled.js");
     // Those with no line.
     found.remove("");
