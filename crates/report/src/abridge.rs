@@ -12,11 +12,14 @@ use crate::query::Stack;
 const DEPTHS: [usize; 3] = [1024, 512, 256];
 
 /// The most frames to keep of a stack: half from each end.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct MaxDepth(usize);
+pub(crate) struct MaxDepth {
+    limit: usize,
+    /// Of each of the profile's stacks.
+    depths: Vec<u32>,
+}
 
 impl MaxDepth {
-    pub(crate) const NONE: Self = Self(usize::MAX);
+    const NO_LIMIT: usize = usize::MAX;
 
     /// The greatest depth at which the call tree has at most `max_nodes`, or else the smallest of
     /// [`DEPTHS`]. `root` numbers the subtree that a stack goes into.
@@ -25,58 +28,80 @@ impl MaxDepth {
         max_nodes: usize,
         root: impl Fn(Stack<'_>) -> u32,
     ) -> Self {
-        let (all, depths) = (profile.query(), profile.depths());
-        let depths = (all.stacks()).map(|stack| depths[stack.entry.stack.index()] as usize);
+        let all = profile.query();
+        let mut max = Self {
+            limit: Self::NO_LIMIT,
+            depths: profile.depths(),
+        };
+        let depths = all.stacks().map(|stack| max.depth_of(stack));
         let (sum, deepest) = depths.fold((0, 0), |(sum, max), depth| (sum + depth, depth.max(max)));
         if sum <= max_nodes {
-            return Self::NONE;
+            return max;
         }
-        let fits = |depth: Self| {
-            let mut labels = Interner::default();
-            let mut tree = CallPaths::new(profile, depth, max_nodes);
+        let capacity = profile.estimated_tree_nodes().min(max_nodes);
+        let fits = |max: &Self| {
+            let (mut labels, mut tree) = (Interner::default(), CallPaths::new(profile, capacity));
             let mut known = FxHashSet::default();
             all.stacks().all(|stack| {
                 if known.insert((root(stack), stack.entry.stack)) {
                     let root = tree.paths.push(PathId::EMPTY, root(stack));
-                    tree.push(root, stack, |frame| labels.intern(frame));
+                    max.push(&mut tree, root, stack, |frame| labels.intern(frame));
                 }
                 tree.paths.all().len() <= max_nodes
             })
         };
-        let mut depth = Self::NONE;
         for smaller in DEPTHS.into_iter().filter(|&smaller| smaller < deepest) {
-            if fits(depth) {
+            if fits(&max) {
                 break;
             }
-            depth = Self(smaller);
+            max.limit = smaller;
         }
-        depth
+        max
     }
 
-    pub(crate) fn abridges(self, depth: u32) -> bool {
-        depth as usize > self.0
+    fn depth_of(&self, stack: Stack<'_>) -> usize {
+        self.depths[stack.entry.stack.index()] as usize
+    }
+
+    fn abridges(&self, stack: Stack<'_>) -> bool {
+        self.depth_of(stack) > self.limit
     }
 
     /// A stack's frames, the root first, with one `None` for all that are left out.
-    pub(crate) fn frames(self, stack: Stack<'_>) -> Vec<Option<Frame>> {
+    pub(crate) fn frames(&self, stack: Stack<'_>) -> Vec<Option<Frame>> {
         let mut frames: Vec<_> = stack.raw_frames().map(Some).collect();
         frames.reverse();
-        if frames.len() > self.0 {
-            frames.splice(self.0 / 2..frames.len() - self.0 / 2, [None]);
+        if self.abridges(stack) {
+            frames.splice(self.limit / 2..frames.len() - self.limit / 2, [None]);
         }
         frames
     }
 
+    /// Puts those [`frames`](Self::frames) into `tree` under `root`, as `label` numbers them.
+    pub(crate) fn push(
+        &self,
+        tree: &mut CallPaths,
+        root: PathId,
+        stack: Stack<'_>,
+        mut label: impl FnMut(Option<Frame>) -> u32,
+    ) -> PathId {
+        if !self.abridges(stack) {
+            return tree.push(root, stack, |frame| label(Some(frame)));
+        }
+        let frames = self.frames(stack).into_iter();
+        frames.fold(root, |path, frame| tree.paths.push(path, label(frame)))
+    }
+
     /// Says what is left out, if anything is.
-    pub(crate) fn note(self, profile: &Profile) -> Option<String> {
-        (self != Self::NONE).then(|| {
-            let (all, depths) = (profile.query(), profile.depths());
-            let deep = all.filter(|stack| self.abridges(depths[stack.entry.stack.index()]));
+    pub(crate) fn note(&self, profile: &Profile) -> Option<String> {
+        (self.limit != Self::NO_LIMIT).then(|| {
+            let all = profile.query();
+            let deep = all.filter(|stack| self.abridges(stack));
             format!(
                 "Stacks deeper than {} frames ({} of the profile) show only their first and last {}. --format pprof keeps every frame.",
-                number(self.0 as u64),
+                number(self.limit as u64),
                 percent(deep.weight().total, all.weight().total),
-                self.0 / 2
+                self.limit / 2
             )
         })
     }

@@ -1,41 +1,31 @@
 //! Puts a profile's stacks into a call tree. Callers that stacks share are looked up once.
 
-use crate::abridge::MaxDepth;
 use crate::intern::{PathId, Paths};
 use crate::profile::{Frame, Profile};
 use crate::query::Stack;
 
 pub(crate) struct CallPaths {
     pub(crate) paths: Paths,
-    max_depth: MaxDepth,
-    depths: Vec<u32>,
     /// For each of the profile's stacks: the root that it was last put under, and its path there.
     known: Vec<Option<(PathId, PathId)>>,
 }
 
 impl CallPaths {
-    pub(crate) fn new(profile: &Profile, max_depth: MaxDepth, max_nodes: usize) -> Self {
-        let depths = profile.depths();
+    pub(crate) fn new(profile: &Profile, capacity: usize) -> Self {
         Self {
-            paths: Paths::with_capacity(profile.estimated_tree_nodes().min(max_nodes)),
-            max_depth,
-            known: vec![None; depths.len()],
-            depths,
+            paths: Paths::with_capacity(capacity),
+            known: vec![None; profile.stacks.all().len()],
         }
     }
 
-    /// The path of `stack` under `root`. `label` numbers a frame, or the gap in an abridged stack.
+    /// The path of the whole of `stack` under `root`. `label` numbers a frame.
     pub(crate) fn push(
         &mut self,
         root: PathId,
         stack: Stack<'_>,
-        mut label: impl FnMut(Option<Frame>) -> u32,
+        mut label: impl FnMut(Frame) -> u32,
     ) -> PathId {
         let (profile, mut at) = (stack.profile, stack.entry.stack);
-        if self.max_depth.abridges(self.depths[at.index()]) {
-            let frames = self.max_depth.frames(stack).into_iter();
-            return frames.fold(root, |path, frame| self.paths.push(path, label(frame)));
-        }
         let mut unknown = Vec::new();
         let mut path = loop {
             match (self.known[at.index()], profile.stacks.split(at)) {
@@ -49,7 +39,7 @@ impl CallPaths {
         };
         for (at, location) in unknown.into_iter().rev() {
             for &frame in &profile.code.locations[location as usize].frames {
-                path = self.paths.push(path, label(Some(frame)));
+                path = self.paths.push(path, label(frame));
             }
             self.known[at.index()] = Some((root, path));
         }

@@ -47,22 +47,29 @@ impl Tree {
         let depth = MaxDepth::to_fit(profile, max_nodes, |stack| {
             groups[stack.entry.thread as usize]
         });
-        let calls = CallPaths::new(profile, depth, max_nodes);
+        let capacity = profile.estimated_tree_nodes().min(max_nodes);
         (
-            Self::new(profile, stacks, style, calls),
+            Self::new(profile, stacks, style, &depth, capacity),
             depth.note(profile),
         )
     }
 
-    fn new(profile: &Profile, stacks: &Query<'_>, style: &Style, mut calls: CallPaths) -> Self {
+    fn new(
+        profile: &Profile,
+        stacks: &Query<'_>,
+        style: &Style,
+        depth: &MaxDepth,
+        capacity: usize,
+    ) -> Self {
         let mut labels = Interner::default();
+        let mut calls = CallPaths::new(profile, capacity);
         let mut of_frame = FxHashMap::default();
         let mut ends = Vec::new();
         for stack in stacks.visible().stacks() {
             let root = Label::prefix(stack, style).fold(Self::ROOT, |path, label| {
                 calls.paths.push(path, labels.intern(label))
             });
-            let mut path = calls.push(root, stack, |frame| {
+            let mut path = depth.push(&mut calls, root, stack, |frame| {
                 let label = || labels.intern(Label::of_frame(profile, frame));
                 *of_frame.entry(frame).or_insert_with(label)
             });
