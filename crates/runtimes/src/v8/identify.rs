@@ -182,8 +182,10 @@ impl<'a> Identifier<'a> {
             let mut cache = self.cache();
             let last = cache.epochs(heap).last_before(time);
             let script = known.code.script.and_then(|id| cache.script(heap, id));
-            // Before the first reading there is nothing better to go by.
-            last.is_none_or(|(epoch, _)| present <= epoch.next())
+            // Before the first reading, any number of collections may have come between. A file is
+            // then taken to be old, or a thread that waits since before the attach would have no names.
+            let is_eval = script.is_some_and(|(it, _)| it.is_eval());
+            last.map_or(!is_eval, |(epoch, _)| present <= epoch.next())
                 || script.is_some_and(|&(_, read)| is_long_before(read, time))
         };
         known.is_inferred = true;

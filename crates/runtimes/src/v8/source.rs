@@ -10,6 +10,9 @@ use crate::{Frame, Function, FunctionId, Functions, Language};
 /// Where a `SharedFunctionInfo` has its bytecode or its baseline code.
 const SHARED_DATA: u64 = 8;
 
+/// The file of a script that has none.
+const EVAL: &str = "<eval>";
+
 /// A source file, or the text of an `eval`.
 pub(super) struct Script {
     /// No other script of its heap ever has it.
@@ -78,6 +81,10 @@ impl Script {
         earlier.last().map_or(0, |start| offset - start + 1)
     }
 
+    pub fn is_eval(&self) -> bool {
+        self.file == EVAL
+    }
+
     /// In bytes.
     pub fn size(&self) -> usize {
         size_of::<Self>() + self.file.len() + size_of_val(&*self.line_starts)
@@ -90,7 +97,7 @@ fn path_of(name: String) -> String {
         Some(path) => percent_encoding::percent_decode_str(path)
             .decode_utf8_lossy()
             .into(),
-        None if name.is_empty() => "<eval>".into(),
+        None if name.is_empty() => EVAL.into(),
         None => name,
     }
 }

@@ -137,9 +137,13 @@ impl Heap {
 
     /// In a script of its own, from line 2, with four bytecodes on lines 3, 3, 3 and 4.
     fn function(&mut self, name: &str, script_id: i32) -> Modelled {
+        self.function_in("file:///a%20b.mjs", name, script_id)
+    }
+
+    fn function_in(&mut self, file: &str, name: &str, script_id: i32) -> Modelled {
         let half = self.string("x\nx\nx\n");
         let source = self.object(41, &[smi(12), half, half], &[]);
-        let file = self.string("file:///a%20b.mjs");
+        let file = self.string(file);
         let mut script = [0; 14];
         (script[0], script[1], script[7]) = (source, file, smi(script_id));
         let script = self.object(TYPES.script, &script, &[]);
@@ -357,6 +361,18 @@ fn a_function_that_takes_all_the_addresses_of_another_is_not_given_its_samples()
     // The heap was seen unchanged at 1050, and is first seen changed at 1120.
     let later = [1040, 1070, 2000].map(|time| sample(&v8, &new, &calls, time));
     assert_eq!(later, ["old:0", "?", "new:0"]);
+}
+
+#[test]
+fn before_the_first_reading_of_a_collected_heap_only_code_from_a_file_is_named() {
+    for (file, collections, expected) in [("", 0, "f:0"), ("", 3, "?"), ("/a.js", 3, "f:0")] {
+        let (mut heap, v8) = (Heap::new(), runtime());
+        heap.set_collections(collections);
+        let calls = [(INTERPRETER_CALL, heap.function_in(file, "f", 1))];
+        // The first reading is at 1050.
+        let names = [1000, 1020, 2000].map(|time| sample(&v8, &heap, &calls, time));
+        assert_eq!(names, [expected, expected, "f:0"], "{file:?}");
+    }
 }
 
 #[test]
