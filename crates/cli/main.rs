@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{archive, check, dump, list, manual, record, report, unwind};
+use commands::{annotate, archive, check, diff, dump, list, manual, record, report, top, unwind};
 
 /// A sampling profiler: whole stacks without frame pointers, on and off the CPU, in a small perf.data
 #[derive(Parser)]
@@ -24,16 +24,21 @@ struct Cli {
 
 const EXAMPLES: &str = "\
 Examples:
-  prec record -- make -j8              Profile a command and its children
-  prec record -a --duration 10         Profile the whole machine for ten seconds
-  prec record --off-cpu -p 1234        See where a running process waits
-  prec report                          Show where the time went
-  prec record -o profile.svg -- ./app  Go straight to a flame graph";
+  prec record -- make -j8         Profile a command and its children
+  prec record -a --duration 10    Profile the whole machine for ten seconds
+  prec record --off-cpu -p 1234   See where a running process waits
+  prec report                     Show where the time went
+  prec report -o profile.html     Explore it in a browser
+  prec diff before.data           See what has changed since then
+  prec top                        Watch the machine's functions live";
 
 #[derive(Subcommand)]
 enum Command {
     Record(Box<record::Args>),
     Report(Box<report::Args>),
+    Diff(Box<diff::Args>),
+    Annotate(Box<annotate::Args>),
+    Top(Box<top::Args>),
     Unwind(unwind::Args),
     Dump(dump::Args),
     List(list::Args),
@@ -56,6 +61,9 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Record(args) => record::run(*args),
         Command::Report(args) => report::run(*args),
+        Command::Diff(args) => diff::run(&args),
+        Command::Annotate(args) => annotate::run(&args),
+        Command::Top(args) => top::run(&args),
         Command::Unwind(args) => unwind::run(args),
         Command::Dump(args) => dump::run(args),
         Command::List(args) => list::run(args),

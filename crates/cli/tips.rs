@@ -85,7 +85,7 @@ const REPORT: &[(&str, &str)] = &[
     ("--stats", "use `prec dump --stats`"),
     (
         "--tui --gtk",
-        "use -o profile.svg, for a flame graph that can be explored",
+        "use -o profile.html, for a page that can be explored",
     ),
     (
         "-k --vmlinux",
@@ -105,18 +105,22 @@ const REPORT: &[(&str, &str)] = &[
     ("--max-stack", "prec shows whole stacks; leave this out"),
     (
         "-G --inverted",
-        "prec's call tree always starts at the root; leave this out",
+        "prec's call tree always starts at the root; --callers FUNCTION goes the other way, and so does a page",
     ),
     (
         "--latency",
         "use --view critical-path, after `prec record --off-cpu`",
     ),
     (
-        "-d --dsos -S --symbols -p --parent -b --branch-stack --branch-history --itrace --mem-mode --samples --prefix --prefix-strip -m --modules \
+        "-d --dsos -S --symbols --symbol-filter -p --parent",
+        "use --focus REGEX, which keeps the stacks that have such a function or binary anywhere",
+    ),
+    (
+        "-b --branch-stack --branch-history --itrace --mem-mode --samples --prefix --prefix-strip -m --modules \
          -M --disassembler-style -q --quiet -U --hide-unresolved -w --column-widths -x --exclude-other --asm-raw --demangle-kernel --no-demangle \
          --disable-order --group --group-sort-idx --ignore-callees --ignore-vmlinux --mmaps --ns --objdump --percent-type --percentage --pretty \
          --raw-trace --show-cpu-utilization --show-on-off-events --show-ref-call-graph --show-total-period --skip-empty --socket-filter \
-         --stdio-color --stitch-lbr --switch-off --switch-on --symbol-filter --tasks --time-quantum --total-cycles",
+         --stdio-color --stitch-lbr --switch-off --switch-on --tasks --time-quantum --total-cycles",
         PERF_READS_IT,
     ),
 ];
@@ -137,14 +141,7 @@ const COMMANDS: &[(&str, &str)] = &[
         "use `prec record --kernel-locks`, or --off-cpu for a program's own locks",
     ),
     ("stat trace", "prec only samples; use perf for that"),
-    (
-        "top",
-        "use `prec record -a --duration 5`, and then `prec report`",
-    ),
-    (
-        "annotate diff inject evlist",
-        "perf has it, and reads prec's files",
-    ),
+    ("inject evlist", "perf has it, and reads prec's files"),
 ];
 
 /// Replaces the suggestions in `error` by some that hold. `command` is the first argument.

@@ -406,7 +406,7 @@ impl Binaries {
         self.preserve(object);
     }
 
-    /// Notes the build id of a sampled binary, and asks for a copy if its path no longer leads to it.
+    /// Notes the build id of a sampled binary, and asks for a copy of it.
     fn preserve(&mut self, object: &Object) {
         if self.live.is_none() || !object.is_sampled.load(Relaxed) || object.is_copy.load(Relaxed) {
             return;
@@ -420,10 +420,11 @@ impl Binaries {
                 path,
             });
         }
-        if let (Some(writer), Some(binary)) = (&self.cache_writer, object.found())
-            && (!binary.is_at(object.path()) || object.check_overwritten())
-        {
-            writer.store(object.path(), binary);
+        if let (Some(writer), Some(binary)) = (&self.cache_writer, object.found()) {
+            match binary.is_at(object.path()) && !object.check_overwritten() {
+                true => writer.store_spare(object.path(), binary),
+                false => writer.store(object.path(), binary),
+            }
         }
     }
 

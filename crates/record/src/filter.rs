@@ -5,11 +5,10 @@ use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 
-use crate::events::glob_matches;
+use prec_util::pattern::{MAX_COMM, glob_matches};
+
 use crate::procfs::threads;
 
-/// The kernel cuts a process's name to this.
-const MAX_COMM: usize = 15;
 /// A script's name comes after its interpreter's few options.
 const MAX_COMMAND_LINE: u64 = 4096;
 /// With the letters of their options that take code in place of a script, and that take a value.

@@ -24,6 +24,14 @@ pub struct Losses {
     pub waits_not_permitted: u64,
 }
 
+impl Losses {
+    /// The samples and other records that are missing, whatever the cause.
+    #[doc(hidden)]
+    pub fn records(&self) -> u64 {
+        self.samples_lost + self.samples_withheld + self.samples_dropped + self.records_lost
+    }
+}
+
 impl AddAssign for Losses {
     fn add_assign(&mut self, other: Self) {
         self.samples_lost += other.samples_lost;

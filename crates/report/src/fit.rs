@@ -80,7 +80,7 @@ fn without_generics(name: &str, kept: usize) -> Option<String> {
 }
 
 /// Breaks `text` into lines of at most `width` columns, all but the first indented.
-pub(crate) fn wrap(text: &str, indent: usize, width: usize) -> String {
+pub fn wrap(text: &str, indent: usize, width: usize) -> String {
     let mut wrapped = String::new();
     let mut column = 0;
     for (index, word) in text.split(' ').enumerate() {

@@ -23,6 +23,10 @@ impl<T: Eq + Hash> Interner<T> {
         self.0.insert_full(value).0 as u32
     }
 
+    pub(crate) fn find(&self, value: &T) -> Option<u32> {
+        self.0.get_index_of(value).map(|it| it as u32)
+    }
+
     pub(crate) fn values(&self) -> &Slice<T> {
         self.0.as_slice()
     }
@@ -80,6 +84,11 @@ impl Paths {
     /// The numbers of a path, the last one first.
     pub(crate) fn backwards(&self, path: PathId) -> impl Iterator<Item = u32> {
         std::iter::successors(self.split(path), |&(prefix, _)| self.split(prefix)).map(|(_, n)| n)
+    }
+
+    /// What [`split`](Self::split) gives for each path from that `index` on, which is above 0.
+    pub(crate) fn since(&self, index: usize) -> impl Iterator<Item = (PathId, u32)> {
+        self.0.values()[index - 1..].iter().copied()
     }
 
     /// Every path, the empty one first.

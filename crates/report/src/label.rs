@@ -63,6 +63,11 @@ impl Label {
         }
     }
 
+    /// The caller of a stack's outermost function.
+    pub(crate) fn thread_start() -> Self {
+        Self::new("[no caller]".into(), Role::Pseudo)
+    }
+
     /// The pseudo-frame that stands for the frames that a stack lacks.
     pub(crate) fn of_cut(end: StackEnd) -> String {
         match end {
@@ -73,9 +78,16 @@ impl Label {
 
     /// The pseudo-frames between a stack's thread and its outermost frame.
     pub(crate) fn roots(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
-        // A composed stack has its cuts among its frames.
-        let cut = stack.cut().filter(|_| !stack.profile.view.is_composed());
-        let cut = cut.map(Self::of_cut);
+        Self::roots_of(stack, style, stack.profile.view.is_composed())
+    }
+
+    /// A stack that `is_composed` has its cuts among its frames.
+    pub(crate) fn roots_of(
+        stack: Stack<'_>,
+        style: &Style,
+        is_composed: bool,
+    ) -> impl Iterator<Item = Self> + use<> {
+        let cut = stack.cut().filter(|_| !is_composed).map(Self::of_cut);
         let inferred =
             (style.mark_inferred && stack.is_inferred()).then(|| "[inferred]".to_owned());
         cut.into_iter()
@@ -87,6 +99,12 @@ impl Label {
     pub(crate) fn prefix(stack: Stack<'_>, style: &Style) -> impl Iterator<Item = Self> + use<> {
         let group = Self::group(stack.thread(), style.group_by);
         group.into_iter().chain(Self::roots(stack, style))
+    }
+
+    /// Why a stack has no frames.
+    pub(crate) fn reason(stack: Stack<'_>, style: &Style) -> Self {
+        let first = Self::roots(stack, style).chain(Self::leaf(stack)).next();
+        first.unwrap_or_else(|| Self::new(String::new(), Role::Pseudo))
     }
 
     /// What follows a stack's innermost frame.
@@ -110,6 +128,7 @@ impl Label {
             GroupBy::Comm => thread.name.clone(),
             GroupBy::Process => format!("{}-{}", thread.process, thread.pid as i32),
             GroupBy::Thread => format!("{}-{}", thread.name, thread.tid as i32),
+            GroupBy::ProcessName => thread.process.clone(),
             GroupBy::Nothing => return None,
         };
         Some(Self::new(text, Role::Group))

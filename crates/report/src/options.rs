@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use prec_symbols::names::Detail;
+use prec_symbols::names::{Detail, escape_control_chars};
+use prec_util::pattern::comm_matches;
 
-use crate::profile::Thread;
+use crate::FramePattern;
 
 /// Which time or events a profile is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,21 +61,36 @@ pub struct Filter {
     pub pids: Vec<u32>,
     /// Thread ids.
     pub tids: Vec<u32>,
-    /// Thread names.
+    /// Thread names, or shell patterns for them. A name that the kernel has cut to 15 bytes matches
+    /// by its start.
     pub comms: Vec<String>,
     /// CPU numbers.
     pub cpus: Vec<u32>,
     /// A wait that crosses its bounds is clipped.
     pub time: Option<TimeRange>,
+    /// A stack must have a frame that matches one of these.
+    pub focus: Vec<FramePattern>,
+    /// A stack must have no frame that matches one of these.
+    pub ignore: Vec<FramePattern>,
+    /// Frames that match are taken out of the stacks, and a stack with no others is dropped.
+    pub hide: Vec<FramePattern>,
 }
 
 impl Filter {
-    pub(crate) fn keeps(&self, thread: &Thread) -> bool {
-        (self.pids.is_empty() || self.pids.contains(&thread.pid))
-            && (self.tids.is_empty() || self.tids.contains(&thread.tid))
-            && (self.comms.is_empty() || self.comms.contains(&thread.name))
+    pub(crate) fn keeps(&self, (pid, tid): (u32, u32), comm: &[u8]) -> bool {
+        let is_named = |it: &String| comm_matches(it, comm) || *it == escape_control_chars(comm);
+        (self.pids.is_empty() || self.pids.contains(&pid))
+            && (self.tids.is_empty() || self.tids.contains(&tid))
+            && (self.comms.is_empty() || self.comms.iter().any(is_named))
     }
 
+    pub(crate) fn has_patterns(&self) -> bool {
+        [&self.focus, &self.ignore, &self.hide]
+            .iter()
+            .any(|it| !it.is_empty())
+    }
+
+    /// Whether it keeps every thread at all times.
     pub(crate) fn keeps_all(&self) -> bool {
         let lists = [&self.pids, &self.tids, &self.cpus];
         lists.iter().all(|list| list.is_empty()) && self.comms.is_empty() && self.time.is_none()
@@ -103,6 +119,14 @@ pub struct Options {
     pub kallsyms: Option<PathBuf>,
     /// Keep each sample's time, as [`Format::Firefox`] needs. Memory then grows with the samples.
     pub timeline: bool,
+    /// Keep all that [`Format::Html`] needs. Memory then grows with the samples and the switches.
+    pub page: bool,
+    /// Look up the source lines of user code, whether or not `detail` puts them into the names.
+    #[doc(hidden)]
+    pub source_lines: bool,
+    /// Give an empty profile where the filters keep nothing, and no error.
+    #[doc(hidden)]
+    pub allows_empty: bool,
     /// In [`View::OffCpu`] and [`View::Wall`], also find what text says about the causes of waits.
     pub explain_waits: bool,
     /// How `[woken by ...]` names a thread.
@@ -127,6 +151,8 @@ pub enum Format {
     Firefox,
     /// The same, gzipped.
     FirefoxGzip,
+    /// One page with a timeline, a flame graph and tables, which needs no network.
+    Html,
 }
 
 impl Format {
@@ -140,6 +166,7 @@ impl Format {
             ("txt", false) => Some(Self::Text),
             ("folded" | "collapsed", false) => Some(Self::Folded),
             ("svg", false) => Some(Self::Svg),
+            ("html" | "htm", false) => Some(Self::Html),
             ("pprof" | "pb", _) => Some(Self::Pprof),
             ("json", false) => Some(Self::Firefox),
             ("json", true) => Some(Self::FirefoxGzip),
@@ -161,6 +188,9 @@ pub enum GroupBy {
     Thread,
     /// There is no such frame.
     Nothing,
+    /// The process's name.
+    #[doc(hidden)]
+    ProcessName,
 }
 
 /// What the rows of a table can differ in.
@@ -177,6 +207,8 @@ pub enum Column {
     Binary,
     /// Its function, with the line if the profile has lines.
     Function,
+    /// Its source file, if the profile has lines.
+    File,
 }
 
 /// How to lay a profile out.
@@ -198,6 +230,12 @@ pub struct Style {
     pub columns: Vec<Column>,
     /// Whether text has a call tree.
     pub call_tree: bool,
+    /// Where a page's source lines come from. Without this it has only their numbers.
+    #[doc(hidden)]
+    pub sources: Option<crate::Sources>,
+    /// The arguments with which `prec report` reads the same stacks, for a page to show.
+    #[doc(hidden)]
+    pub arguments: Option<String>,
 }
 
 impl Default for Style {
@@ -210,6 +248,8 @@ impl Default for Style {
             percent_limit: None,
             columns: Vec::new(),
             call_tree: true,
+            sources: None,
+            arguments: None,
         }
     }
 }

@@ -1,14 +1,17 @@
 //! The profile: each distinct stack once, with its names and totals.
 
 use std::ops::AddAssign;
+use std::time::SystemTime;
 
 use prec_format::{Language, StackEnd, StackNote};
 use prec_symbols::BuildId;
 use prec_util::human::{counted, duration, number};
+use rustc_hash::FxHashMap;
 
 use crate::View;
 use crate::cause::Causes;
 use crate::intern::{Interner, PathId, Paths};
+use crate::tracks::Tracks;
 use crate::wait_kind::WaitKind;
 
 /// The stacks of a recording, named and summed. All text in it is printable.
@@ -23,6 +26,8 @@ pub struct Profile {
     pub(crate) threads: Vec<Thread>,
     pub(crate) entries: Vec<Entry>,
     pub(crate) timeline: Option<Vec<TimelineEvent>>,
+    /// For the page, one for each recording.
+    pub(crate) tracks: Vec<Tracks>,
     pub(crate) causes: Causes,
     /// What is missing or doubtful, and how to fix it.
     pub(crate) notes: Vec<String>,
@@ -64,6 +69,15 @@ pub enum Unit {
 }
 
 impl Unit {
+    /// What the scripts of the flame graph and the page call it.
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Samples => "sample",
+            Self::Events => "event",
+            Self::Nanoseconds => "ns",
+        }
+    }
+
     /// A weight for a column.
     pub(crate) fn amount(self, weight: u64) -> String {
         match self {
@@ -91,6 +105,10 @@ pub(crate) struct Code {
     pub(crate) functions: Interner<Function>,
     pub(crate) files: Interner<String>,
     pub(crate) locations: Vec<Location>,
+    /// The lines were looked up for another use than the names.
+    pub(crate) hides_lines: bool,
+    /// When each binary was written.
+    pub(crate) built: FxHashMap<Binary, SystemTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -146,6 +164,19 @@ pub(crate) struct Frame {
     pub(crate) go: Option<GoFrame>,
 }
 
+impl Frame {
+    /// One of which only the function is known.
+    pub(crate) fn of(function: u32) -> Self {
+        Self {
+            function,
+            inlined: false,
+            source: None,
+            start_line: 0,
+            go: None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum GoFrame {
     Function,
@@ -160,6 +191,8 @@ pub(crate) struct Thread {
     pub(crate) tid: u32,
     pub(crate) name: String,
     pub(crate) process: String,
+    /// By the filters. Another thread is here only as the cause of a wait.
+    pub(crate) is_kept: bool,
 }
 
 /// What a thread was doing.
@@ -204,6 +237,8 @@ pub(crate) struct Totals {
     pub(crate) longest: u64,
     /// The part of the period that is a share of waits of which only a few were sampled.
     pub(crate) estimated: u64,
+    /// The sum of the squares of the waits' lengths in microseconds, or more where waits were merged.
+    pub(crate) squares: u64,
 }
 
 impl Totals {
@@ -212,7 +247,7 @@ impl Totals {
             count: 1,
             period: length,
             longest: length,
-            estimated: 0,
+            ..Self::default()
         }
     }
 }
@@ -223,6 +258,7 @@ impl AddAssign for Totals {
         self.period = self.period.saturating_add(other.period);
         self.longest = self.longest.max(other.longest);
         self.estimated = self.estimated.saturating_add(other.estimated);
+        self.squares = self.squares.saturating_add(other.squares);
     }
 }
 
@@ -290,7 +326,7 @@ impl Code {
     pub(crate) fn label(&self, frame: Frame) -> String {
         let name = &self.functions[frame.function].name;
         let is_runtime = matches!(self.binary_of(frame.function).kind, BinaryKind::Runtime(_));
-        match frame.source {
+        match frame.source.filter(|_| !self.hides_lines) {
             Some((_, 0)) if is_runtime => name.clone(),
             Some((file, line)) => {
                 let file = &self.files[file];

@@ -1,14 +1,72 @@
 //! Says what a profile holds and how complete it is.
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use prec_format::StackEnd;
+use prec_symbols::names::escape_control_chars;
 use prec_util::human::{counted, duration, percent};
 use rustc_hash::FxHashSet;
 
 use crate::View;
+use crate::fit::truncate;
 use crate::profile::{Profile, State, Unit};
 use crate::query::Query;
 
+/// All that heads a report, as text.
+#[derive(Debug)]
+pub(crate) struct Summary {
+    /// What the user calls the recording, in a comparison.
+    pub name: String,
+    pub command: Option<String>,
+    pub machine: Option<String>,
+    /// With the offset of this machine's zone.
+    pub date: Option<String>,
+    /// What relative times count from, in milliseconds since 1970, as if that zone were UTC.
+    pub began: Option<f64>,
+    pub headline: String,
+    pub stacks: String,
+    pub notes: Vec<String>,
+}
+
+impl Summary {
+    /// Such as `old.data: ./app, on box, Linux 6.1, x86_64, at 2026-01-31 12:00:00 +00:00`.
+    pub fn origin(&self) -> String {
+        let parts = [
+            ("", self.command.as_ref().map(|it| truncate(it, 60))),
+            ("on ", self.machine.clone()),
+            ("at ", self.date.clone()),
+        ];
+        let parts = parts
+            .into_iter()
+            .filter_map(|(word, text)| Some(word.to_owned() + &text?));
+        let parts = [self.name.clone(), Vec::from_iter(parts).join(", ")];
+        Vec::from_iter(parts.into_iter().filter(|it| !it.is_empty())).join(": ")
+    }
+}
+
 impl Profile {
+    pub(crate) fn summary(&self, name: String) -> Summary {
+        let about = &self.metadata;
+        let zero = about
+            .wall_clock
+            .map(|it| i128::from(it) + i128::from(about.zero) - i128::from(about.origin));
+        let time = zero.and_then(|it| Timestamp::from_nanosecond(it).ok());
+        let time = time.map(|it| it.to_zoned_datetime(TimeZone::system()));
+        let local = zero
+            .zip(time.as_ref())
+            .map(|(zero, it)| zero as f64 / 1e6 + 1e3 * f64::from(it.offset().seconds()));
+        Summary {
+            name: escape_control_chars(name.as_bytes()),
+            command: about.command.clone(),
+            machine: about.machine.clone(),
+            date: time.map(|it| it.strftime("%F %T %:z").to_string()),
+            began: local,
+            headline: self.headline(),
+            stacks: self.completeness(),
+            notes: self.notes.clone(),
+        }
+    }
+
     /// One line on what the weights are, their total, and what share of that is estimated.
     pub fn headline(&self) -> String {
         let all = self.query();

@@ -26,6 +26,8 @@ pub(crate) struct Tree {
     pub(crate) labels: Interner<Label>,
     paths: Paths,
     nodes: Vec<Node>,
+    /// Where each of the stacks that have weight ends.
+    pub(crate) ends: Vec<PathId>,
 }
 
 impl Tree {
@@ -76,13 +78,25 @@ impl Tree {
             if let Some(label) = Label::leaf(stack) {
                 path = calls.paths.push(path, labels.intern(label));
             }
-            ends.push((path, stack));
+            ends.push((path, stack.weight()));
         }
+        Self::summed(labels, calls.paths, ends)
+    }
 
-        let paths = calls.paths;
+    /// A tree of any sequences of labels.
+    pub(crate) fn of_paths(all: impl Iterator<Item = (Vec<Label>, Weight)>) -> Self {
+        let (mut labels, mut paths) = (Interner::default(), Paths::default());
+        let mut push = |path, label| paths.push(path, labels.intern(label));
+        let ends =
+            all.map(|(labels, weight)| (labels.into_iter().fold(Self::ROOT, &mut push), weight));
+        let ends = ends.collect();
+        Self::summed(labels, paths, ends)
+    }
+
+    fn summed(labels: Interner<Label>, paths: Paths, ends: Vec<(PathId, Weight)>) -> Self {
         let mut nodes = vec![Node::default(); paths.all().len()];
-        for (path, stack) in ends {
-            let (node, weight) = (&mut nodes[path.index()], stack.weight());
+        for &(path, weight) in &ends {
+            let node = &mut nodes[path.index()];
             node.self_weight = node.self_weight.saturating_add(weight.total);
             node.weight += weight;
         }
@@ -100,6 +114,7 @@ impl Tree {
             labels,
             paths,
             nodes,
+            ends: ends.into_iter().map(|it| it.0).collect(),
         }
     }
 
@@ -110,6 +125,17 @@ impl Tree {
     /// The number of a node's label. The root has none.
     pub(crate) fn label_number(&self, path: PathId) -> Option<u32> {
         Some(self.paths.split(path)?.1)
+    }
+
+    /// Each comes after its parent.
+    pub(crate) fn paths(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = PathId> + ExactSizeIterator + use<> {
+        self.paths.all()
+    }
+
+    pub(crate) fn parent(&self, path: PathId) -> Option<PathId> {
+        Some(self.paths.split(path)?.0)
     }
 
     pub(crate) fn label(&self, path: PathId) -> Option<&Label> {

@@ -184,13 +184,7 @@ mod tests {
                 is_named: true,
                 binary,
             });
-            Frame {
-                function,
-                inlined: false,
-                source: None,
-                start_line: 0,
-                go: None,
-            }
+            Frame::of(function)
         };
         let frames: Vec<_> = stack.split_whitespace().map(frame).collect();
         let caller = split_frames(&code, &frames)

@@ -27,6 +27,8 @@ pub struct Config {
     pub environment: bool,
     /// Gets copies of binaries and JIT files that a later report would not find. By default perf's.
     pub cache: Option<Cache>,
+    /// Whether the cache gets every sampled binary, so that the names outlast a rebuild. Off by default.
+    pub caches_all_binaries: bool,
     /// The most threads to unwind on; by default one for each CPU.
     pub unwind_threads: Option<NonZeroUsize>,
     pub(crate) catalog: Catalog,
@@ -45,6 +47,7 @@ impl Config {
             runtimes: true,
             environment: false,
             cache: Cache::of_user(),
+            caches_all_binaries: false,
             unwind_threads: None,
             catalog,
             host,

@@ -96,7 +96,8 @@ impl OpenSession {
         let live = Arc::new(LiveSystem::new(input.clone(), bpf));
         let watcher = has_deep_stacks.then(|| StackWatcher::start(live.clone()));
         let watcher = watcher.transpose().map_err(Error::starting)?;
-        let cache_writer = cache.clone().map(CacheWriter::new);
+        let cache_writer =
+            (cache.clone()).map(|it| CacheWriter::new(it).with_spares(config.caches_all_binaries));
         let mut recording = Recording::new(live.clone());
         recording.runtimes = has_runtimes;
         recording.capturer = pythons.clone().map(|it| it as _);

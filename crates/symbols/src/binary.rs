@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use crate::checksum::Checksum;
 use crate::open::Located;
@@ -102,6 +103,11 @@ impl Binary {
     /// Why a file that was recorded only by its inode may have been overwritten unnoticed.
     pub fn doubt(&self) -> Option<&'static str> {
         self.doubt
+    }
+
+    /// When the file was written. A copy that prec made has the time of the original.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        self.file.modified()
     }
 
     /// The id in the file's own notes.

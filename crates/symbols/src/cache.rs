@@ -17,6 +17,7 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::kallsyms::Kallsyms;
+use crate::kept::Kept;
 use crate::open::{plain_components, read_regular, without_deleted};
 use crate::{Binary, BuildId, Origin, SymbolFile, kernel, vdso};
 
@@ -38,9 +39,12 @@ pub enum StoreError {
     /// The file was truncated while in use.
     #[error("it was truncated while in use")]
     Damaged,
-    /// The copy would pass [`Cache::BUDGET`], or nearly fill the disk.
+    /// The copy would pass [`Cache::BUDGET`] or the cache's size, or nearly fill the disk.
     #[error("it is too large for the space left in the build-id cache")]
     TooLarge,
+    /// The limit on the cache's size cannot be read.
+    #[error("PREC_CACHE_SIZE is not a size such as 500M or 20G")]
+    BadLimit,
     /// Reading or writing failed.
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -53,6 +57,7 @@ pub struct Cache {
     written: Arc<AtomicU64>,
     /// What was charged for each file that is replaced as it grows.
     versions: Arc<Mutex<FxHashMap<PathBuf, u64>>>,
+    pub(crate) kept: Arc<Kept>,
 }
 
 impl Cache {
@@ -67,6 +72,7 @@ impl Cache {
             root: root.into(),
             written: Arc::default(),
             versions: Arc::default(),
+            kept: Arc::default(),
         }
     }
 
@@ -92,7 +98,7 @@ impl Cache {
         })
     }
 
-    fn link(&self, hex: &str) -> PathBuf {
+    pub(crate) fn link(&self, hex: &str) -> PathBuf {
         self.root.join(".build-id").join(&hex[..2]).join(&hex[2..])
     }
 
@@ -111,27 +117,28 @@ impl Cache {
     fn store_elf(&self, path: &Path, binary: &Binary, name: &str) -> Result<PathBuf, StoreError> {
         let id = binary.build_id().ok_or(StoreError::NoBuildId)?;
         let copy = self.link(&id.to_string()).join(name);
-        if Binary::open(&copy, Origin::Cache).is_ok_and(|old| old.build_id() == Some(id)) {
-            return Ok(copy);
+        if !self.has(id, name) {
+            self.reserve(binary.bytes().len() as u64)?;
+            self.put(path, (id, name), binary)?;
         }
-        self.reserve(binary.bytes().len() as u64)?;
-        let (entry, relative) = self.make_entry(path, id)?;
-        replace_file(&entry, name.as_ref(), |file| {
-            // The kernel answers EFAULT, not SIGBUS, when it is the one to meet a missing page.
-            match binary.write_to(file) {
-                Err(e) if Errno::from_io_error(&e) == Some(Errno::FAULT) => {
-                    Err(StoreError::Damaged)
-                }
-                Err(error) => Err(error.into()),
-                // `cp` over a file rewrites it in place, under our mapping.
-                Ok(()) if binary.is_damaged() || BuildId::of_elf(binary.bytes()) != Some(id) => {
-                    Err(StoreError::Damaged)
-                }
-                Ok(()) => Ok(()),
-            }
-        })?;
-        self.make_link(id, &relative)?;
         Ok(copy)
+    }
+
+    pub(crate) fn has(&self, id: BuildId, name: &str) -> bool {
+        let copy = self.link(&id.to_string()).join(name);
+        Binary::open(&copy, Origin::Cache).is_ok_and(|old| old.build_id() == Some(id))
+    }
+
+    /// Makes `binary` the file `name` of the build `id`, which was mapped as `path`.
+    pub(crate) fn put(
+        &self,
+        path: &Path,
+        (id, name): (BuildId, &str),
+        binary: &Binary,
+    ) -> Result<(), StoreError> {
+        let (entry, relative) = self.make_entry(path, id)?;
+        copy_into(&entry, name, binary)?;
+        Ok(self.make_link(id, &relative)?)
     }
 
     /// Keeps `file` for the mapping `name`, in place of an earlier one with its build id.
@@ -216,7 +223,7 @@ impl Cache {
         Ok(())
     }
 
-    fn check_space(directory: &Path, size: u64) -> Result<(), StoreError> {
+    pub(crate) fn check_space(directory: &Path, size: u64) -> Result<(), StoreError> {
         let disk = rustix::fs::statvfs(directory).map_err(io::Error::from)?;
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         // Some filesystems, such as ramfs, report no size at all.
@@ -226,7 +233,7 @@ impl Cache {
         Ok(())
     }
 
-    fn charge(&self, size: u64) -> Result<(), StoreError> {
+    pub(crate) fn charge(&self, size: u64) -> Result<(), StoreError> {
         let add = |sum: u64| sum.checked_add(size).filter(|&sum| sum <= Self::BUDGET);
         let reserved = self.written.fetch_update(Relaxed, Relaxed, add);
         reserved.map(drop).map_err(|_| StoreError::TooLarge)
@@ -277,6 +284,26 @@ impl Cache {
             error.into()
         })
     }
+}
+
+pub(crate) fn copy_into(dir: &OwnedFd, name: &str, binary: &Binary) -> Result<(), StoreError> {
+    replace_file(dir, name.as_ref(), |file| {
+        // The kernel answers EFAULT, not SIGBUS, when it is the one to meet a missing page.
+        match binary.write_to(&mut *file) {
+            Err(e) if Errno::from_io_error(&e) == Some(Errno::FAULT) => Err(StoreError::Damaged),
+            Err(error) => Err(error.into()),
+            // `cp` over a file rewrites it in place, under our mapping.
+            Ok(())
+                if binary.is_damaged() || BuildId::of_elf(binary.bytes()) != binary.build_id() =>
+            {
+                Err(StoreError::Damaged)
+            }
+            // It tells whether a source file is newer than the build.
+            Ok(()) => Ok(binary
+                .modified()
+                .map_or(Ok(()), |it| file.set_modified(it))?),
+        }
+    })
 }
 
 pub(crate) fn temporary_name() -> String {

@@ -9,8 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use rustc_hash::FxHashSet;
+use rustix::process::{getpriority_process, setpriority_process};
 
 use crate::jit_keeper::{JitFile, JitTracker};
+use crate::kept::Need;
 use crate::{Binary, Cache, StoreError, SymbolFile, vdso};
 
 /// Each holds a mapping, of which a process may have 65,530 by default. The end of a recording
@@ -32,6 +34,7 @@ const MAX_LISTED_FAILURES: usize = 32;
 pub struct CacheWriter {
     state: Arc<State>,
     worker: Arc<Mutex<Worker>>,
+    keeps_spares: bool,
 }
 
 /// What a [`CacheWriter`] has done.
@@ -75,14 +78,36 @@ impl CacheWriter {
         Self {
             state: Arc::new(state),
             worker: Arc::default(),
+            keeps_spares: false,
         }
     }
 
-    /// Queues a call of [`Cache::store`].
+    /// Says whether [`store_spare`](Self::store_spare) does anything.
+    #[doc(hidden)]
+    pub fn with_spares(mut self, keeps_spares: bool) -> Self {
+        self.keeps_spares = keeps_spares;
+        self
+    }
+
+    /// Queues a copy like that of [`Cache::store`]. To make room, the copies that writers have made
+    /// and that have gone unused the longest are removed.
     pub fn store(&self, recorded_path: &Path, binary: &Binary) {
-        let job = Job::Binary(recorded_path.to_owned(), binary.clone());
+        let job = Job::Binary(recorded_path.to_owned(), binary.clone(), Need::Now);
         if let Err(error) = self.queue(job, &self.state.queued_binaries, MAX_QUEUED_BINARIES) {
             lock(&self.state.results).add(recorded_path, Err(error.into()));
+        }
+    }
+
+    /// Queues a copy of a binary that is still at its path, in case it is rebuilt.
+    #[doc(hidden)]
+    pub fn store_spare(&self, recorded_path: &Path, binary: &Binary) {
+        let job = Job::Binary(recorded_path.to_owned(), binary.clone(), Need::Spare);
+        // The rest of the queue is for the copies without which names are lost at once.
+        let limit = MAX_QUEUED_BINARIES / 2;
+        if self.keeps_spares
+            && let Err(error) = self.queue(job, &self.state.queued_binaries, limit)
+        {
+            lock(&self.state.results).add_spare(recorded_path, error.into());
         }
     }
 
@@ -172,7 +197,7 @@ impl CacheWriter {
 }
 
 enum Job {
-    Binary(PathBuf, Binary),
+    Binary(PathBuf, Binary, Need),
     Symbols(PathBuf, SymbolFile),
     Jit(u32, JitFile),
     /// Signals that all earlier jobs are done.
@@ -201,9 +226,12 @@ impl State {
 
     fn run(&self, job: Job) {
         match job {
-            Job::Binary(path, binary) => {
-                let result = self.cache.store(&path, &binary);
-                lock(&self.results).add(&path, result);
+            Job::Binary(path, binary, need) => {
+                match (self.cache.keep(&path, &binary, need), need) {
+                    (result, Need::Now) => lock(&self.results).add(&path, result),
+                    (Err(error), Need::Spare) => lock(&self.results).add_spare(&path, error),
+                    (Ok(_), Need::Spare) => {}
+                }
                 self.queued_binaries.fetch_sub(1, Relaxed);
             }
             Job::Symbols(name, file) => {
@@ -241,7 +269,13 @@ impl Worker {
         let (jobs, queue) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("prec-cache".into())
-            .spawn(move || queue.into_iter().for_each(|job| state.run(job)))
+            .spawn(move || {
+                // The recorder's raised priority is inherited, and would take time from the target.
+                if getpriority_process(None).is_ok_and(|nice| nice < 0) {
+                    let _ = setpriority_process(None, 0);
+                }
+                queue.into_iter().for_each(|job| state.run(job))
+            })
             .map_err(|e| io::Error::other(format!("cannot start a thread to copy it: {e}")))?;
         Ok((jobs, thread))
     }
@@ -264,6 +298,8 @@ struct StoreResults {
     copied: u64,
     failures: BTreeSet<String>,
     unlisted_failures: u64,
+    /// The first, and whether there are others.
+    spare_failure: Option<(PathBuf, StoreError, bool)>,
 }
 
 impl StoreResults {
@@ -284,10 +320,22 @@ impl StoreResults {
         }
     }
 
+    fn add_spare(&mut self, recorded_path: &Path, error: StoreError) {
+        let first = (self.spare_failure).get_or_insert((recorded_path.to_owned(), error, false));
+        first.2 |= first.0 != recorded_path;
+    }
+
     fn summary(&self) -> CacheSummary {
         let mut failures: Vec<_> = self.failures.iter().cloned().collect();
         if let more @ 1.. = self.unlisted_failures {
             failures.push(format!("up to {more} more files"));
+        }
+        if let Some((path, error, has_others)) = &self.spare_failure {
+            let others = if *has_others { " and others" } else { "" };
+            failures.push(format!(
+                "{}{others}, so a rebuild will cost this recording its names: {error}",
+                path.display()
+            ));
         }
         CacheSummary {
             copied: self.copied,

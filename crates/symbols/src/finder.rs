@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use crate::checksum::{Checksum, Checksums, version};
+use crate::kept::Key;
 use crate::names::NameCache;
 use crate::open::{Located, generation, under, without_deleted};
 use crate::{Binary, BuildId, Cache, Debuginfod, MappedFile, Missing, Origin, vdso};
@@ -228,6 +229,7 @@ impl Finder {
                 (allowed && path.is_absolute()).then(|| attempt(path, Check::InodeAndDevice))?
             })
             .or_else(|| self.by_build_id(wanted.build_id?))
+            .or_else(|| self.by_checksum(wanted))
             .or_else(|| self.download(wanted.build_id?, "executable"))
             .ok_or(why)
     }
@@ -328,9 +330,22 @@ impl Finder {
     fn by_build_id(&self, id: BuildId) -> Option<Binary> {
         let cached = self.cached(id, "elf").map(|path| (path, Origin::Cache));
         let linked = self.in_debug_dirs(id, "");
-        cached
+        let found = cached
             .chain(linked.map(|path| (path, Origin::DebugDirectory)))
-            .find_map(|(path, origin)| Binary::open(&path, origin).ok()?.of_build(id).ok())
+            .find_map(|(path, origin)| Binary::open(&path, origin).ok()?.of_build(id).ok())?;
+        (self.caches.iter()).for_each(|it| it.mark_used(Key::Build(id)));
+        Some(found)
+    }
+
+    fn by_checksum(&self, wanted: &Wanted<'_>) -> Option<Binary> {
+        let checksum = wanted.checksum().filter(|_| wanted.build_id.is_none())?;
+        let key = Key::Checksum(checksum.0);
+        self.caches.iter().find_map(|cache| {
+            let path = cache.directory_of(key).join("elf");
+            let found = self.load(&path, Origin::Cache, wanted, Check::Inode).ok()?;
+            cache.mark_used(key);
+            Some(found)
+        })
     }
 
     fn find_vdso(&self, wanted: &Wanted<'_>) -> Result<Binary, Missing> {

@@ -14,6 +14,7 @@ mod displaced;
 mod finder;
 mod jit_keeper;
 mod kallsyms;
+mod kept;
 mod kernel;
 mod lines;
 mod mapped;
@@ -24,6 +25,8 @@ mod open;
 pub mod probes;
 mod process;
 mod sigbus;
+#[doc(hidden)]
+pub mod source;
 mod symbol_file;
 mod vdso;
 

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use memmap2::{Mmap, UncheckedAdvice};
 use rustix::fs::{SeekFrom, seek};
@@ -17,7 +18,7 @@ use crate::sigbus::Guard;
 ///
 /// If the file is truncated meanwhile, the lost part reads as zeros. To that end the first mapping
 /// installs a SIGBUS handler, which leaves faults at all other addresses to the previous one.
-pub(crate) struct MappedFile(Bytes);
+pub(crate) struct MappedFile(Bytes, Option<SystemTime>);
 
 enum Bytes {
     // The guard is dropped first, so that it never covers an address that is no longer ours.
@@ -35,13 +36,19 @@ impl MappedFile {
         // SAFETY: the guard handles truncation. The file's owner can still rewrite the bytes, which
         // gives wrong data but no access outside the slice: parsers check each offset as they use it.
         let map = unsafe { Mmap::map(file) }?;
-        if is_mostly_holes(file, map.len() as u64)? {
+        let status = file.metadata()?;
+        if is_mostly_holes(file, map.len() as u64, status.blocks()) {
             return Err(io::Error::other(
                 "it is a huge file of almost nothing but holes",
             ));
         }
         let guard = Guard::new(&map);
-        Ok(Self(Bytes::Mapped { guard, map }))
+        Ok(Self(Bytes::Mapped { guard, map }, status.modified().ok()))
+    }
+
+    /// When the file had last been written, as of its mapping.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        self.1
     }
 
     /// Passes all of the bytes to `visit`, a part at a time, and keeps none of them resident.
@@ -66,19 +73,19 @@ impl MappedFile {
 }
 
 /// A sparse file takes no disk space at any size, but scanning or copying it could take forever.
-fn is_mostly_holes(file: &File, size: u64) -> io::Result<bool> {
+fn is_mostly_holes(file: &File, size: u64, blocks: u64) -> bool {
     const ALLOWED_HOLE_BYTES: u64 = 256 << 20;
     /// More than a file system's compression gives on a binary.
     const MAX_RATIO: u64 = 64;
-    let stored = file.metadata()?.blocks().saturating_mul(512);
+    let stored = blocks.saturating_mul(512);
     // Some file systems report no blocks at all, but then no holes either.
-    Ok(size.saturating_sub(ALLOWED_HOLE_BYTES) / MAX_RATIO > stored
-        && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size))
+    size.saturating_sub(ALLOWED_HOLE_BYTES) / MAX_RATIO > stored
+        && seek(file, SeekFrom::Hole(0)).is_ok_and(|hole| hole < size)
 }
 
 impl From<Vec<u8>> for MappedFile {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Bytes::Owned(bytes))
+        Self(Bytes::Owned(bytes), None)
     }
 }
 

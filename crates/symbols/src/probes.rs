@@ -65,9 +65,7 @@ pub fn function(path: &Path, name: &str) -> Result<Vec<Site>, String> {
             continue;
         }
         let unversioned = raw.split('@').next().unwrap_or(raw);
-        let clones = [".isra.", ".constprop.", ".llvm.", ".lto_priv."];
-        let end = clones.iter().filter_map(|it| unversioned.find(it)).min();
-        let original = &unversioned[..end.unwrap_or(unversioned.len())];
+        let original = prec_util::symbol::without_clone_suffix(unversioned);
         let shown = demangle(original.as_bytes());
         if ![raw, unversioned, original, &shown].contains(&name) {
             let mut words = shown.split(|it: char| !it.is_ascii_alphanumeric());

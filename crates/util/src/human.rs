@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Numbers as people read and type them.
 
 /// `1,234,567`.
 pub fn number(value: u64) -> String {
@@ -53,6 +53,32 @@ pub fn precise_percent(part: u64, whole: u64) -> String {
         10_000 => "100%".into(),
         _ => format!("{}.{:02}%", hundredths / 100, hundredths % 100),
     }
+}
+
+/// Splits `200ms` into its number and its unit.
+pub fn number_and_unit(text: &str) -> (&str, &str) {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    (number.trim_end(), unit)
+}
+
+/// As in perf, a K is 1,024 bytes, and there must be a unit.
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = number_and_unit(text);
+    let shift = match unit.to_ascii_uppercase().as_str() {
+        "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        _ => None,
+    };
+    let bytes = shift
+        .zip(number.parse::<f64>().ok())
+        .map(|(shift, it)| it * f64::from(1 << shift));
+    let bytes = bytes.filter(|it| (1.0..i64::MAX as f64).contains(it));
+    bytes
+        .map(|it| it as u64)
+        .ok_or("give a size with B, K, M or G, such as 200M")
 }
 
 #[cfg(test)]

@@ -8,6 +8,10 @@ pub mod language;
 #[doc(hidden)]
 pub mod maps;
 #[doc(hidden)]
+pub mod pattern;
+#[doc(hidden)]
+pub mod symbol;
+#[doc(hidden)]
 pub mod time;
 #[doc(hidden)]
 pub mod tracepoint;

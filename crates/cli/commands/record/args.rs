@@ -9,21 +9,18 @@ use anyhow::{Context, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches, value_parser};
 use prec_record::events::{Catalog, Group, Rate};
-use prec_record::host::{Cgroup, CpuSet, HostState, raise_descriptor_limit};
+use prec_record::host::{HostState, raise_descriptor_limit};
 use prec_record::launch::Stdout;
-use prec_record::{CallGraph, ProcessFilter, Settings, Target};
+use prec_record::{CallGraph, Settings};
 use prec_session::Config;
 
 use super::control::Channel;
 use super::delay::Delay;
 use super::long_run::{LongRun, SwitchMode};
-use super::values::{
-    Frequency, call_graph, clock, duration, frequency, process_name, ring_size, task_id,
-    time_or_size, user,
-};
+use super::targets::Targets;
+use super::values::{Frequency, call_graph, clock, duration, frequency, ring_size, time_or_size};
 use crate::commands::report::is_report_path;
 use crate::destination::Compression;
-use crate::messages::warn;
 
 /// Record a command, running processes or the whole machine
 ///
@@ -39,47 +36,8 @@ pub struct Args {
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 
-    /// Record everything on the machine
-    #[arg(short, long, help_heading = "Target")]
-    all_cpus: bool,
-
-    /// Record these processes, with the threads and children that they start
-    #[arg(short, long, help_heading = "Target", value_name = "PID,...", value_delimiter = ',', value_parser = task_id)]
-    pid: Vec<u32>,
-
-    /// With -p, also record the children that they already have, and theirs
-    #[arg(long, help_heading = "Target", requires = "pid")]
-    descendants: bool,
-
-    /// Record these threads
-    #[arg(short, long, help_heading = "Target", value_name = "TID,...", value_delimiter = ',', value_parser = task_id)]
-    tid: Vec<u32>,
-
-    /// Record the processes of these users, running and future
-    #[arg(short, long, help_heading = "Target", value_name = "USER,...", value_delimiter = ',', value_parser = user)]
-    #[arg(conflicts_with_all = ["pid", "tid", "cgroup"])]
-    uid: Vec<u32>,
-
-    /// Record the programs and scripts with these whole names, running and future, and what they
-    /// start. A name can have * and ?
-    #[arg(long, help_heading = "Target", value_name = "PATTERN,...", value_delimiter = ',', value_parser = process_name)]
-    #[arg(conflicts_with_all = ["pid", "tid", "cgroup"])]
-    name: Vec<String>,
-
-    /// Record what runs in these cgroups, with every event in each
-    #[arg(
-        short = 'G',
-        long,
-        help_heading = "Target",
-        value_name = "NAME,...",
-        value_delimiter = ','
-    )]
-    #[arg(conflicts_with_all = ["pid", "tid"])]
-    pub cgroup: Vec<String>,
-
-    /// Sample only on these CPUs, such as 0,2-5. Without -p, -t or -G it implies -a
-    #[arg(short = 'C', long, help_heading = "Target", value_name = "LIST")]
-    cpu: Option<String>,
+    #[command(flatten)]
+    pub targets: Targets,
 
     /// Stop after this long, such as 10, 0.5, 200ms or 5m. A command that is still running is terminated
     #[arg(long, help_heading = "Target", value_name = "SECS", value_parser = duration)]
@@ -174,7 +132,7 @@ pub struct Args {
     #[arg(long, help_heading = "Stacks", value_name = "N")]
     pub unwind_threads: Option<NonZeroUsize>,
 
-    /// Where to write; - is standard output. An existing recording is kept as FILE.old. With .svg or
+    /// Where to write; - is standard output. An existing recording is kept as FILE.old. With .html, .svg or
     /// another extension that `prec report` knows, that report is written instead, and replaces any
     /// existing file
     #[arg(
@@ -189,9 +147,14 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Output")]
     pub compression: Compression,
 
-    /// Do not copy binaries to the build-id cache in ~/.debug, or JIT symbol files out of containers
+    /// Do not copy the sampled binaries to the build-id cache in ~/.debug, which keeps their names past a
+    /// rebuild, or JIT symbol files out of containers
     #[arg(short = 'N', long, help_heading = "Output")]
     pub no_buildid_cache: bool,
+
+    /// With -o FILE.html, put no source code into the page
+    #[arg(long, help_heading = "Output")]
+    pub no_source: bool,
 
     /// Print only errors, warnings and losses
     #[arg(short, long, help_heading = "Output")]
@@ -210,7 +173,7 @@ Examples:
   prec record -a --duration 10           The whole machine
   prec record --off-cpu -p 1234          Where a process runs and where it waits, until Ctrl-C
   prec record -e page-faults -- ./app    Another event
-  prec record -o profile.svg -- ./app    Straight to a flame graph
+  prec record -o profile.html -- ./app   Straight to a page with a timeline and a flame graph
   prec record --name nginx --overwrite   Keep the last minute, until SIGUSR2 asks for it
   prec record -a --push pyroscope=URL    Profile a machine all the time";
 
@@ -218,7 +181,7 @@ Examples:
 const PUSH_FREQUENCY: u64 = 19;
 
 /// The extensions of pictures and documents. Those that `prec report` knows are tried first.
-const NOT_RECORDINGS: &str = "png jpg jpeg gif webp bmp tif tiff avif heic ico svgz eps ps pdf html htm xhtml md csv tsv xml doc docx xls xlsx ppt pptx odt ods rtf dot";
+const NOT_RECORDINGS: &str = "png jpg jpeg gif webp bmp tif tiff avif heic ico svgz eps ps pdf xhtml md csv tsv xml doc docx xls xlsx ppt pptx odt ods rtf dot";
 
 /// They ask for what prec always does, or for what makes no difference to it.
 #[derive(clap::Args)]
@@ -307,7 +270,7 @@ impl Args {
         let is_document = |it: &str| {
             NOT_RECORDINGS
                 .split(' ')
-                .chain(["svg", "txt"])
+                .chain(["svg", "txt", "html", "htm"])
                 .any(|known| known == it)
         };
         if is_report_path(&self.output) {
@@ -317,7 +280,7 @@ impl Args {
             );
         } else if bare.is_some_and(|it| is_document(it.1)) {
             bail!(
-                "prec cannot write a file like {output}; use .svg for a flame graph, .txt, .folded, .pb.gz or .json.gz for other reports, or .data for a recording"
+                "prec cannot write a file like {output}; use .html for a page to explore, .svg for a flame graph, .txt, .folded, .pb.gz or .json.gz for other reports, or .data for a recording"
             );
         }
         ensure!(
@@ -349,9 +312,6 @@ impl Args {
                 "write --switch-output={word}, with the ="
             );
         }
-        if self.all_cpus && !(self.pid.is_empty() && self.tid.is_empty()) {
-            warn("-p and -t override -a, as in perf");
-        }
         Ok(())
     }
 
@@ -363,6 +323,7 @@ impl Args {
         (config.deep_stacks, config.bpf) = (!self.no_deep_stacks, !self.no_bpf);
         (config.runtimes, config.environment) = (!self.no_runtimes, !self.no_env);
         config.cache.take_if(|_| self.no_buildid_cache);
+        config.caches_all_binaries = self.writes_files() && !is_report_path(&self.output);
         config.unwind_threads = self.unwind_threads;
         if !self.command.is_empty() {
             let stdout = match self.output == Path::new("-") {
@@ -375,50 +336,13 @@ impl Args {
     }
 
     fn settings(&self, catalog: &Catalog, host: &HostState) -> anyhow::Result<Settings> {
-        ensure!(
-            !self.records_waits() || self.cpu.is_none(),
-            "--off-cpu needs the switches of every CPU, since time on the other CPUs would look like waiting; leave out -C here, and give it to `prec report`, which then keeps the waits that began on those CPUs"
-        );
-        let target = if !self.pid.is_empty() || !self.tid.is_empty() {
-            Target::Running {
-                pids: self.pid.clone(),
-                tids: self.tid.clone(),
-            }
-        } else if !self.uid.is_empty() || !self.name.is_empty() {
-            let mut filter = ProcessFilter::default();
-            (filter.uids, filter.names) = (self.uid.clone(), self.name.clone());
-            Target::Matching(filter)
-        } else if !self.cgroup.is_empty() {
-            let mut names = self.cgroup.clone();
-            // perf takes one name for each event, so its users repeat them.
-            names.dedup();
-            Target::Cgroups(
-                names
-                    .iter()
-                    .map(|name| Cgroup::open(name))
-                    .collect::<Result<_, _>>()?,
-            )
-        } else if self.all_cpus || self.cpu.is_some() || self.command.is_empty() {
-            Target::System
-        } else {
-            Target::Command(0)
-        };
-        let mut settings = Settings::new(target);
-        if let Some(list) = &self.cpu {
-            settings.cpus = CpuSet::select(list, &host.online, &CpuSet::present())?;
-        }
-        (settings.samples_new_cpus, settings.descendants) = (self.cpu.is_none(), self.descendants);
+        let mut settings =
+            (self.targets).settings(host, !self.command.is_empty(), self.records_waits())?;
         settings.groups = self.groups(catalog)?;
         if self.long_run.pushes() {
             settings.default_frequency = PUSH_FREQUENCY;
         }
-        settings.rate =
-            self.count
-                .map(Rate::Period)
-                .or(self.freq.map(|frequency| match frequency {
-                    Frequency::Hertz(hertz) => Rate::Frequency(hertz),
-                    Frequency::Max => Rate::Frequency(host.max_sample_rate),
-                }));
+        settings.rate = (self.count.map(Rate::Period)).or(self.freq.map(|it| it.rate(host)));
         settings.call_graph = self.call_graph;
         settings.unwinds = !self.no_unwind;
         settings.switch_records =

@@ -155,10 +155,7 @@ impl<'a> Driver<'a> {
 
     /// Each time that they have doubled, since the summary may be weeks away.
     fn warn_of_losses(&mut self, losses: &Losses) {
-        let lost = losses.samples_lost
-            + losses.samples_withheld
-            + losses.samples_dropped
-            + losses.records_lost;
+        let lost = losses.records();
         if lost > 2 * self.lost_when_warned {
             self.lost_when_warned = lost;
             warn(format_args!(

@@ -9,11 +9,12 @@ mod long_run;
 mod pushed;
 mod remedy;
 mod series;
-mod signals;
+pub mod signals;
 mod status;
 mod summary;
+pub mod targets;
 mod triggers;
-mod values;
+pub mod values;
 
 use std::io;
 use std::path::Path;
@@ -63,7 +64,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn record_and_report(args: &Args) -> anyhow::Result<ExitCode> {
     let recording = with_suffix(&args.output, &format!(".{}.data", std::process::id()));
     let status = record(args, &recording)?;
-    report::report_to(&recording, &args.output)
+    report::report_to(&recording, &args.output, args.no_source)
         .with_context(|| format!("the recording is kept as {}", quoted(&recording)))?;
     std::fs::remove_file(&recording)?;
     Ok(status)

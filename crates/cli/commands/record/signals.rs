@@ -78,7 +78,7 @@ impl Drop for Signals {
 }
 
 /// Whether `signal` is ignored, as SIGHUP is under nohup.
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use prec_record::CallGraph;
+use prec_record::events::Rate;
+use prec_record::host::HostState;
 use prec_session::outputs::SwitchAfter;
+use prec_util::human::number_and_unit;
+pub use prec_util::human::parse_size as size;
 
 const MAX_RING_SIZE: u64 = 1 << 30;
 /// Records come to the outputs about this often.
@@ -13,6 +17,15 @@ pub const MIN_INTERVAL: Duration = Duration::from_millis(100);
 pub enum Frequency {
     Hertz(u64),
     Max,
+}
+
+impl Frequency {
+    pub fn rate(self, host: &HostState) -> Rate {
+        Rate::Frequency(match self {
+            Self::Hertz(hertz) => hertz,
+            Self::Max => host.max_sample_rate,
+        })
+    }
 }
 
 pub fn task_id(text: &str) -> Result<u32, &'static str> {
@@ -36,13 +49,6 @@ pub fn process_name(text: &str) -> Result<String, &'static str> {
         ),
         name => Ok(name.into()),
     }
-}
-
-/// Splits `200ms` into its number and its unit.
-fn number_and_unit(text: &str) -> (&str, &str) {
-    let text = text.trim();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    (number.trim_end(), unit)
 }
 
 /// In seconds, unless it has a unit.
@@ -73,25 +79,6 @@ pub fn duration_with_unit(text: &str) -> Option<Duration> {
     duration(text)
         .ok()
         .filter(|_| !number_and_unit(text).1.is_empty())
-}
-
-/// As in perf, a K is 1,024 bytes, and there must be a unit.
-pub fn size(text: &str) -> Result<u64, &'static str> {
-    let (number, unit) = number_and_unit(text);
-    let shift = match unit.to_ascii_uppercase().as_str() {
-        "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(10),
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        _ => None,
-    };
-    let bytes = shift
-        .zip(number.parse::<f64>().ok())
-        .map(|(shift, it)| it * f64::from(1 << shift));
-    let bytes = bytes.filter(|it| (1.0..i64::MAX as f64).contains(it));
-    bytes
-        .map(|it| it as u64)
-        .ok_or("give a size with B, K, M or G, such as 200M")
 }
 
 /// `m` is minutes, and `M` mebibytes.

@@ -2,7 +2,7 @@
 //!
 //! The parts of one recording become one stream again. Different recordings are added up.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,20 +13,37 @@ use prec_report::{Error, Options, Profile};
 use prec_symbols::{Debuginfod, Finder};
 use prec_util::human::counted;
 
-use super::Args;
+use super::output::say;
+use super::selection::Selection;
 use crate::input;
 
 pub struct Reading<'a> {
-    pub args: &'a Args,
-    pub options: Options,
-    pub servers: Option<&'a Debuginfod>,
+    selection: &'a Selection,
+    servers: Option<Debuginfod>,
 }
 
 /// The files of one recording, in the order of their starts.
 type Recording<'a> = Vec<(Option<Part>, &'a Path)>;
 
-impl Reading<'_> {
-    pub fn read(&self, paths: &[PathBuf]) -> anyhow::Result<Profile> {
+impl<'a> Reading<'a> {
+    pub fn new(selection: &'a Selection) -> Self {
+        let servers = Debuginfod::from_environment(|url| {
+            if io::stderr().is_terminal() {
+                say(&format!("Fetching {url}"));
+            }
+        });
+        Self { selection, servers }
+    }
+
+    pub fn note_failures(&self) {
+        for (server, why) in self.servers.iter().flat_map(Debuginfod::failures) {
+            say(&format!(
+                "Note: Downloads from the debuginfod server {server} failed {why}"
+            ));
+        }
+    }
+
+    pub fn read(&self, paths: &[PathBuf], options: &Options) -> anyhow::Result<Profile> {
         let recordings = match paths {
             [only] => vec![vec![(None, only.as_path())]],
             _ => recordings(paths)?,
@@ -38,10 +55,10 @@ impl Reading<'_> {
             )
         };
         if let [only] = &recordings[..] {
-            return self.read_recording(only, self.options.clone());
+            return self.read_recording(only, options.clone());
         }
-        self.options.check_addable().with_context(context)?;
-        let mut options = self.options.clone();
+        options.check_addable().with_context(context)?;
+        let mut options = options.clone();
         options.explain_waits = false;
         let (mut sum, mut added, mut first_error) = (None::<Profile>, 0, None);
         for recording in &recordings {
@@ -88,15 +105,15 @@ impl Reading<'_> {
             features = Some(merged(features, reader.features()));
         }
         let (features, last) = features.zip(last).context("there is no file")?;
-        let times = self.args.times_of_day(&features).map_err(Unmatched);
+        let times = self.selection.times_of_day(&features).map_err(Unmatched);
         if let Some(range) = times.with_context(|| format!("cannot report on {whole}"))? {
             options.filter.time = Some(range);
         }
-        let (args, last_path) = (self.args, files[files.len() - 1].1);
+        let (args, last_path) = (self.selection, files[files.len() - 1].1);
         let finder = input::finder(last_path, &last, args.symfs.as_deref(), &args.debug_dir)?;
         let finder = self
             .servers
-            .into_iter()
+            .iter()
             .cloned()
             .fold(finder, Finder::with_debuginfod);
         let profile = match files.len() {
@@ -180,7 +197,7 @@ fn open(input: &Path) -> anyhow::Result<Reader> {
     let is_absent = input != Path::new("-") && input.try_exists().is_ok_and(|exists| !exists);
     ensure!(
         !is_absent || !has_series(input).unwrap_or(false),
-        "there is no {name}, but there are rotated files or snapshots of it; name one, or all with `prec report {name}.*`"
+        "there is no {name}, but there are rotated files or snapshots of it; name one, or all with `prec report {name}.[0-9]*`"
     );
     ensure!(
         !is_absent,

@@ -1,127 +1,147 @@
-//! Writes a report to a path, where a failure leaves the old file as it was.
+//! Where a report goes, and the summary that goes to stderr beside it.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File, Metadata};
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, fgetxattr, flistxattr, linkat};
-use rustix::io::Errno;
+use anyhow::{Context, bail, ensure};
+use prec_report::{Format, Sources};
+use prec_symbols::names::escape_control_chars;
 
-/// Calls `fill` on a file without a name, which then takes the place of what `path` leads to. A
-/// device or a FIFO is written directly.
-pub fn write<T>(path: &Path, fill: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
-    // Opening it leaves permissions, and which links may be followed, to the kernel.
-    let old = match File::options().write(true).open(path) {
-        Ok(file) if !file.metadata()?.is_file() => return fill(&file),
-        Ok(file) => Some(file),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        Err(error) => return Err(error),
-    };
-    let target = target_of(path);
-    let beside = target.as_deref().map(tmpfile_beside);
-    let new = match beside {
-        Some(Ok(file)) => file,
-        Some(Err(error)) if old.is_none() => return Err(error),
-        _ => tempfile::tempfile()?,
-    };
-    let result = fill(&new)?;
-    let Some(old) = old else {
-        // Only the kernel may follow a dangling link, since it checks whether that is allowed.
-        if path.is_symlink() || rename(&new, path).is_err() {
-            overwrite(&new, &File::create(path)?)?;
-        }
-        return Ok(result);
-    };
-    // Some file systems report that they are full only on a sync.
-    new.sync_data()?;
-    let status = old.metadata()?;
-    let is_replaced = target.is_some_and(|target| {
-        is_only_link(&target, &status)
-            && fchown(&new, Some(status.uid()), Some(status.gid())).is_ok()
-            && new.set_permissions(status.permissions()).is_ok()
-            && attributes(&old).is_ok_and(|old| attributes(&new) == Ok(old))
-            && rename(&new, &target).is_ok()
-    });
-    if !is_replaced {
-        overwrite(&new, &old)?;
-    }
-    Ok(result)
+use super::replace;
+use super::selection::{NAMES, Selection, SourceDirs};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Output {
+    /// Write to this file, not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub(super) output: Option<PathBuf>,
 }
 
-/// Where the links at `path` end; `None` if at an open descriptor, as those of /dev/stdout do.
-fn target_of(path: &Path) -> Option<PathBuf> {
-    const MAX_LINKS: usize = 40;
-    let mut path = std::path::absolute(path).ok()?;
-    for _ in 0..MAX_LINKS {
-        let Ok(link) = fs::read_link(&path) else {
-            return Some(path);
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct PageSources {
+    #[command(flatten)]
+    dirs: SourceDirs,
+    /// Put no source code into a page
+    #[arg(long, help_heading = NAMES)]
+    pub(super) no_source: bool,
+}
+
+impl PageSources {
+    pub fn sources(&self, selection: &Selection) -> anyhow::Result<Option<Sources>> {
+        Ok(Some(self.dirs.sources(selection)?).filter(|_| !self.no_source))
+    }
+}
+
+impl Output {
+    pub fn file(&self) -> Option<&Path> {
+        (self.output.as_deref()).filter(|path| *path != Path::new("-"))
+    }
+
+    /// The columns that text may take.
+    pub fn width(&self) -> Option<usize> {
+        columns().filter(|_| self.file().is_none())
+    }
+
+    /// Refuses what would be regretted, before a long read.
+    pub fn check(&self, format: Format) -> anyhow::Result<()> {
+        check_output(self.file(), format)
+    }
+
+    pub fn write<T>(
+        &self,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<T>,
+    ) -> anyhow::Result<T> {
+        let buffered = |out: &mut dyn Write| {
+            let mut out = BufWriter::new(out);
+            let result = fill(&mut out)?;
+            out.flush().map(|()| result)
         };
-        let directory = path.parent()?.canonicalize().ok()?;
-        path = (!directory.starts_with("/proc")).then(|| directory.join(link))?;
-    }
-    None
-}
-
-fn is_only_link(path: &Path, file: &Metadata) -> bool {
-    let is_same_file = |found: Metadata| (found.dev(), found.ino()) == (file.dev(), file.ino());
-    file.nlink() == 1 && path.symlink_metadata().is_ok_and(is_same_file)
-}
-
-/// The extended attributes, among them the ACL, which a new file may inherit from its directory.
-fn attributes(file: &File) -> Result<BTreeMap<Vec<u8>, Vec<u8>>, Errno> {
-    /// The kernel's limit for the list, and for each value.
-    const MAX_SIZE: usize = 64 << 10;
-    let (mut names, mut value) = (vec![0u8; MAX_SIZE], vec![0u8; MAX_SIZE]);
-    let size = match flistxattr(file, &mut names[..]) {
-        Err(Errno::NOTSUP) => 0,
-        size => size?,
-    };
-    let names = names[..size].split(|&byte| byte == 0);
-    let read = |name: &[u8]| {
-        let size = fgetxattr(file, name, &mut value[..])?;
-        Ok((name.to_vec(), value[..size].to_vec()))
-    };
-    names.filter(|name| !name.is_empty()).map(read).collect()
-}
-
-/// An unnamed file in the directory of `path`. It vanishes even if we are killed.
-fn tmpfile_beside(path: &Path) -> io::Result<File> {
-    let directory = path.parent().unwrap_or(path);
-    let mut options = File::options();
-    options.read(true).write(true).custom_flags(libc::O_TMPFILE);
-    match options.open(directory) {
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            tempfile::tempfile_in(directory)
+        match self.file() {
+            Some(path) => replace::write(path, |mut file| buffered(&mut file))
+                .with_context(|| format!("cannot write {}", path.display())),
+            None => buffered(&mut io::stdout().lock()).context("cannot write the report"),
         }
-        result => result,
+    }
+
+    /// Says what was written, unless that was text on standard output, which has it all already.
+    pub fn summarise(
+        &self,
+        format: Format,
+        lines: Vec<String>,
+        notes: impl IntoIterator<Item = String>,
+    ) {
+        if self.file().is_none() && matches!(format, Format::Text | Format::Waits) {
+            return;
+        }
+        let mut place = self
+            .file()
+            .map(|path| format!("Wrote {}: ", path.display()));
+        for line in lines {
+            say(&(place.take().unwrap_or_default() + &line));
+        }
+        notes
+            .into_iter()
+            .for_each(|note| say(&format!("Note: {note}")));
+    }
+
+    /// For when there is no --format.
+    pub fn note_unknown_extension(&self) {
+        if (self.file()).is_some_and(|it| it.extension().is_some() && Format::of_path(it).is_none())
+        {
+            say("Note: The file is text, since its extension names no format (see --format).");
+        }
     }
 }
 
-fn rename(unnamed: &File, to: &Path) -> io::Result<()> {
-    let from = format!("/proc/self/fd/{}", unnamed.as_raw_fd());
-    let link = |name: &Path| Ok(linkat(CWD, &from, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
-    let to = std::path::absolute(to)?;
-    let named = tempfile::Builder::new()
-        .prefix(".prec")
-        .make_in(to.parent().unwrap_or(&to), link)?;
-    Ok(named.into_temp_path().persist(&to)?)
+/// Escapes control characters, since the line may hold names from the recording.
+pub(super) fn say(line: &str) {
+    crate::messages::say(escape_control_chars(line.as_bytes()));
 }
 
-/// For a file that must stay the same inode: a hard link, a mount point, another user's, or one with
-/// attributes of its own. The part beyond its old end is written first, so that a full disk is
-/// found before any old byte changes.
-fn overwrite(mut new: &File, mut old: &File) -> io::Result<()> {
-    let (new_size, old_size) = (new.metadata()?.len(), old.metadata()?.len());
-    let mut copy = |start: u64, size: u64| {
-        new.seek(SeekFrom::Start(start))?;
-        old.seek(SeekFrom::Start(start))?;
-        io::copy(&mut new.take(size), &mut old).and_then(|_| old.sync_data())
+fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
+    let Some(path) = output else {
+        let is_binary_to_terminal = format == Format::Pprof && io::stdout().is_terminal();
+        ensure!(
+            !is_binary_to_terminal,
+            "pprof is a binary format; write it to a file with -o profile.pb.gz"
+        );
+        ensure!(
+            format != Format::Html || !io::stdout().is_terminal(),
+            "a page is for a browser; write it to a file with -o profile.html"
+        );
+        return Ok(());
     };
-    match copy(old_size, u64::MAX) {
-        Ok(()) => copy(0, old_size).and_then(|()| old.set_len(new_size)),
-        Err(error) => old.set_len(old_size).and(Err(error)),
+    // -o is easily typed for -i, and a recording may not be repeatable.
+    let mut magic = [0; 8];
+    if path.is_file()
+        && File::open(path)
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .is_ok()
+        && matches!(&magic, b"PERFILE2" | b"2ELIFREP")
+    {
+        bail!(
+            "{} is a recording, which -o would overwrite; to read it, use -i",
+            path.display()
+        );
     }
+    Ok(())
+}
+
+/// The width of the terminal on standard output. `COLUMNS` overrides it, and holds for pipes too.
+pub fn columns() -> Option<usize> {
+    let asked = std::env::var("COLUMNS")
+        .ok()
+        .and_then(|text| text.parse().ok());
+    let measured = || {
+        Some(
+            rustix::termios::tcgetwinsize(io::stdout())
+                .ok()?
+                .ws_col
+                .into(),
+        )
+    };
+    asked.or_else(measured).filter(|&columns| columns > 0)
 }

@@ -21,7 +21,7 @@ impl CallGraph {
                 "" | "graph" | "caller" | "function" | "percent" | "count" | "period" => {}
                 "callee" | "flat" | "fractal" | "address" | "srcline" | "branch" => {
                     return Err(
-                        "prec's call tree starts at the root, with shares of the whole, as in graph,caller; `perf report` has the other kinds, and reads prec's files",
+                        "prec's call tree starts at the root, with shares of the whole, as in graph,caller; --callers FUNCTION shows one function's callers, and `perf report` has the other kinds, and reads prec's files",
                     );
                 }
                 _ => {
@@ -53,11 +53,12 @@ impl SortKey {
             "tid" | "thread" => Column::Thread,
             "dso" | "binary" => Column::Binary,
             "sym" | "symbol" | "function" => Column::Function,
+            "srcfile" | "file" => Column::File,
             "srcline" => return Ok(Self::Line),
             "overhead" | "sample" => return Ok(Self::Overhead),
             _ => {
                 return Err(
-                    "prec has comm, pid, tid, dso, sym and srcline; `perf report` has the other keys, and reads prec's files",
+                    "prec has comm, pid, tid, dso, sym, srcfile and srcline; `perf report` has the other keys, and reads prec's files",
                 );
             }
         }))

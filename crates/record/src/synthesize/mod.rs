@@ -9,14 +9,12 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use prec_format::{AttrFlags, Codec, Comm, Mmap, Record, Task, Trailer, misc};
+use prec_util::pattern::MAX_COMM;
 
 use crate::procfs::{Stat, numbers_in};
 pub use crate::procfs::{SyscallState, threads};
 pub use kernel::{Kernel, KernelModule};
 pub use machine::{ClockReading, Machine};
-
-/// The kernel's records hold no more of a thread's name, although /proc gives more for its workers.
-const MAX_COMM_LEN: usize = 15;
 
 /// Appends synthetic records to a buffer, in the layout of the codec's first event.
 #[derive(Debug)]
@@ -136,7 +134,8 @@ impl<'a> Synthesizer<'a> {
             time,
             trailer,
         }));
-        let name = &name[..name.len().min(MAX_COMM_LEN)];
+        // /proc gives more for the kernel's workers, but its records do not.
+        let name = &name[..name.len().min(MAX_COMM)];
         self.push(Record::Comm(Comm {
             misc: 0,
             pid,

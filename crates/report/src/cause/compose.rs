@@ -65,13 +65,7 @@ impl<'a> Composer<'a> {
         let marker = Marker(code.locations.len() as u32);
         code.locations.push(Location {
             offset: 0,
-            frames: vec![Frame {
-                function,
-                inlined: false,
-                source: None,
-                start_line: 0,
-                go: None,
-            }],
+            frames: vec![Frame::of(function)],
         });
         self.markers.insert(text.into(), marker);
         marker

@@ -16,6 +16,8 @@ use crate::{Options, View};
 pub(crate) const MAX_STALLS: usize = 1000;
 /// Segments and samples, of up to 72 bytes each, that are kept only for the opening of a text report.
 const MAX_LOGGED_UNASKED: usize = 200_000;
+/// The same for the wakers and the critical paths of a page.
+pub(crate) const MAX_LOGGED_FOR_PAGE: usize = 5_000_000;
 
 /// A thread at a stack: an index into [`History::spots`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -170,6 +172,7 @@ impl History {
         let has_wakeups = events.iter().any(|it| it.role() == EventRole::Wakeups);
         let room = match view {
             View::Cpu => return None,
+            View::OffCpu | View::Wall if options.page => has_wakeups.then_some(MAX_LOGGED_FOR_PAGE),
             View::OffCpu | View::Wall if !options.explain_waits => return None,
             View::Wall if has_wakeups => Some(MAX_LOGGED_UNASKED),
             View::CriticalPath => Some(usize::MAX),

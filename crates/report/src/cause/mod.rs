@@ -8,6 +8,7 @@ pub(crate) mod history;
 mod idle;
 pub(crate) mod locks;
 mod path;
+mod path_tracks;
 mod queues;
 mod retry;
 mod routes;
@@ -18,12 +19,13 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use prec_format::RunQueueTime;
-use prec_util::human::{duration, percent};
+use prec_util::human::{duration, number, percent};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::collect::{Error, RunningTime};
+use crate::frame_filter::FrameFilter;
 use crate::intern::PathId;
-use crate::profile::{Entry, Profile, State};
+use crate::profile::{Entry, Profile, State, Thread};
 use crate::query::Stack;
 use crate::wait_kind::WaitKind;
 use crate::wait_stack::function_of;
@@ -46,6 +48,8 @@ pub(crate) struct Causes {
     /// The thread that the user most likely waits for.
     pub main_tid: Option<u32>,
     wakers: Vec<Waker>,
+    /// In the view of wakers, what each adds to the stack of a wait.
+    pub shown_wakers: FxHashMap<WakerId, PathId>,
     /// Blocked time by thread, stack and waker. That of merged waits has no stack.
     pub woken: Vec<(Entry, WakerId)>,
     /// The longest of the main thread's routes or of the critical path's, and how many there are.
@@ -93,7 +97,11 @@ pub(crate) struct Evidence<'a> {
 
 impl Evidence<'_> {
     /// Fills in the profile's causes, and gives it the stacks of its view.
-    pub fn explain(self, profile: &mut Profile) -> Result<(), Error> {
+    pub fn explain(
+        self,
+        profile: &mut Profile,
+        mut frame_filter: Option<&mut FrameFilter<'_>>,
+    ) -> Result<(), Error> {
         let mut causes = Causes::default();
         let view = profile.view;
         if !matches!(view, View::Cpu | View::KernelLocks) {
@@ -147,17 +155,43 @@ impl Evidence<'_> {
             _ => None,
         };
         let filter = &self.options.filter;
-        if filter.tids.is_empty() && filter.comms.is_empty() {
+        if filter.tids.is_empty() && filter.comms.is_empty() && filter.focus.is_empty() {
             causes.idle = idle::find(profile, &causes, &self.ran);
         }
+        frame_filter
+            .iter_mut()
+            .for_each(|it| it.hide(&mut profile.code));
+        let inputs = Inputs {
+            history,
+            spots: &self.spots,
+            wakers: &causes.wakers,
+            retries: &retries,
+            chosen: self.chosen,
+            running: &self.running,
+            pauses: &self.pauses,
+            has_lost_records: self.has_lost_records,
+            has_timeline: self.options.timeline && view == View::CriticalPath,
+            has_log: self.options.page,
+        };
+        self.add_paths(profile, &inputs, causes.main_tid);
+        let follow = |profile: &mut Profile| {
+            let mut composer = Composer::new(profile, self.options.name_wakers_by);
+            path::follow(
+                &inputs,
+                &mut composer,
+                frame_filter,
+                &roots,
+                self.range.clone(),
+            )
+        };
 
         match view {
-            View::Wakers => show_wakers(profile, &causes, history, self.options),
+            View::Wakers => show_wakers(profile, &mut causes, history, self.options),
             View::CriticalPath if roots.is_empty() && filter.keeps_all() => {
                 return Err(Error::NoMainThread);
             }
             View::CriticalPath => {
-                let path = self.follow(profile, history, (&causes.wakers, &retries), &roots);
+                let path = follow(profile);
                 causes.routes = path.routes.finish();
                 show(profile, path.leaves);
                 if profile.is_empty() {
@@ -171,9 +205,10 @@ impl Evidence<'_> {
                     ));
                 }
             }
-            View::Wall if causes.main_tid.is_some() => {
-                let path = (history.has_room())
-                    .then(|| self.follow(profile, history, (&causes.wakers, &retries), &roots));
+            View::Wall
+                if causes.main_tid.is_some() && !filter.has_patterns() && !self.options.page =>
+            {
+                let path = history.has_room().then(|| follow(profile));
                 // In a storm the profile has estimated stacks, and a path has none.
                 let total = |it: &path::Path| {
                     it.leaves
@@ -202,11 +237,8 @@ impl Evidence<'_> {
     /// The threads that the filters name, or else the main thread of those processes or of the target.
     fn roots(&self, history: &History, profile: &Profile) -> Vec<LifeId> {
         let filter = &self.options.filter;
-        let lives = history
-            .life_ids()
-            .filter_map(|it| Some((it, &profile.threads[history[it].thread? as usize])));
-        let lives: Vec<_> = lives.filter(|it| filter.keeps(it.1)).collect();
-        let is_main = |it: &&(LifeId, &crate::profile::Thread)| it.1.pid == it.1.tid;
+        let lives = kept_lives(history, profile);
+        let is_main = |it: &&(LifeId, &Thread)| it.1.pid == it.1.tid;
         if !filter.tids.is_empty() || !filter.comms.is_empty() {
             return lives.iter().map(|it| it.0).collect();
         }
@@ -222,26 +254,29 @@ impl Evidence<'_> {
         first.map(|it| it.0).into_iter().collect()
     }
 
-    fn follow(
-        &self,
-        profile: &mut Profile,
-        history: &History,
-        (wakers, retries): (&[Waker], &Retries),
-        roots: &[LifeId],
-    ) -> path::Path {
-        let inputs = Inputs {
-            history,
-            spots: &self.spots,
-            wakers,
-            retries,
-            chosen: self.chosen,
-            running: &self.running,
-            pauses: &self.pauses,
-            has_lost_records: self.has_lost_records,
-            has_timeline: self.options.timeline && profile.view == View::CriticalPath,
+    /// Gives a page its wakers and critical paths.
+    fn add_paths(&self, profile: &mut Profile, inputs: &Inputs<'_>, main_tid: Option<u32>) {
+        let Some(mut tracks) = profile.tracks.pop_if(|_| inputs.history.has_wakeups) else {
+            return;
         };
-        let mut composer = Composer::new(profile, self.options.name_wakers_by);
-        path::follow(&inputs, &mut composer, roots, self.range.clone())
+        if inputs.history.has_room() {
+            let lives = kept_lives(inputs.history, profile).into_iter();
+            let lives = lives.map(|(life, thread)| (life, thread.tid)).collect();
+            let mut composer = Composer::new(profile, self.options.name_wakers_by);
+            path_tracks::add(
+                &mut tracks,
+                inputs,
+                &mut composer,
+                (lives, main_tid),
+                self.range.clone(),
+            );
+        } else {
+            profile.notes.push(format!(
+                "With over {} samples and switches, the page has no wakers and no critical path. Narrow it with --from and --to.",
+                number(history::MAX_LOGGED_FOR_PAGE as u64)
+            ));
+        }
+        profile.tracks.push(tracks);
     }
 
     fn stalls(&self, history: &History, retries: &Retries) -> Vec<Stall> {
@@ -267,6 +302,13 @@ impl Evidence<'_> {
     }
 }
 
+fn kept_lives<'a>(history: &History, profile: &'a Profile) -> Vec<(LifeId, &'a Thread)> {
+    let thread = |life| Some((life, &profile.threads[history[life].thread? as usize]));
+    (history.life_ids().filter_map(thread))
+        .filter(|it| it.1.is_kept)
+        .collect()
+}
+
 /// Makes `leaves` the profile's entries.
 fn show(profile: &mut Profile, leaves: Sums<Leaf>) {
     let entries = leaves
@@ -288,7 +330,7 @@ fn show(profile: &mut Profile, leaves: Sums<Leaf>) {
     }
 }
 
-fn show_wakers(profile: &mut Profile, causes: &Causes, history: &History, options: &Options) {
+fn show_wakers(profile: &mut Profile, causes: &mut Causes, history: &History, options: &Options) {
     let (mut composer, mut leaves) = (
         Composer::new(profile, options.name_wakers_by),
         Sums::new(false),
@@ -299,6 +341,14 @@ fn show_wakers(profile: &mut Profile, causes: &Causes, history: &History, option
         leaves.add((wait.thread, composed, wait.state), wait.totals, None)
     });
     let numbers: Vec<_> = numbers.collect();
+    for &(_, id) in causes
+        .woken
+        .iter()
+        .filter(|_| options.filter.has_patterns())
+    {
+        let shown = composer.append_waker(Composed::EMPTY, &causes.wakers[id.0 as usize]);
+        causes.shown_wakers.insert(id, shown.stack);
+    }
     leaves.timeline = history.woken.timeline.clone();
     for event in leaves.timeline.iter_mut().flatten() {
         if let crate::profile::TimelineEventKind::Sample { entry } = &mut event.what {

@@ -9,14 +9,17 @@ use rustc_hash::FxHashMap;
 
 use super::compose::{Composed, Composer, Marker, NOT_RECORDED};
 use super::history::{Activity, History, LifeId, Segment, Spot, WakerId};
+use super::path_tracks::PathLog;
 use super::retry::Retries;
 use super::routes::{NOT_STARTED, RUNNING, Routes};
 use super::sums::Sums;
 use super::waker::{Waker, WakerKind};
 use crate::collect::RunningTime;
+use crate::frame_filter::FrameFilter;
 use crate::intern::PathId;
 use crate::profile::{Entry, State, Totals};
 use crate::query::Stack;
+use crate::tracks::Event;
 use crate::wait_kind::WaitKind;
 use crate::wait_stack::function_of;
 
@@ -62,6 +65,7 @@ pub(super) struct Inputs<'a> {
     pub pauses: &'a [Range<u64>],
     pub has_lost_records: bool,
     pub has_timeline: bool,
+    pub has_log: bool,
 }
 
 pub(super) struct Path {
@@ -71,6 +75,7 @@ pub(super) struct Path {
     pub abridged: u64,
     /// The first threads' time in waits without a stack.
     pub unknown: u64,
+    pub log: Option<PathLog>,
 }
 
 #[derive(Default)]
@@ -79,9 +84,10 @@ struct Run {
     samples: FxHashMap<Spot, Totals>,
 }
 
-struct Walker<'a, 'p> {
+struct Walker<'a, 'p, 'f> {
     inputs: &'a Inputs<'a>,
     composer: &'a mut Composer<'p>,
+    frame_filter: Option<&'a mut FrameFilter<'f>>,
     path: Path,
     pending: Vec<Visit>,
     /// By chain, and by the thread that ran at its end.
@@ -91,21 +97,24 @@ struct Walker<'a, 'p> {
     wakers: FxHashMap<WakerId, (Marker, u32)>,
 }
 
-/// The paths of `roots`, each `during` the same time.
+/// The paths of `roots`, each `during` the same time. The routes have only what `frame_filter` keeps.
 pub(super) fn follow(
     inputs: &Inputs<'_>,
     composer: &mut Composer<'_>,
+    frame_filter: Option<&mut FrameFilter<'_>>,
     roots: &[LifeId],
     during: Range<u64>,
 ) -> Path {
     let mut walker = Walker {
         inputs,
         composer,
+        frame_filter,
         path: Path {
             leaves: Sums::new(inputs.has_timeline),
             routes: Routes::default(),
             abridged: 0,
             unknown: 0,
+            log: inputs.has_log.then(PathLog::default),
         },
         pending: Vec::new(),
         runs: Default::default(),
@@ -130,7 +139,7 @@ pub(super) fn follow(
     walker.path
 }
 
-impl Walker<'_, '_> {
+impl Walker<'_, '_, '_> {
     fn visit(&mut self, visit: &Visit) {
         let (life, Range { start, end }) = (&self.inputs.history[visit.life], visit.during.clone());
         let chain_of = |thread| {
@@ -328,14 +337,24 @@ impl Walker<'_, '_> {
         }
         let leaf = (chain.root, chain.composed, chain.state);
         (self.path.leaves).add(leaf, Totals::one_wait(length), Some((during.end, length)));
-        self.count(chain, length);
+        if let Some(log) = &mut self.path.log {
+            let row = log.row(leaf, chain.route, None);
+            log.push(Event::during(row, &during));
+        }
+        self.count(chain, chain.composed, length);
     }
 
-    fn count(&mut self, chain: Chain, time: u64) {
-        self.path.routes.add(chain.route, time);
+    /// Returns whether the filter keeps the stack `composed`.
+    fn count(&mut self, chain: Chain, composed: Composed, time: u64) -> bool {
+        let filter = self.frame_filter.as_mut();
+        let is_kept = filter.is_none_or(|it| it.keeps(self.composer.profile, &[composed.stack]));
+        self.path
+            .routes
+            .add(chain.route, if is_kept { time } else { 0 });
         if chain.cut.is_some() {
             self.path.abridged = self.path.abridged.saturating_add(time);
         }
+        is_kept
     }
 
     fn run(&mut self, life: LifeId, chain: Chain, thread: u32, during: Range<u64>) {
@@ -346,7 +365,20 @@ impl Walker<'_, '_> {
             running,
             ..
         } = self.inputs;
-        let run = self.runs.entry((chain, thread)).or_default();
+        let route = match self.inputs.has_log {
+            true => self.with_state(chain, Some(thread), RUNNING).route,
+            false => chain.route,
+        };
+        let run = self.runs.entry((chain, thread));
+        let (group, run) = (Some((run.index(), chain.composed)), run.or_default());
+        if let Some(log) = &mut self.path.log {
+            let row = log.row(
+                (chain.root, chain.composed, State::NotSampled),
+                route,
+                group,
+            );
+            log.push(Event::during(row, &during));
+        }
         run.time = run
             .time
             .saturating_add(during.end.saturating_sub(during.start));
@@ -359,10 +391,16 @@ impl Walker<'_, '_> {
                 period: sample.period,
                 ..Totals::default()
             };
+            let mut composed = || {
+                self.composer
+                    .append(chain.composed, &spots[sample.spot.0 as usize])
+            };
+            if let Some(log) = &mut self.path.log {
+                let row = log.row((chain.root, composed(), State::Running), route, group);
+                log.push(Event::sample(row, sample.time, sample.period));
+            }
             if self.inputs.has_timeline {
-                let composed = self
-                    .composer
-                    .append(chain.composed, &spots[sample.spot.0 as usize]);
+                let composed = composed();
                 let when = (sample.time, running.interval.unwrap_or(0));
                 (self.path.leaves).add(
                     (chain.root, composed, State::Running),
@@ -378,7 +416,6 @@ impl Walker<'_, '_> {
         let mut functions = FxHashMap::default();
         for ((chain, thread), run) in std::mem::take(&mut self.runs) {
             let chain = self.with_state(chain, Some(thread), RUNNING);
-            self.count(chain, run.time);
             let mut all = Totals::default();
             run.samples.values().for_each(|&it| all += it);
             let sampled = self
@@ -402,6 +439,9 @@ impl Walker<'_, '_> {
                 self.path
                     .leaves
                     .add(leaf, Totals { period, ..totals }, None);
+                if !self.count(chain, leaf.1, period) {
+                    continue;
+                }
                 let profile = &*self.composer.profile;
                 let function = functions
                     .entry(spot)
@@ -411,6 +451,7 @@ impl Walker<'_, '_> {
                     .add_running(chain.route, function.clone(), period);
             }
             if let period @ 1.. = run.time - given {
+                self.count(chain, chain.composed, period);
                 let leaf = (chain.root, chain.composed, State::NotSampled);
                 self.path.leaves.add(
                     leaf,

@@ -23,7 +23,8 @@ impl Retries {
         let place = |spot: &Entry| {
             (spot.state == State::Waiting(WaitKind::Lock)).then(|| {
                 let frames: Vec<_> = profile.frames(spot.stack).collect();
-                places.intern(split_frames(&profile.code, &frames).2.to_vec())
+                let own = split_frames(&profile.code, &frames).2.iter();
+                places.intern(Vec::from_iter(own.map(|it| it.function)))
             })
         };
         let is_timer = |it: &Waker| matches!(it.kind, WakerKind::Interrupt("timer" | "interrupt"));

@@ -163,6 +163,17 @@ impl Routes {
         (routes.collect(), firsts.len())
     }
 
+    /// The thread, the state and the function of each step of `route`. Running has no function.
+    pub fn texts(&self, route: PathId) -> Vec<[String; 3]> {
+        let prefixes = std::iter::successors(Some(route), |&it| Some(self.paths.split(it)?.0));
+        let steps = prefixes.filter_map(|it| self.describe(it, &FxHashMap::default()));
+        let mut texts: Vec<_> = steps
+            .map(|it| [it.thread, it.state.into(), it.function])
+            .collect();
+        texts.reverse();
+        texts
+    }
+
     fn hottest(&self) -> FxHashMap<PathId, (u64, &str)> {
         let mut hottest = FxHashMap::default();
         for ((route, function), &time) in &self.running_in {

@@ -17,10 +17,12 @@ use super::jit::Jit;
 use super::naming::Namer;
 use super::weigh::RunningTime;
 use super::window::Window;
-use super::{caveats, events, fold, weigh};
+use super::{caveats, events, fold, tracks, weigh};
 use crate::cause::Evidence;
 use crate::cause::history::History;
+use crate::frame_filter::FrameFilter;
 use crate::profile::{Entry, Metadata, Profile, State, Unit};
+use crate::tracks::Tracks;
 use crate::wait_kind::WaitKind;
 use crate::{Options, View};
 
@@ -163,8 +165,9 @@ impl ProfileBuilder {
             ..
         } = self;
         collector.finish();
+        let (view, chosen) = events::choose(events, &collector.samples, &collector.options)?;
+        let logged = tracks::rows(&mut collector, events, &chosen);
         let options = &collector.options;
-        let (view, chosen) = events::choose(events, &collector.samples, options)?;
         let metadata = metadata(events, features, &chosen, &collector.window);
         // At a frequency, the kernel varies the period of every event but a clock.
         let is_weighed = |&event: &usize| {
@@ -172,10 +175,15 @@ impl ProfileBuilder {
                 || collector.caveats.read_events.contains(&event)
         };
         let by_period = !options.by_count && (options.by_period || chosen.iter().any(is_weighed));
-        let unit = match view {
-            View::Cpu if !by_period => Unit::Samples,
-            View::Cpu if !metadata.event_is_clock => Unit::Events,
-            _ => Unit::Nanoseconds,
+        let cpu_unit = match (by_period, metadata.event_is_clock) {
+            (false, _) => Unit::Samples,
+            (true, false) => Unit::Events,
+            (true, true) => Unit::Nanoseconds,
+        };
+        let unit = if view == View::Cpu {
+            cpu_unit
+        } else {
+            Unit::Nanoseconds
         };
         let (mut entries, timeline) = weigh::entries(&collector, events, view, &chosen, unit);
         let is_shown =
@@ -184,7 +192,11 @@ impl ProfileBuilder {
         let (shown, hidden): (Vec<_>, Vec<_>) = events::real(events)
             .filter(has_samples)
             .partition(|&i| is_shown(i));
-        if entries.is_empty() && !shown.is_empty() && !options.filter.keeps_all() {
+        if entries.is_empty()
+            && !shown.is_empty()
+            && !options.filter.keeps_all()
+            && !options.allows_empty
+        {
             return Err(Error::NothingKept);
         }
 
@@ -210,9 +222,12 @@ impl ProfileBuilder {
         let spots = collector.history.iter().flat_map(|it| it.spots.values());
         let mut spots: Vec<_> = spots.map(|key| weigh::entry_of(key, events)).collect();
         let program = (collector.locator.programs).heaviest(&collector.threads, &entries);
-        let named = namer(&finder, &collector, features)
-            .name(&collector.stacks, &[&entries, &spots], program)
+        let rows = logged.iter().flat_map(|it| &it.0);
+        let mut rows: Vec<_> = rows.map(|it| it.entry.clone()).collect();
+        let mut named = namer(&finder, &collector, features)
+            .name(&collector.stacks, &[&entries, &spots, &rows], program)
             .map_err(Error::Kallsyms)?;
+        named.code.hides_lines = !options.detail.lines && !options.detail.user_lines;
         notes.extend(named.kernel_doubt);
         // Those of composed stacks are known only at the end.
         if !view.is_composed() {
@@ -239,18 +254,35 @@ impl ProfileBuilder {
             threads: collector.threads.to_vec(),
             entries: Vec::new(),
             timeline: options.timeline.then_some(timeline),
+            tracks: Vec::new(),
             causes: Default::default(),
             notes,
         };
-        classify(&profile, entries.iter_mut().chain(&mut spots));
+        classify(
+            &profile,
+            entries.iter_mut().chain(&mut spots).chain(&mut rows),
+        );
         // Only now, since an interpreter's frames can tell what a wait is for.
         fold::fold(
             &profile.code,
             &mut profile.stacks,
-            &mut [&mut entries, &mut spots],
+            &mut [&mut entries, &mut spots, &mut rows],
             options,
         );
         profile.entries = entries;
+        if let Some((mut unnamed, events)) = logged {
+            (unnamed.iter_mut().zip(rows)).for_each(|(row, entry)| row.entry = entry);
+            profile.tracks.push(Tracks {
+                rows: unnamed,
+                events,
+                running: running.clone(),
+                cpu_unit,
+                zero: profile.metadata.zero,
+                endings: FxHashMap::default(),
+                paths: Default::default(),
+                routes: Vec::new(),
+            });
+        }
         let evidence = Evidence {
             history: collector.history,
             spots,
@@ -264,7 +296,14 @@ impl ProfileBuilder {
             running,
             options,
         };
-        evidence.explain(&mut profile)?;
+        let mut frame_filter = FrameFilter::new(&options.filter);
+        evidence.explain(&mut profile, frame_filter.as_mut())?;
+        if let Some(filter) = frame_filter.filter(|_| !profile.is_empty()) {
+            filter.apply(&mut profile);
+            if profile.is_empty() && !options.allows_empty {
+                return Err(Error::NothingKept);
+            }
+        }
         if view.is_composed() {
             let missing = named
                 .missing
@@ -302,12 +341,15 @@ fn namer<'a>(finder: &'a Finder, collector: &'a Collector, features: &Features) 
     kernel.release = features.text(Feature::OSRELEASE);
     kernel.checksum = features.kallsyms_checksum();
     kernel.kallsyms = collector.options.kallsyms.clone();
+    let (options, mut detail) = (&collector.options, collector.options.detail);
+    // Patterns for frames also match the paths of source files.
+    detail.user_lines |= options.source_lines || options.page || options.filter.has_patterns();
     Namer {
         finder,
         sites: &collector.locator.sites,
         kernel,
         build_ids: table.iter().map(|(path, id)| (path.into(), id)).collect(),
-        detail: collector.options.detail,
+        detail,
         wall_clock: WallClock::of(features, finder),
         is_jit_explained: (collector.caveats.notes.iter()).any(|it| it.starts_with("Java frames")),
     }

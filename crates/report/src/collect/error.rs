@@ -49,6 +49,22 @@ pub enum Error {
     /// There are samples, but the filters keep none.
     #[error("none of its samples match the filters")]
     NothingKept,
+    /// No stack has the function that was asked for.
+    #[error("no stack has a function named {name}; {others}")]
+    NoSuchFunction {
+        /// What was asked for.
+        name: String,
+        /// Some names that there are.
+        others: String,
+    },
+    /// A [`FramePattern`](crate::FramePattern) cannot be read.
+    #[error("it is not a regular expression ({cause}); for that very text, write '{escaped}'")]
+    BadPattern {
+        /// What is wrong with it.
+        cause: String,
+        /// The pattern that matches the text as it is.
+        escaped: String,
+    },
     /// The copy of kallsyms that was given cannot be used.
     #[error("cannot use the kernel symbols in {0}")]
     Kallsyms(KernelMissing),
@@ -62,6 +78,11 @@ pub enum Error {
         "one has {0} and another {1}; choose what they share with --view and --event, or report on each"
     )]
     DifferentEvents(String, String),
+    /// Two profiles that were to be compared show these different things.
+    #[error(
+        "the first has {0} and the second {1}; choose what they share with --view and --event, or record both with one -e"
+    )]
+    Incomparable(String, String),
     /// The samples of two recordings do not weigh the same.
     #[error(
         "they were sampled at different rates; add --by-period to weigh each sample by its time"

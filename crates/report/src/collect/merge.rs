@@ -1,7 +1,7 @@
 //! Adding up the profiles of different recordings, once their frames have names.
 
 use crate::intern::{Interner, PathId};
-use crate::profile::{Entry, Frame, Function, Location, Profile};
+use crate::profile::{Frame, Function, Location, Profile};
 use crate::{Error, Options, View};
 
 impl Options {
@@ -12,7 +12,7 @@ impl Options {
             self.view,
             None | Some(View::Cpu | View::OffCpu | View::Wall)
         );
-        (is_sum && !self.timeline)
+        (is_sum && !self.timeline && !self.page)
             .then_some(())
             .ok_or(Error::SeveralRecordings)
     }
@@ -21,7 +21,7 @@ impl Options {
 impl Profile {
     /// Adds the stacks of another recording. What was known about the causes of waits is dropped.
     #[doc(hidden)]
-    pub fn add(&mut self, other: Self) -> Result<(), Error> {
+    pub fn add(&mut self, mut other: Self) -> Result<(), Error> {
         let describe = |it: &Self| match it.view {
             View::Cpu => it.metadata.event.clone(),
             _ => format!("{} with waits", it.metadata.event),
@@ -47,12 +47,13 @@ impl Profile {
         }
         let first_thread = self.threads.len() as u32;
         self.threads.extend(other.threads);
-        self.entries
-            .extend(other.entries.into_iter().map(|entry| Entry {
-                thread: first_thread + entry.thread,
-                stack: paths[entry.stack.index()],
-                ..entry
-            }));
+        let rows = other.tracks.iter_mut().flat_map(|it| &mut it.rows);
+        for entry in rows.map(|it| &mut it.entry).chain(&mut other.entries) {
+            (entry.thread, entry.stack) = (first_thread + entry.thread, paths[entry.stack.index()]);
+        }
+        self.entries.extend(other.entries);
+        self.tracks.extend(other.tracks);
+        self.code.built.extend(other.code.built);
         let (ours, theirs) = (&mut self.metadata, other.metadata);
         ours.duration = ours.duration.saturating_add(theirs.duration);
         ours.has_stacks |= theirs.has_stacks;

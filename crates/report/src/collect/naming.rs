@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
+use std::time::SystemTime;
 
 use prec_format::{FileId, KERNEL_NAME};
 use prec_pipeline::mapped::{WallClock, listed_name, wanted};
@@ -50,6 +51,7 @@ struct Batch {
     gaps: Vec<Gap>,
     /// Why the names may be those of a later file.
     doubt: Option<&'static str>,
+    modified: Option<SystemTime>,
 }
 
 /// The named code, with notes on what may be wrong in it.
@@ -103,6 +105,8 @@ impl Namer<'_> {
                 let frames = frames(&mut code, binary, batch.places.get(index), unnamed);
                 code.locations[site as usize] = Location { offset, frames };
             }
+            code.built
+                .extend(batch.modified.map(|it| (binaries[binary].clone(), it)));
             if let Some(why) = batch.doubt {
                 let path = binaries[binary].path.clone();
                 doubted.entry(why).or_default().insert(path);
@@ -237,7 +241,8 @@ impl Namer<'_> {
                     }
                     _ => "no symbol covers the code.".into(),
                 });
-                (batch.doubt, batch.gaps) = (found.doubt, found.gaps);
+                (batch.doubt, batch.gaps, batch.modified) =
+                    (found.doubt, found.gaps, found.modified);
                 (batch.places, batch.bad_dwarf) = (found.places, found.bad_dwarf);
             }
             Err(why) => {
@@ -512,11 +517,5 @@ fn frames(
         is_named: false,
         binary,
     });
-    vec![Frame {
-        function,
-        inlined: false,
-        source: None,
-        start_line: 0,
-        go: None,
-    }]
+    vec![Frame::of(function)]
 }

@@ -9,6 +9,7 @@ use super::events;
 use crate::View;
 use crate::intern::PathId;
 use crate::profile::{Entry, State, TimelineEvent, TimelineEventKind, Totals, Unit};
+use crate::tracks::Row;
 use crate::wait_kind::WaitKind;
 
 /// The entries of the events `chosen` and, unless the view is [`View::Cpu`], of the waits. Also the
@@ -89,13 +90,14 @@ pub(super) fn entry_of(key: &Key, events: &[Event]) -> Entry {
 }
 
 /// Tells how much running time the samples of an event stand for.
+#[derive(Clone, Debug)]
 pub(crate) struct RunningTime {
     /// The nanoseconds between the samples of a busy thread.
     pub interval: Option<u64>,
-    is_clock: bool,
-    is_lossless: bool,
+    pub is_clock: bool,
+    pub is_lossless: bool,
     /// No mode is left out.
-    sees_all: bool,
+    pub sees_all: bool,
 }
 
 impl RunningTime {
@@ -155,15 +157,8 @@ fn weigh_running(
                 / u128::from(period.max(1))) as u64;
         }
         if let weight @ 1.. = measured.unwrap_or(0).saturating_sub(sampled) {
-            let (stack, totals) = (PathId::EMPTY, Totals::default());
-            not_sampled.push(Entry {
-                thread,
-                stack,
-                state: State::NotSampled,
-                note: None,
-                totals,
-                weight,
-            });
+            let entry = Row::ran(thread, PathId::EMPTY).entry;
+            not_sampled.push(Entry { weight, ..entry });
         }
     }
     entries.extend(not_sampled);

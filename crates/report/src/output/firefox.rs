@@ -230,6 +230,7 @@ impl Builder<'_> {
             tid,
             name,
             process,
+            ..
         } = thread;
         let from = Timestamp::from_nanos_since_reference(start);
         let track = self.tracks.entry((*pid, *tid)).or_insert_with(|| {

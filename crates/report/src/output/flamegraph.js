@@ -3,7 +3,7 @@
 const svg = document.documentElement;
 const frames = document.getElementById("frames");
 const header = document.getElementById("header");
-const { layout, unit, labels, nodes: rows } = JSON.parse(document.getElementById("data").textContent);
+const { layout, unit, labels, shades, nodes: rows } = JSON.parse(document.getElementById("data").textContent);
 
 // Parents come before their children, so a node's descendants are the deeper nodes right after it.
 const path = [];
@@ -34,8 +34,9 @@ const percent = (part, whole) => `${(100 * part / (whole || 1)).toFixed(1)}%`;
 
 function describe(node) {
   const [[name], binary, inlined] = labels[node.label];
-  const facts = [amount(node.total), percent(node.total, nodes[0].total)];
-  if (node.total > node.inChildren) facts.push(`self ${amount(node.total - node.inChildren)}`);
+  const change = shades[node.index]?.[1];
+  const facts = change ? [change] : [amount(node.total), percent(node.total, nodes[0].total)];
+  if (!change && node.total > node.inChildren) facts.push(`self ${amount(node.total - node.inChildren)}`);
   if (node.waiting) facts.push(`${percent(node.waiting, node.total)} waiting`);
   if (node.inferred) facts.push(`${percent(node.inferred, node.total)} from inferred stacks`);
   if (node.estimated) facts.push(`${percent(node.estimated, node.total)} estimated`);
@@ -80,8 +81,9 @@ function draw() {
     box.node = node;
     add(box, "title", {}, describe(node));
     const mostlyWaits = 2 * node.waiting > node.total;
-    const lesser = Math.min(node.waiting, node.total - node.waiting);
-    add(box, "rect", { x, y, width: size, height: 16, fill: mostlyWaits ? waiting : running });
+    const shade = shades[node.index]?.[0];
+    const lesser = shade ? 0 : Math.min(node.waiting, node.total - node.waiting);
+    add(box, "rect", { x, y, width: size, height: 16, fill: shade ?? (mostlyWaits ? waiting : running) });
     if (lesser) {
       const fill = mostlyWaits ? layout.onCpu : layout.offCpu;
       add(box, "rect", { x, y: y + 13, width: size * lesser / node.total, height: 3, fill });
@@ -130,8 +132,8 @@ function reset() {
 const controls = add(header, "foreignObject", { y: 4, width: 392, height: 28 });
 const bar = add(controls, "div", { style: "display: flex; gap: 6px" });
 const input = add(bar, "input", { id: "search", placeholder: "Search (/), click a frame to zoom", style: "flex: 1" });
-const matched = add(header, "text", { id: "matched", y: 62, "text-anchor": "end" });
-const details = add(header, "text", { id: "details", x: layout.margin, y: 82 });
+const matched = add(header, "text", { id: "matched", y: 82, "text-anchor": "end" });
+const details = add(header, "text", { id: "details", x: layout.margin, y: 102 });
 const notes = document.getElementById("notes");
 
 function point(node) {

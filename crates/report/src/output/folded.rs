@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use prec_util::human::{number, percent};
 use rustc_hash::FxHashMap;
 
-use crate::Style;
 use crate::intern::Interner;
 use crate::label::Label;
 use crate::profile::{Profile, Unit};
+use crate::query::Query;
+use crate::{Comparison, Style};
 
 /// Each line repeats its callers, so a runaway recursion with long names could fill a disk.
 const MAX_BYTES: usize = 64 << 20;
@@ -22,13 +23,15 @@ const COUNT_BYTES: usize = 21;
 struct Lines {
     texts: Interner<String>,
     /// By the numbers of a line's texts, the root first.
-    weights: FxHashMap<Vec<u32>, u64>,
+    /// A comparison has two weights, and a profile only the first.
+    weights: FxHashMap<Vec<u32>, [u64; 2]>,
 }
 
 impl Lines {
-    fn of(profile: &Profile, style: &Style) -> Self {
+    fn of(stacks: &Query<'_>, side_of: impl Fn(u32) -> usize, style: &Style) -> Self {
+        let profile = stacks.profile;
         let (mut lines, mut of_frame) = (Self::default(), FxHashMap::default());
-        for stack in profile.query().visible().stacks() {
+        for stack in stacks.visible().stacks() {
             let prefix = Label::prefix(stack, style);
             let mut line: Vec<_> = prefix.map(|label| lines.text(label)).collect();
             let first_frame = line.len();
@@ -38,7 +41,9 @@ impl Lines {
             }
             line[first_frame..].reverse();
             line.extend(Label::leaf(stack).map(|label| lines.text(label)));
-            lines.add(line, stack.weight().total);
+            let mut weights = [0; 2];
+            weights[side_of(stack.entry.thread)] = stack.weight().total;
+            lines.add(line, weights);
         }
         lines
     }
@@ -48,10 +53,10 @@ impl Lines {
         self.texts.intern(label.text.replace(';', ":"))
     }
 
-    fn add(&mut self, mut line: Vec<u32>, weight: u64) {
+    fn add(&mut self, mut line: Vec<u32>, weights: [u64; 2]) {
         line.shrink_to_fit();
-        let sum = self.weights.entry(line).or_default();
-        *sum = sum.saturating_add(weight);
+        let sums = self.weights.entry(line).or_default();
+        *sums = [0, 1].map(|side| sums[side].saturating_add(weights[side]));
     }
 
     fn size(&self, text: u32) -> usize {
@@ -91,7 +96,7 @@ impl Lines {
                 let head = line.iter().scan(0, fits).count();
                 let tail = line.iter().rev().scan(0, fits).count();
                 line.splice(head..line.len() - tail, [pseudo_frame]);
-                abridged = abridged.saturating_add(weight);
+                abridged = abridged.saturating_add(weight[0]).saturating_add(weight[1]);
             }
             self.add(line, weight);
         }
@@ -105,7 +110,39 @@ pub(super) fn write(
     out: &mut dyn Write,
     omissions: &mut Vec<String>,
 ) -> io::Result<()> {
-    let mut lines = Lines::of(profile, style);
+    let lines = Lines::of(&profile.query(), |_| 0, style);
+    write_lines(profile, lines, 1, out, omissions)
+}
+
+/// Each line has both counts, as flamegraph.pl and inferno read them.
+pub(super) fn write_comparison(
+    comparison: &Comparison,
+    style: &Style,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
+    let mut lines = Lines::of(&comparison.stacks(), |it| comparison.side_of(it), style);
+    if comparison.by_share {
+        let total = |side: usize| {
+            lines
+                .weights
+                .values()
+                .map(|it| it[side] as f64)
+                .sum::<f64>()
+        };
+        let factor = total(0) / total(1).max(1.0);
+        (lines.weights.values_mut()).for_each(|it| it[1] = (it[1] as f64 * factor) as u64);
+    }
+    write_lines(&comparison.profile, lines, 2, out, omissions)
+}
+
+fn write_lines(
+    profile: &Profile,
+    mut lines: Lines,
+    sides: usize,
+    out: &mut dyn Write,
+    omissions: &mut Vec<String>,
+) -> io::Result<()> {
     if let Some(max_size) = lines.max_line_size()
         && let weight @ 1.. = lines.abridge(max_size, Label::of_frame(profile, None))
     {
@@ -128,13 +165,14 @@ pub(super) fn write(
         1
     };
     // Each line's rounding error goes to the next, so that the total is right.
-    let mut carried = divisor / 2;
-    for (line, weight) in sorted {
-        carried = weight.saturating_add(carried);
-        if carried >= divisor {
+    let mut carried = [divisor / 2; 2];
+    for (line, weights) in sorted {
+        let sums = [0, 1].map(|side| weights[side].saturating_add(carried[side]));
+        carried = sums.map(|it| it % divisor);
+        if sums.iter().any(|&it| it >= divisor) {
             let stack: Vec<_> = line.iter().map(text).collect();
-            writeln!(out, "{} {}", stack.join(";"), carried / divisor)?;
-            carried %= divisor;
+            let counts = sums.map(|it| (it / divisor).to_string());
+            writeln!(out, "{} {}", stack.join(";"), counts[..sides].join(" "))?;
         }
     }
     Ok(())

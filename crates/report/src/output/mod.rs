@@ -1,9 +1,13 @@
 //! The output formats.
 
+mod annotate;
 mod boilerplate;
+mod callers;
+mod diff;
 mod firefox;
 mod folded;
 mod kernel_locks;
+mod page;
 mod pprof;
 mod queues;
 mod routes;
@@ -15,6 +19,7 @@ mod text_functions;
 mod text_inferred;
 mod text_sorted;
 mod text_tree;
+mod top;
 mod waits;
 mod wakers;
 
@@ -25,11 +30,13 @@ use flate2::write::GzEncoder;
 
 use crate::{Format, Profile, Style};
 pub use pprof::{ServerLimits, ServerProfile};
+pub use top::TopTable;
 
 impl Profile {
     /// Writes the profile to `out`, which needs no buffer of its own.
     ///
-    /// The Firefox formats fail unless it was read with [`Options::timeline`](crate::Options::timeline).
+    /// The Firefox formats fail unless it was read with [`Options::timeline`](crate::Options::timeline),
+    /// and the page unless with [`Options::page`](crate::Options::page).
     pub fn write(&self, format: Format, style: &Style, out: impl Write) -> io::Result<()> {
         self.write_with_omissions(format, style, out).map(drop)
     }
@@ -49,7 +56,8 @@ impl Profile {
             Format::Text => text::write(self, style, &mut out, notes),
             Format::Waits => waits::write(self, style, &mut out),
             Format::Folded => folded::write(self, style, &mut out, notes),
-            Format::Svg => svg::write(self, style, &mut out, notes),
+            Format::Svg => svg::write(self, None, style, &mut out, notes),
+            Format::Html => page::write(self, None, style, &mut out, notes),
             Format::Pprof => gzip(&mut out, |out| pprof::write(self, style, out)),
             Format::Firefox => firefox::write(self, style, &mut out, notes),
             Format::FirefoxGzip => gzip(&mut out, |out| firefox::write(self, style, out, notes)),

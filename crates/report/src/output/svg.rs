@@ -13,15 +13,16 @@ use prec_util::human::{number, percent};
 
 use prec_format::Language;
 
-use crate::Style;
 use crate::fit::{fit, shorter_forms, truncate};
+use crate::intern::PathId;
 use crate::label::{Label, Role};
-use crate::profile::{BinaryKind, Profile, Unit};
+use crate::profile::{BinaryKind, Profile};
 use crate::tree::{Node, Tree};
+use crate::{Comparison, Style};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;
-const HEADER_HEIGHT: usize = 92;
+const HEADER_HEIGHT: usize = 112;
 const ROW_HEIGHT: usize = 17;
 /// The advance of the 12-pixel monospace font.
 const CHAR_WIDTH: f64 = 7.23;
@@ -41,9 +42,16 @@ const OFF_CPU: &str = "#8ab8ee";
 const PSEUDO_FRAME: &str = "#cbb6e6";
 const GROUP: &str = "#d5d5d5";
 const INFERRED: &str = "#6b46a8";
+pub(super) const UNCHANGED: &str = "#e4e4e4";
+
+/// How a frame of a differential flame graph has changed.
+pub(super) struct Shade {
+    pub fill: String,
+    pub text: String,
+}
 
 /// Text as XML content. Profiles hold no characters that XML forbids.
-struct Xml<'a>(&'a str);
+pub(super) struct Xml<'a>(pub &'a str);
 
 impl Display for Xml<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -56,13 +64,17 @@ impl Display for Xml<'_> {
     }
 }
 
+/// The frames of a `comparison` are as wide as both sides together, so that what has gone shows too.
 pub(super) fn write(
     profile: &Profile,
+    comparison: Option<&Comparison>,
     style: &Style,
     out: &mut dyn Write,
     omissions: &mut Vec<String>,
 ) -> io::Result<()> {
-    let (mut tree, note) = Tree::abridged(profile, &profile.query(), style, MAX_NODES);
+    let stacks = comparison.map_or_else(|| profile.query(), Comparison::stacks);
+    let (mut tree, note) = Tree::abridged(profile, &stacks, style, MAX_NODES);
+    let shades = comparison.map(|it| it.shades(&tree)).unwrap_or_default();
     omissions.extend(note);
     let total = tree.node(Tree::ROOT).weight.total;
     if let merged @ 1.. = tree.prune(MAX_NODES) {
@@ -143,12 +155,15 @@ pub(super) fn write(
         // The larger part colours the frame, and a bar shows the smaller one.
         let (running, [on_cpu, off_cpu]) =
             (node.weight.total - node.weight.waiting, colours(label));
-        let (fill, bar, lesser) = match node.weight.waiting > running {
-            true => (off_cpu, USER, running),
-            false => (on_cpu, OFF_CPU, node.weight.waiting),
+        let shade = shades.get(path.index());
+        let (fill, bar, lesser) = match (shade, node.weight.waiting > running) {
+            (Some(shade), _) => (shade.fill.clone(), USER, 0),
+            (None, true) => (off_cpu, USER, running),
+            (None, false) => (on_cpu, OFF_CPU, node.weight.waiting),
         };
+        let facts = shade.map_or_else(|| format!("{amount}, {share}"), |it| it.text.clone());
         let name = truncate(&label.text, MAX_LABEL_LENGTH);
-        write!(out, "<g><title>{} ({amount}, {}", Xml(&name), Xml(&share))?;
+        write!(out, "<g><title>{} ({}", Xml(&name), Xml(&facts))?;
         for (part, what) in [
             (node.weight.inferred, "from inferred stacks"),
             (node.weight.estimated, "estimated"),
@@ -188,8 +203,8 @@ pub(super) fn write(
         writeln!(out, "</g>")?;
     }
     writeln!(out, "</g>")?;
-    write_header(profile, omissions, out)?;
-    write_data(profile, &tree, &root, out)?;
+    write_header(profile, comparison, omissions, out)?;
+    write_data(profile, (&tree, &shades), &root, out)?;
     writeln!(
         out,
         "<script><![CDATA[\n{}]]></script>\n</svg>",
@@ -197,7 +212,12 @@ pub(super) fn write(
     )
 }
 
-fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) -> io::Result<()> {
+fn write_header(
+    profile: &Profile,
+    comparison: Option<&Comparison>,
+    omissions: &[String],
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let columns = ((WIDTH - 2.0 * MARGIN) / CHAR_WIDTH) as usize;
     writeln!(
         out,
@@ -209,12 +229,30 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
         r#"<text x="{MARGIN}" y="22" font-size="15" font-weight="bold">{}</text>"#,
         Xml(&truncate(profile.title(), 80))
     )?;
-    let summary = format!("{}. Stacks: {}", profile.headline(), profile.completeness());
-    writeln!(
-        out,
-        r#"<text x="{MARGIN}" y="42">{}</text>"#,
-        Xml(&truncate(&summary, columns))
-    )?;
+    let own = profile.summary(String::new());
+    let lines = match comparison {
+        Some(it) => {
+            let [before, after] = (it.summaries.each_ref()).map(|it| {
+                [Some(&it.name), it.machine.as_ref(), it.date.as_ref()]
+                    .into_iter()
+                    .flatten()
+            });
+            let [before, after] = [before, after]
+                .map(|it| truncate(&Vec::from_iter(it.cloned()).join(", "), columns / 2 - 5));
+            [format!("From {before} to {after}"), it.verdict()]
+        }
+        None => {
+            let origin = Vec::from_iter(own.machine.into_iter().chain(own.date)).join(", ");
+            [origin, format!("{}. Stacks: {}", own.headline, own.stacks)]
+        }
+    };
+    for (line, y) in lines.iter().zip([42, 62]) {
+        writeln!(
+            out,
+            r#"<text x="{MARGIN}" y="{y}">{}</text>"#,
+            Xml(&truncate(line, columns))
+        )?;
+    }
     let legend = [
         ("user", USER),
         ("kernel", KERNEL),
@@ -229,30 +267,45 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
     let languages = Language::ALL.iter().filter(has);
     let mut frames = profile.code.locations.iter().flat_map(|it| &it.frames);
     let go = frames.any(|it| it.go.is_some()).then_some(("Go", GO));
-    for (name, fill) in languages
-        .map(|&it| (it.name(), colour_of(it)))
-        .chain(go)
-        .chain(legend)
-    {
+    let (legend, hint) = match comparison {
+        Some(_) => (
+            vec![
+                ("grew", "#fa6e6e"),
+                ("shrank", "#6ea0fa"),
+                ("no change beyond noise", UNCHANGED),
+            ],
+            "(width: before + after)",
+        ),
+        None => (
+            Vec::from_iter(
+                languages
+                    .map(|&it| (it.name(), colour_of(it)))
+                    .chain(go)
+                    .chain(legend),
+            ),
+            "(paler: inlined)",
+        ),
+    };
+    for (name, fill) in legend {
         write!(
             out,
-            r#"<rect x="{x:.0}" y="52" width="11" height="11" fill="{fill}"/>"#
+            r#"<rect x="{x:.0}" y="72" width="11" height="11" fill="{fill}"/>"#
         )?;
-        writeln!(out, r#"<text x="{:.0}" y="62">{name}</text>"#, x + 15.0)?;
+        writeln!(out, r#"<text x="{:.0}" y="82">{name}</text>"#, x + 15.0)?;
         x += 30.0 + name.len() as f64 * CHAR_WIDTH;
     }
-    writeln!(out, r#"<text x="{x:.0}" y="62">(paler: inlined)</text>"#)?;
-    x += 18.0 * CHAR_WIDTH;
+    writeln!(out, r#"<text x="{x:.0}" y="82">{hint}</text>"#)?;
+    x += (hint.len() + 2) as f64 * CHAR_WIDTH;
     // The summary above is cut to fit, and these two must always show.
     if let Some(share) = profile.inferred_share() {
         let text = format!("{share} inferred");
         write!(
             out,
-            r#"<rect x="{x:.0}" y="57" width="12" height="2" fill="url(#inferred)"/>"#
+            r#"<rect x="{x:.0}" y="77" width="12" height="2" fill="url(#inferred)"/>"#
         )?;
         writeln!(
             out,
-            r#"<text x="{:.0}" y="62">{}</text>"#,
+            r#"<text x="{:.0}" y="82">{}</text>"#,
             x + 15.0,
             Xml(&text)
         )?;
@@ -261,11 +314,11 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
     if let Some(share) = profile.estimated_share() {
         writeln!(
             out,
-            r#"<text x="{x:.0}" y="62">{} estimated</text>"#,
+            r#"<text x="{x:.0}" y="82">{} estimated</text>"#,
             Xml(&share)
         )?;
     }
-    let notes = [omissions, &profile.notes].concat();
+    let notes = [omissions, &comparison.map_or(own.notes, Comparison::notes)].concat();
     if let Some(first) = notes.first() {
         let heading = match notes.len() {
             1 => "Note".to_owned(),
@@ -275,7 +328,7 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
         let all = notes.join("\n");
         writeln!(
             out,
-            r#"<g id="notes"><title>{}</title><text x="{MARGIN}" y="82">{}</text></g>"#,
+            r#"<g id="notes"><title>{}</title><text x="{MARGIN}" y="102">{}</text></g>"#,
             Xml(&all),
             Xml(&line)
         )?;
@@ -283,7 +336,12 @@ fn write_header(profile: &Profile, omissions: &[String], out: &mut dyn Write) ->
     writeln!(out, "</g>")
 }
 
-fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write) -> io::Result<()> {
+fn write_data(
+    profile: &Profile,
+    (tree, shades): (&Tree, &[Shade]),
+    root: &Label,
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let labels: Vec<_> = (tree.labels.values().iter().chain([root]))
         .map(|label| {
             let [running, waiting] = colours(label);
@@ -293,15 +351,18 @@ fn write_data(profile: &Profile, tree: &Tree, root: &Label, out: &mut dyn Write)
             json!([forms, label.binary, u8::from(inlined), running, waiting])
         })
         .collect();
-    let unit = match profile.unit {
-        Unit::Samples => "sample",
-        Unit::Events => "event",
-        Unit::Nanoseconds => "ns",
-    };
+    let unit = profile.unit.word();
+    let shade = |(path, _): (PathId, _)| shades.get(path.index()).map(|it| [&it.fill, &it.text]);
+    let shades: Vec<_> = tree
+        .walk()
+        .map(shade)
+        .filter(|_| !shades.is_empty())
+        .collect();
     let layout = json!({ "margin": MARGIN, "header": HEADER_HEIGHT, "row": ROW_HEIGHT, "character": CHAR_WIDTH, "minWidth": MIN_WIDTH, "maxDrawn": MAX_DRAWN, "onCpu": USER, "offCpu": OFF_CPU });
     let head = format!(
-        r#"{{"layout":{layout},"unit":"{unit}","labels":{},"nodes":["#,
-        json!(labels)
+        r#"{{"layout":{layout},"unit":"{unit}","labels":{},"shades":{},"nodes":["#,
+        json!(labels),
+        json!(shades)
     );
     write!(out, r#"<metadata id="data">{}"#, Xml(&head))?;
     for (path, depth) in tree.walk() {

@@ -37,6 +37,11 @@ impl<const N: usize> Table<N> {
     }
 
     pub(super) fn write(&self, width: Option<usize>, out: &mut dyn Write) -> io::Result<()> {
+        (self.lines(width).iter()).try_for_each(|line| writeln!(out, "{line}"))
+    }
+
+    /// A column with nothing in it takes no room.
+    pub(super) fn lines(&self, width: Option<usize>) -> Vec<String> {
         /// In a file, one long name should not push every other row's last column out of sight.
         const MAX_PADDING: usize = 70;
         let mut widths: [usize; N] = std::array::from_fn(|column| {
@@ -46,7 +51,12 @@ impl<const N: usize> Table<N> {
                 .max()
                 .unwrap_or(0)
         });
-        while widths.iter().map(|w| w + 2).sum::<usize>() > width.unwrap_or(usize::MAX)
+        while widths
+            .iter()
+            .filter(|&&w| w > 0)
+            .map(|w| w + 2)
+            .sum::<usize>()
+            > width.unwrap_or(usize::MAX)
             && let Some(widest) = widths[self.numeric_columns..]
                 .iter_mut()
                 .max()
@@ -54,9 +64,11 @@ impl<const N: usize> Table<N> {
         {
             *widest -= 1;
         }
-        for row in &self.rows {
+        let line = |row: &[String; N]| {
             let mut line = String::new();
-            for (column, (cell, &room)) in row.iter().zip(&widths).enumerate() {
+            for (column, (cell, &room)) in
+                row.iter().zip(&widths).enumerate().filter(|it| *it.1.1 > 0)
+            {
                 let cell = fit(cell, room);
                 let room = if width.is_some() {
                     room
@@ -69,8 +81,8 @@ impl<const N: usize> Table<N> {
                     false => ["  ", &cell, &padding],
                 });
             }
-            writeln!(out, "{}", line.trim_end())?;
-        }
-        Ok(())
+            line.trim_end().to_owned()
+        };
+        self.rows.iter().map(line).collect()
     }
 }

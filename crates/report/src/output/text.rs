@@ -15,6 +15,8 @@ use crate::{Style, View};
 
 /// The call tree is built whole before it is pruned, at about 160 bytes a node.
 const MAX_NODES: usize = 2_000_000;
+/// Of the summary's texts.
+const INDENT: usize = 10;
 
 pub(super) fn write(
     profile: &Profile,
@@ -43,13 +45,7 @@ pub(super) fn write(
             queues::write(profile, style, out)
         }
         View::Cpu | View::OffCpu | View::Wall => {
-            if idle.stacks().next().is_some() {
-                let amount = profile.unit.amount(busy.weight().total);
-                writeln!(
-                    out,
-                    "\nShares are of the {amount} that remain without the threads that only wait for work."
-                )?;
-            }
+            write_shares_note(&busy, &idle, out)?;
             match style.columns.is_empty() {
                 true => text_functions::write(profile, &busy, style, out)?,
                 false => text_sorted::write(profile, &busy, style, out)?,
@@ -59,6 +55,21 @@ pub(super) fn write(
             waits::write_idle(profile, &idle, style, out)
         }
     }
+}
+
+pub(super) fn write_shares_note(
+    busy: &Query<'_>,
+    idle: &Query<'_>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    if idle.stacks().next().is_none() {
+        return Ok(());
+    }
+    let amount = busy.profile.unit.amount(busy.weight().total);
+    writeln!(
+        out,
+        "\nShares are of the {amount} that remain without the threads that only wait for work."
+    )
 }
 
 fn write_tree(
@@ -93,17 +104,12 @@ pub(super) fn write_summary(
     style: &Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    const INDENT: usize = 10;
-    let width = style.width.unwrap_or(usize::MAX);
-    let room = width.saturating_sub(INDENT).max(MIN_NAME_WIDTH);
-    let lines = [
+    let room = style.width.unwrap_or(usize::MAX).saturating_sub(INDENT);
+    let command = profile.metadata.command.as_ref();
+    let fields = [
         (
             "Command:",
-            profile
-                .metadata
-                .command
-                .as_ref()
-                .map(|command| truncate(command, room)),
+            command.map(|it| truncate(it, room.max(MIN_NAME_WIDTH))),
         ),
         ("Machine:", profile.metadata.machine.clone()),
         ("Profile:", Some(profile.headline())),
@@ -112,18 +118,25 @@ pub(super) fn write_summary(
             (!profile.is_empty()).then(|| profile.completeness()),
         ),
     ];
-    let notes = profile
-        .notes
-        .iter()
-        .map(|note| ("Note:", Some(note.clone())));
-    for (heading, text) in lines.into_iter().chain(notes) {
-        if let Some(text) = text {
-            writeln!(
-                out,
-                "{}",
-                wrap(&format!("{heading:INDENT$}{text}"), INDENT, width)
-            )?;
-        }
-    }
-    Ok(())
+    let fields = fields
+        .into_iter()
+        .filter_map(|(heading, text)| Some((heading, text?)));
+    let notes = profile.notes.iter().map(|note| ("Note:", note.clone()));
+    write_fields(fields.chain(notes), style, out)
+}
+
+/// Each text beside its heading.
+pub(super) fn write_fields(
+    fields: impl IntoIterator<Item = (&'static str, String)>,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let width = style.width.unwrap_or(usize::MAX);
+    fields.into_iter().try_for_each(|(heading, text)| {
+        writeln!(
+            out,
+            "{}",
+            wrap(&format!("{heading:INDENT$}{text}"), INDENT, width)
+        )
+    })
 }

@@ -71,10 +71,9 @@ fn rows<'a>(all: &Query<'a>, style: &Style) -> Vec<Row<'a>> {
             ),
     });
     let frameless = all.filter(|stack| stack.frames().next().is_none());
-    let reasons = frameless.visible().group_by(|stack| {
-        let label = Label::roots(stack, style).chain(Label::leaf(stack)).next();
-        label.map(|label| label.text).unwrap_or_default()
-    });
+    let reasons = frameless
+        .visible()
+        .group_by(|stack| Label::reason(stack, style).text);
     let reasons = reasons.into_iter().map(|(name, stacks)| {
         let total = stacks.weight().total;
         Row {

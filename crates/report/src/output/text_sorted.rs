@@ -7,12 +7,12 @@ use prec_util::human::percent;
 
 use super::table::{Table, write_omitted_count};
 use crate::label::Label;
-use crate::profile::Profile;
+use crate::profile::{Frame, Profile};
 use crate::query::{Query, Stack};
 use crate::{Column, Style};
 
 /// Two of numbers, and each [`Column`] once.
-const MAX_COLUMNS: usize = 2 + 5;
+const MAX_COLUMNS: usize = 2 + 6;
 
 pub(super) fn write(
     profile: &Profile,
@@ -50,27 +50,36 @@ fn heading(column: Column) -> &'static str {
         Column::Thread => "Thread",
         Column::Binary => "Binary",
         Column::Function => "Function",
+        Column::File => "File",
     }
 }
 
 fn cell(stack: Stack<'_>, column: Column, style: &Style) -> String {
-    let leaf = || match stack.raw_frames().next() {
-        Some(frame) => Some(Label::of_frame(stack.profile, Some(frame))),
-        None => Label::roots(stack, style).chain(Label::leaf(stack)).next(),
+    let code = &stack.profile.code;
+    // In the kernel all waits end in the scheduler.
+    let is_counted = |it: &Frame| !stack.is_waiting() || !code.is_in_kernel(it.function);
+    let frame = || {
+        stack
+            .raw_frames()
+            .find(is_counted)
+            .or_else(|| stack.raw_frames().next())
+    };
+    let leaf = || match frame() {
+        Some(frame) => Label::of_frame(stack.profile, Some(frame)),
+        None => Label::reason(stack, style),
     };
     match column {
         Column::Comm => stack.thread_name().into(),
         Column::Process => format!("{}-{}", stack.process_name(), stack.pid() as i32),
         Column::Thread => format!("{}-{}", stack.thread_name(), stack.tid() as i32),
-        Column::Binary => leaf()
-            .map(|it| {
-                if it.binary.is_empty() {
-                    it.text
-                } else {
-                    it.binary
-                }
-            })
-            .unwrap_or_default(),
-        Column::Function => leaf().map(|it| it.text).unwrap_or_default(),
+        Column::Binary => Some(leaf().binary)
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(|| leaf().text),
+        Column::Function => leaf().text,
+        Column::File => match frame().map(|it| (it.source, code.binary_of(it.function))) {
+            Some((Some((file, _)), _)) => code.files[file].clone(),
+            Some((None, binary)) => format!("[no source file] in {}", binary.name()),
+            None => leaf().text,
+        },
     }
 }

@@ -14,7 +14,7 @@ use crate::fit::fit;
 use crate::intern::PathId;
 use crate::label::Role;
 use crate::profile::{BinaryKind, Profile};
-use crate::tree::Tree;
+use crate::tree::{Node, Tree};
 
 /// The smallest of these limits that keeps the tree within `TARGET_LINES` is used.
 const PERCENT_LIMITS: [f64; 5] = [1.0, 2.0, 3.0, 5.0, 10.0];
@@ -46,6 +46,59 @@ pub(super) fn write(
     style: &Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
+    let Some((limit, lines)) = pruned(tree, style) else {
+        return Ok(());
+    };
+    writeln!(
+        out,
+        "\nCall tree down to {limit}% (see --percent-limit)\n   Total    Self"
+    )?;
+    let total = tree.node(Tree::ROOT).weight.total;
+    let numbers = |node: &Node| {
+        let own = (node.self_weight > 0).then(|| percent(node.self_weight, total));
+        format!(
+            "{:>8}{:>8}",
+            percent(node.weight.total, total),
+            own.unwrap_or_default()
+        )
+    };
+    write_lines(profile, tree, lines, numbers, style, out)
+}
+
+/// Each frame of `tree` is called by its children. Shares are of `total`.
+pub(super) fn write_callers(
+    profile: &Profile,
+    tree: &Tree,
+    total: u64,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let Some((limit, lines)) = pruned(tree, style) else {
+        return Ok(());
+    };
+    writeln!(
+        out,
+        "\nCallers, each above its own, down to {limit}% of the function (see --percent-limit)"
+    )?;
+    let width = profile
+        .unit
+        .amount(tree.node(Tree::ROOT).weight.total)
+        .len()
+        .max(8)
+        + 2;
+    let numbers = |node: &Node| {
+        let weight = node.weight.total;
+        format!(
+            "{:>8}{:>width$}",
+            percent(weight, total),
+            profile.unit.amount(weight)
+        )
+    };
+    write_lines(profile, tree, lines, numbers, style, out)
+}
+
+/// The least percentage that is shown, and the lines.
+fn pruned(tree: &Tree, style: &Style) -> Option<(f64, Vec<Line>)> {
     let total = tree.node(Tree::ROOT).weight.total;
     let min_weight = |limit: f64| (total as f64 * limit / 100.0).ceil() as u64;
     let keep = style.percent_limit.map_or(Keep::Ends, |_| Keep::All);
@@ -63,36 +116,35 @@ pub(super) fn write(
             break;
         }
     }
-    if pruned.1.is_empty() {
-        return Ok(());
-    }
-    let (limit, short) = pruned;
+    let (limit, short) = Some(pruned).filter(|it| !it.1.is_empty())?;
     let longer = (keep == Keep::Ends).then(|| lines(tree, min_weight(limit), Keep::UserFunctions));
-    let lines = longer.filter(|it| it.len() <= MAX_LINES).unwrap_or(short);
-    writeln!(
-        out,
-        "\nCall tree down to {limit}% (see --percent-limit)\n   Total    Self"
-    )?;
+    Some((
+        limit,
+        longer.filter(|it| it.len() <= MAX_LINES).unwrap_or(short),
+    ))
+}
+
+fn write_lines(
+    profile: &Profile,
+    tree: &Tree,
+    lines: Vec<Line>,
+    numbers: impl Fn(&Node) -> String,
+    style: &Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let indent = numbers(tree.node(Tree::ROOT)).len() + 2;
     for Line { node, branches } in lines {
         let path = match node {
             Ok(path) => path,
             Err(count) => {
-                writeln!(out, "{:18}{branches}... {count} frames", "")?;
+                writeln!(out, "{:indent$}{branches}... {count} frames", "")?;
                 continue;
             }
         };
         let (node, Some(label)) = (tree.node(path), tree.label(path)) else {
             continue;
         };
-        let own = if node.self_weight == 0 {
-            String::new()
-        } else {
-            percent(node.self_weight, total)
-        };
-        let start = format!(
-            "{:>8}{own:>8}  {branches}",
-            percent(node.weight.total, total)
-        );
+        let start = format!("{}  {branches}", numbers(node));
         let mut end = match label.role {
             Role::Code { inlined: true, .. } => " (inlined)".to_owned(),
             Role::Code {

@@ -13,7 +13,7 @@ use crate::profile::{BinaryKind, Code, Profile};
 pub struct Function<'a> {
     pub(super) code: &'a Code,
     /// An index into `code.functions`.
-    pub(super) id: u32,
+    pub(crate) id: u32,
 }
 
 /// One level of a [`Stack`](crate::query::Stack).
@@ -27,6 +27,13 @@ pub struct Frame<'a> {
 }
 
 impl Profile {
+    pub(crate) fn function(&self, id: u32) -> Function<'_> {
+        Function {
+            code: &self.code,
+            id,
+        }
+    }
+
     /// The functions that have exactly this [name](Function::name). Several binaries may have one.
     pub fn functions_named<'a>(&'a self, name: &str) -> impl Iterator<Item = Function<'a>> {
         let code = &self.code;

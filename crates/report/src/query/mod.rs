@@ -33,6 +33,7 @@
 //! over the selected stacks, or over their frames if it is about functions, and then sorts its
 //! answer.
 
+pub(crate) mod around;
 mod calls;
 mod function;
 mod selection;

@@ -24,7 +24,8 @@ impl Profile {
     }
 
     /// The stacks of the other threads, and of those that only wait for work.
-    pub(crate) fn busy_and_idle(&self) -> [Query<'_>; 2] {
+    #[doc(hidden)]
+    pub fn busy_and_idle(&self) -> [Query<'_>; 2] {
         [false, true].map(|is_idle| {
             self.query()
                 .filter(|it| self.causes.idle.contains(&it.tid()) == is_idle)

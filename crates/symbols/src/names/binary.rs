@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use object::{Object, ObjectSection, ObjectSegment};
 use prec_unwind::{GoFrames, GoSymbols};
@@ -84,6 +85,9 @@ pub struct BinaryNames {
     pub gaps: Vec<Gap>,
     /// The binary's [`doubt`](Binary::doubt).
     pub doubt: Option<&'static str>,
+    /// When the binary was written.
+    #[doc(hidden)]
+    pub modified: Option<SystemTime>,
     /// One for each place.
     pub(super) extents: Vec<Extent>,
 }
@@ -253,6 +257,7 @@ impl Finder {
         };
         Ok(BinaryNames {
             doubt: binary.doubt(),
+            modified: binary.modified(),
             places,
             extents,
             source,

@@ -42,6 +42,7 @@ impl Collector {
                     pid: sample.pid as u32,
                     tid: sample.tid as u32,
                     process: name.clone(),
+                    is_kept: false,
                     name,
                 })
             }
@@ -335,6 +336,6 @@ impl Collector {
     }
 
     fn is_kept(&self, thread: u32, cpu: u32) -> bool {
-        self.keeps_cpu(cpu) && self.options.filter.keeps(&self.threads[thread])
+        self.keeps_cpu(cpu) && self.threads[thread].is_kept
     }
 }

@@ -19,14 +19,17 @@ use rustc_hash::FxHashMap;
 
 use super::jit::Jit;
 use super::locator::Locator;
+use super::tracks::Log;
 use super::window::Window;
-use crate::Options;
 use crate::cause::history::History;
 use crate::intern::{Interner, PathId, Paths};
 use crate::profile::{Thread, TimelineEvent, TimelineEventKind, Totals};
+use crate::tracks::Event;
+use crate::{Filter, Options};
 pub(super) use locks::Locks;
-pub(super) use waits::MAX_STACK_DISTANCE;
+pub(crate) use waits::MAX_STACK_DISTANCE;
 use waits::MergedWaits;
+pub(super) use waits::unknown;
 
 /// A wait goes on a timeline in pieces of at most this, unless they would be too many.
 const MAX_TIMELINE_STEP: Duration = Duration::from_millis(1);
@@ -82,6 +85,8 @@ pub(super) struct Collector {
     pub(super) totals: Vec<Totals>,
     pub(super) timeline: Vec<TimelineEvent>,
     timeline_step: Duration,
+    /// For the page.
+    pub(super) log: Option<Log>,
     /// The recording has an event for waits.
     has_waits: bool,
     merged: MergedWaits,
@@ -106,6 +111,7 @@ impl Collector {
         let sampling = events.iter().find(|it| it.role() == EventRole::Sampling);
         let interval = sampling.and_then(|it| it.attr.sample_interval());
         Self {
+            log: options.page.then(Log::default),
             options,
             locator: Locator::new(jit),
             window,
@@ -230,7 +236,7 @@ impl Collector {
             ThreadState::Running(cpu) => self.keeps_cpu(cpu).then_some(None)?,
             _ => {
                 let preempted = state == ThreadState::Preempted;
-                if self.places_waits() {
+                if self.places_waits() || self.log.is_some() {
                     let thread = self.thread(task);
                     self.switched_out(((task.pid, task.tid), preempted), time.clone(), thread);
                 }
@@ -250,6 +256,9 @@ impl Collector {
             None => {
                 let ran = self.ran.entry(thread).or_default();
                 *ran = ran.saturating_add(length);
+                if let Some(log) = &mut self.log {
+                    log.ran.push(Event::during(thread, &(time - length..time)));
+                }
             }
         }
         Some(())
@@ -266,8 +275,8 @@ impl Collector {
             .thread_numbers
             .entry((task.pid, task.tid))
             .or_insert_with(|| {
-                let thread = describe(task);
-                let is_kept = self.options.filter.keeps(&thread);
+                let thread = describe(task, &self.options.filter);
+                let is_kept = thread.is_kept;
                 (is_kept.then(|| self.threads.intern(thread)), is_kept)
             });
         number.filter(|_| is_kept)
@@ -277,7 +286,7 @@ impl Collector {
     fn any_thread(&mut self, task: TaskView<'_>) -> u32 {
         self.thread(task).unwrap_or_else(|| {
             let (number, _) = self.thread_numbers.entry((task.pid, task.tid)).or_default();
-            *number.get_or_insert_with(|| self.threads.intern(describe(task)))
+            *number.get_or_insert_with(|| self.threads.intern(describe(task, &self.options.filter)))
         })
     }
 
@@ -324,7 +333,8 @@ impl Collector {
     }
 
     /// Returns the number of the key's entry.
-    fn add_totals(&mut self, key: Key, totals: Totals) -> u32 {
+    fn add_totals(&mut self, key: Key, mut totals: Totals) -> u32 {
+        totals.squares = (totals.period / 1000).saturating_mul(totals.longest / 1000);
         let entry = self.keys.intern(key);
         self.totals
             .resize_with(self.keys.values().len(), Totals::default);
@@ -334,6 +344,20 @@ impl Collector {
 
     fn count(&mut self, key: Key, totals: Totals, time: u64, length: u64) {
         let entry = self.add_totals(key, totals);
+        if let Some(log) = &mut self.log {
+            let flags = if Window::is_real(time) {
+                0
+            } else {
+                Event::TIMELESS
+            };
+            log.sampled
+                .push(match self.codec.events()[key.event].role().is_waits() {
+                    true => {
+                        Event::waits(entry, &(time.saturating_sub(length)..time), totals, flags)
+                    }
+                    false => Event::sample(entry, time, totals.period),
+                });
+        }
         if self.options.timeline && Window::is_real(time) {
             self.timeline.push(TimelineEvent {
                 time,
@@ -372,16 +396,23 @@ fn add_run_queue_time(sum: &mut RunQueueTime, new: &RunQueueTime) {
     }
 }
 
-fn describe(task: TaskView<'_>) -> Thread {
+fn describe(task: TaskView<'_>, filter: &Filter) -> Thread {
     let name_of = |name: Option<&[u8]>, tid| match name {
         Some(name) if !name.is_empty() => escape_control_chars(name),
         _ if tid == 0 => "swapper".to_owned(),
         _ => format!(":{tid}"),
     };
+    let (pid, tid, name) = (
+        task.pid as u32,
+        task.tid as u32,
+        name_of(task.name(), task.tid),
+    );
+    let comm = task.name().filter(|it| !it.is_empty());
     Thread {
-        pid: task.pid as u32,
-        tid: task.tid as u32,
-        name: name_of(task.name(), task.tid),
+        pid,
+        tid,
+        is_kept: filter.keeps((pid, tid), comm.unwrap_or(name.as_bytes())),
+        name,
         process: name_of(task.process_name(), task.pid),
     }
 }

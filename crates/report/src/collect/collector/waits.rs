@@ -14,12 +14,14 @@ use rustc_hash::FxHashMap;
 use super::unspanned::{self, Flushes};
 use super::wait_log::WaitLog;
 use super::{Collector, Key, ThreadId};
+use crate::collect::tracks::Switched;
 use crate::collect::window::Window;
 use crate::intern::PathId;
 use crate::profile::{TimelineEvent, TimelineEventKind, Totals};
+use crate::tracks::Event;
 
 /// A stack is shown in a range only if it was taken at most this far outside.
-pub(in crate::collect) const MAX_STACK_DISTANCE: Duration = Duration::from_millis(100);
+pub(crate) const MAX_STACK_DISTANCE: Duration = Duration::from_millis(100);
 /// On a timeline a sample is spread over its span in at most this many pieces.
 const MAX_PIECES: u64 = 256;
 /// Less than this is left over by rounding alone.
@@ -44,6 +46,8 @@ struct Waiter {
     /// no samples at all.
     event: Option<usize>,
     thread: Option<u32>,
+    /// For the page, all the log's waits within the range.
+    logged: Vec<Range<u64>>,
 }
 
 /// The part of a merged sample that lies in the range.
@@ -56,6 +60,8 @@ struct Share {
     runnable: (u64, u64),
     /// When it waited, if its stack is from another time.
     borrowed_for: Option<Range<u64>>,
+    /// The part of its span that lies in the range.
+    part: Range<u64>,
     /// The time of the waits is too uncertain to put them on a timeline.
     lacks_time: bool,
     /// The end and the length of each piece on the timeline.
@@ -105,7 +111,7 @@ impl MergedWaits {
 
 impl Collector {
     pub(super) fn places_waits(&self) -> bool {
-        self.has_waits && (self.window.is_filter() || self.options.timeline)
+        self.has_waits && (self.window.is_filter() || self.options.timeline || self.options.page)
     }
 
     /// Takes note of a wait that the switch records show.
@@ -117,6 +123,9 @@ impl Collector {
         {
             waiter.in_range += Totals::one_wait(part.end - part.start);
             waiter.thread = thread;
+            waiter
+                .logged
+                .extend(thread.filter(|_| self.options.page).map(|_| part));
         }
     }
 
@@ -202,6 +211,7 @@ impl Collector {
                     let in_range = &mut waiter.in_range;
                     in_range.period = in_range.period.saturating_sub(part.end - part.start);
                     in_range.count = in_range.count.saturating_sub(1);
+                    waiter.logged.pop_if(|it| *it == part);
                 }
                 return None;
             }
@@ -295,6 +305,7 @@ impl Collector {
             crosses_an_end,
             runnable: (note.runnable.min(sample.period), sample.period),
             borrowed_for: note.borrowed.then_some(span),
+            part,
             lacks_time: note.borrowed || note.estimated && is_held,
             pieces,
         });
@@ -324,15 +335,14 @@ impl Collector {
                 share.totals.estimated = 0;
             }
             let [blocked, queued] = split(share.totals, share.runnable);
-            let entry = self.add_totals(share.key, blocked);
+            let flags = share.borrowed_for.map_or(0, |_| Event::BORROWED);
+            let entry = self.add_merged(share.key, blocked, &share.part, flags);
             if queued.period > 0 {
-                self.add_totals(
-                    Key {
-                        runnable: true,
-                        ..share.key
-                    },
-                    queued,
-                );
+                let key = Key {
+                    runnable: true,
+                    ..share.key
+                };
+                self.add_merged(key, queued, &share.part, flags);
             }
             let events = share
                 .pieces
@@ -343,6 +353,16 @@ impl Collector {
                     what: TimelineEventKind::Sample { entry },
                 });
             self.timeline.extend(events);
+        }
+        for (&(_, preempted), waiter) in &mut merged.waiters {
+            if let (Some(log), Some(thread)) = (&mut self.log, waiter.thread) {
+                log.switched.push(Switched {
+                    thread,
+                    preempted,
+                    is_followed: waiter.event.is_some() && self.options.filter.cpus.is_empty(),
+                    waits: std::mem::take(&mut waiter.logged),
+                });
+            }
         }
         // The switch records do not say on which CPU the recorder would have counted a wait.
         if !self.window.is_filter() || !self.options.filter.cpus.is_empty() {
@@ -357,11 +377,28 @@ impl Collector {
                     count: waiter.in_range.count.saturating_sub(given.count),
                     period,
                     longest: waiter.in_range.longest.min(period),
-                    estimated: 0,
+                    ..Totals::default()
                 };
-                self.add_totals(unknown(event, thread, preempted), totals);
+                let whole = self
+                    .window
+                    .part_of(&(self.window.origin()..self.window.end()));
+                self.add_merged(
+                    unknown(event, thread, preempted),
+                    totals,
+                    &whole.unwrap_or_default(),
+                    0,
+                );
             }
         }
+    }
+
+    /// Counts waits that lie somewhere in `span`. Returns the number of their entry.
+    fn add_merged(&mut self, key: Key, totals: Totals, span: &Range<u64>, flags: u8) -> u32 {
+        let entry = self.add_totals(key, totals);
+        if let Some(log) = &mut self.log {
+            (log.sampled).push(Event::waits(entry, span, totals, flags | Event::MERGED));
+        }
+        entry
     }
 }
 
@@ -371,6 +408,7 @@ fn totals_of(note: WaitNote, period: u64) -> Totals {
         period,
         longest: note.longest.min(period),
         estimated: if note.estimated { period } else { 0 },
+        ..Totals::default()
     }
 }
 
@@ -399,6 +437,7 @@ fn scaled(totals: Totals, lengths: (u64, u64), counts: (u64, u64)) -> Totals {
         period,
         longest: totals.longest.min(period),
         estimated: scale(totals.estimated, lengths),
+        ..totals
     }
 }
 
@@ -422,7 +461,7 @@ fn is_unknown(note: Option<StackNote>) -> bool {
     note.is_some_and(|note| note.end == StackEnd::NotTaken)
 }
 
-pub(super) fn unknown(event: usize, thread: u32, preempted: bool) -> Key {
+pub(in crate::collect) fn unknown(event: usize, thread: u32, preempted: bool) -> Key {
     Key {
         event,
         thread,

@@ -12,10 +12,10 @@ use std::thread::Builder;
 use prec_format::{FileId, KERNEL_NAME, NamedFrame, Record, context};
 use prec_pipeline::mapped::{is_anonymous, wanted};
 use prec_pipeline::{MappedFile, ResolvedSample};
-use prec_record::events::glob_matches;
 use prec_runtimes::Functions;
 use prec_symbols::names::{Detail, KernelNames, Place, RecordedKernel, escape_control_chars};
 use prec_symbols::{Finder, kernel_build_id};
+use prec_util::symbol::function_matches;
 use rustc_hash::FxHashMap;
 
 use super::Firing;
@@ -161,7 +161,7 @@ impl Names {
         self.learn(&candidates, kernel);
         let fire = |mut candidate: Candidate| {
             let mut names = candidate.frames.iter().flat_map(|it| self.names_at(it));
-            let name = names.find(|name| is_match(&candidate.pattern, name))?;
+            let name = names.find(|name| function_matches(&candidate.pattern, name))?;
             candidate.firing.what += &format!(" in {}", escape_control_chars(name.as_bytes()));
             Some(candidate.firing)
         };
@@ -234,91 +234,5 @@ impl Names {
         let mapped = *start_offset..start_offset.saturating_add(addresses.end - addresses.start);
         let names = self.finder.name_offsets(&wanted, mapped, offsets, detail);
         Some(names.ok()?.places)
-    }
-}
-
-/// A pattern may leave out the modules and classes before a name, and the arguments of a template.
-fn is_match(pattern: &str, name: &str) -> bool {
-    let bare = without_arguments(name);
-    let mut forms = [name, &bare].into_iter();
-    forms.any(|name| {
-        let tails = name
-            .match_indices([':', '.', '/'])
-            .map(|(at, _)| &name[at + 1..]);
-        // gcc's clones are such as `parse.isra.0`.
-        let original = name.split('.').next().filter(|_| is_clone(name));
-        let mut all = [name].into_iter().chain(tails).chain(original);
-        all.any(|it| it == pattern || glob_matches(pattern, it))
-    })
-}
-
-/// `Store<int>::put<double>[abi:cxx11]` is `Store::put`. A bracket that follows no name stays.
-fn without_arguments(name: &str) -> String {
-    let (mut bare, mut depth) = (String::new(), 0);
-    for character in name.replace("->", "").replace("::<", "<").chars() {
-        match character {
-            '<' | '[' if depth > 0 => depth += 1,
-            '<' | '['
-                if bare.ends_with(|it: char| it.is_alphanumeric() || it == '_')
-                    && !bare.ends_with("operator") =>
-            {
-                depth = 1
-            }
-            '>' | ']' if depth > 0 => depth -= 1,
-            _ if depth == 0 => bare.push(character),
-            _ => {}
-        }
-    }
-    bare
-}
-
-fn is_clone(name: &str) -> bool {
-    [
-        ".isra.",
-        ".part.",
-        ".constprop.",
-        ".cold",
-        ".llvm.",
-        ".lto_priv.",
-    ]
-    .iter()
-    .any(|it| name.contains(it))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_function_is_found_by_its_own_name_in_any_language() {
-        for name in [
-            "flush",
-            "db::Store::flush",
-            "db::flush<int>",
-            "db::flush::<u8>",
-            "<db::Store as Drop>::flush",
-            "main.(*Store).flush",
-            "com.example.Store.flush",
-            "flush.isra.0",
-            "Store<int>::flush<Map<a, b>>",
-            "flush[abi:cxx11]",
-            "main.flush[...]",
-        ] {
-            assert!(is_match("flush", name) && is_match("fl*", name), "{name}");
-        }
-        for name in [
-            "fflush",
-            "flush_all",
-            "flush::inner",
-            "flush.inner",
-            "run<flush>",
-            "flush<int>::put<double>",
-        ] {
-            assert!(!is_match("flush", name), "{name}");
-        }
-        assert!(is_match("Store::flush", "db::Store::flush"));
-        assert!(is_match("Store::flush", "Store<int>::flush"));
-        assert!(is_match("Map::operator<", "Map<int>::operator<"));
-        assert!(is_match("Map::operator[]", "Map::operator[]"));
     }
 }

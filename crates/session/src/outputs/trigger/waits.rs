@@ -6,9 +6,9 @@ use std::time::Duration;
 use prec_format::{Malformed, RecordKind};
 use prec_pipeline::part::{Checkpoint, OpenWait};
 use prec_pipeline::{Item, Sink, Wait};
-use prec_record::events::glob_matches;
 use prec_symbols::names::escape_control_chars;
 use prec_util::human::duration;
+use prec_util::pattern::comm_matches;
 use prec_util::time::{Timestamp, nanos};
 use rustc_hash::FxHashMap;
 
@@ -17,8 +17,6 @@ use super::functions::{Candidate, FunctionMatcher};
 use crate::outputs::part_file::Parts;
 
 const SCAN_INTERVAL: Duration = Duration::from_millis(100);
-/// The kernel cuts a thread's name to this.
-const MAX_NAME: usize = 15;
 
 /// A thread is off the CPU for `limit` or longer at a time. Names are patterns with `*` and `?`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,10 +41,7 @@ impl WaitCondition {
         let task = wait.resolved.task;
         let is_named = |pattern: &Option<String>, name: Option<&[u8]>| {
             let name = name.unwrap_or_default();
-            pattern.as_ref().is_none_or(|it| {
-                glob_matches(it, &String::from_utf8_lossy(name))
-                    || name.len() == MAX_NAME && it.as_bytes().starts_with(name)
-            })
+            pattern.as_ref().is_none_or(|it| comm_matches(it, name))
         };
         self.tid.is_none_or(|it| it == task.tid as u32)
             && is_named(&self.thread, task.name())

@@ -1,0 +1,136 @@
+// Lays out a flame graph. Only boxes that are wide enough to see are opened.
+
+import { add } from "prec/sums.js";
+
+/** @import { Selection } from "prec/selection.js" */
+
+/**
+ * @typedef {object} Box
+ * @property {number} label As the nodes have it; -1 for the root.
+ * @property {number} depth
+ * @property {number} start The weight to its left.
+ * @property {Float64Array} sum
+ * @property {Box | null} parent
+ * @property {Box[] | null} children Null until it is opened.
+ * @property {number[]} nodes Those that it stands for: one for each line and path.
+ * @property {number[]} origins Inverted, the node at which each of those stacks ends.
+ */
+
+export class Boxes {
+  #weights;
+  #slots;
+
+  /**
+   * @param {Selection} selection
+   * @param {boolean} isInverted
+   * @param {number[]} path The labels down to the box that is to fill the width.
+   * @param {number} width In pixels.
+   */
+  constructor(selection, isInverted, path, width) {
+    this.selection = selection;
+    this.isInverted = isInverted;
+    this.sums = isInverted ? selection.nodes("counted").own : selection.nodes("leaf").all;
+    this.#weights = new Float64Array(2 * selection.data.names.length);
+    this.#slots = new Int32Array(this.#weights.length).fill(-1);
+    /** @type {Box} */
+    this.root = { label: -1, depth: 0, start: 0, sum: selection.total, parent: null, children: null, nodes: [0], origins: [] };
+    this.zoomed = this.root;
+    for (const label of path) {
+      const [child] = this.#children(this.zoomed, (it) => it === label);
+      if (!child) break;
+      this.zoomed.children = [child];
+      this.zoomed = child;
+    }
+    this.minWeight = this.zoomed.sum[0] / width;
+    /** @type {Box[][]} By depth. */
+    this.levels = [[this.root]];
+  }
+
+  /**
+   * Opens boxes until there are so many levels, or no more.
+   * @param {number} count
+   */
+  openTo(count) {
+    while (this.levels.length < count) {
+      const isWide = (/** @type {number} */ label) => this.#weights[label] >= this.minWeight;
+      const next = this.levels[this.levels.length - 1].flatMap((box) => (box.children ??= this.#children(box, isWide)));
+      if (next.length === 0) return;
+      this.levels.push(next);
+    }
+  }
+
+  /**
+   * @param {Box} box
+   * @param {(label: number) => boolean} isWanted
+   * @returns {Box[]}
+   */
+  #children(box, isWanted) {
+    const { data, size } = this.selection;
+    const { label, names } = data;
+    const [nodes, origins] = this.#next(box);
+    const [weights, slots, sums] = [this.#weights, this.#slots, this.sums];
+    /** @type {number[]} */
+    const labels = [];
+    for (let at = 0; at < nodes.length; at++) {
+      if (weights[label[nodes[at]]] === 0) labels.push(label[nodes[at]]);
+      weights[label[nodes[at]]] += sums[origins[at] * size];
+    }
+    // Top-down, names keep their places as the range changes. Inverted, the order is the answer.
+    const byName = (/** @type {number} */ a, /** @type {number} */ b) => (names[a >> 1][0] < names[b >> 1][0] ? -1 : 1);
+    const wanted = labels.filter(isWanted).sort(this.isInverted ? (a, b) => weights[b] - weights[a] || byName(a, b) : byName);
+    let start = box.start;
+    const children = wanted.map((own, slot) => {
+      slots[own] = slot;
+      start += weights[own];
+      /** @type {Box} */
+      const child = { label: own, depth: box.depth + 1, start: start - weights[own], sum: new Float64Array(size), parent: box, children: null, nodes: [], origins: [] };
+      return child;
+    });
+    for (let at = 0; at < nodes.length; at++) {
+      const slot = slots[label[nodes[at]]];
+      if (slot < 0) continue;
+      const child = children[slot];
+      add(child.sum, 0, sums, origins[at], size);
+      child.nodes.push(nodes[at]);
+      if (this.isInverted) child.origins.push(origins[at]);
+    }
+    for (const own of labels) [weights[own], slots[own]] = [0, -1];
+    return children;
+  }
+
+  /**
+   * The nodes one level further, and those whose sums they carry.
+   * @param {Box} box
+   */
+  #next(box) {
+    const { data, size } = this.selection;
+    const { after, parent } = data;
+    /** @type {[number[], number[]]} */
+    const [nodes, origins] = [[], []];
+    if (!this.isInverted) {
+      for (const node of box.nodes) {
+        for (let child = node + 1; child < after[node]; child = after[child]) if (this.sums[child * size] > 0) nodes.push(child);
+      }
+    } else if (box.depth === 0) {
+      for (let node = 1; node < parent.length; node++) if (this.sums[node * size] > 0) nodes.push(node);
+    } else {
+      for (let at = 0; at < box.nodes.length; at++) {
+        if (parent[box.nodes[at]] === 0) continue;
+        nodes.push(parent[box.nodes[at]]);
+        origins.push(box.origins[at]);
+      }
+      return [nodes, origins];
+    }
+    return [nodes, nodes];
+  }
+}
+
+/**
+ * The labels from the root down to a box.
+ * @param {Box} box
+ */
+export function pathOf(box) {
+  const path = [];
+  for (let it = box; it.parent; it = it.parent) path.push(it.label);
+  return path.reverse();
+}

@@ -1,0 +1,133 @@
+// Gives each row its weight in a range of time, by the rules of `collect/weigh.rs`.
+
+import { EventFlag, Role, RowFlag } from "prec/data.js";
+import { placeMerged } from "prec/merged.js";
+
+/** @import { Data, Side, Span, View } from "prec/data.js" */
+
+/**
+ * Each by row.
+ * @typedef {Record<"weight" | "count" | "longest" | "estimated", Float64Array>} Weights
+ */
+
+/** @type {Map<string, Float64Array>} */
+const buffers = new Map();
+
+/**
+ * Zeros, in the memory of the last ones of that name. Fresh pages would cost more than the sums.
+ * @param {string} name
+ * @param {number} length
+ */
+export function zeros(name, length) {
+  const buffer = buffers.get(name)?.fill(0) ?? new Float64Array(length);
+  buffers.set(name, buffer);
+  return buffer;
+}
+
+/**
+ * The result is good until the next call.
+ * @param {Data} data
+ * @param {View} view
+ * @param {number[]} tracks
+ * @param {Span | null} range
+ * @returns {Weights}
+ */
+export function weigh(data, view, tracks, range) {
+  const { rowRole, rowFlags, rowTrack, lanes } = data;
+  const [weight, count, longest, estimated] = ["weight", "count", "longest", "estimated"].map((it) => zeros(it, rowRole.length));
+  const weights = { weight, count, longest, estimated };
+  for (const track of tracks) {
+    const merged = addEvents(data, track, range, weights);
+    if (view !== "cpu") placeMerged(data, track, range, merged, weights);
+  }
+  if (view === "wall" || view === "path") weighRunning(data, weights);
+  const isIdleTask = Uint8Array.from(lanes, (it) => Number(view !== "cpu" && it.tid === 0));
+  const countsSamples = view === "cpu" && data.cpuUnit === "sample";
+  const waits = (1 << Role.WAIT) | (1 << Role.SWITCHED);
+  const roles = view === "cpu" ? 1 << Role.SAMPLE : view === "waits" ? waits : waits | (1 << Role.SAMPLE) | (1 << Role.RAN);
+  for (let row = 0; row < weight.length; row++) {
+    if (!(roles & (1 << rowRole[row])) || !(rowFlags[row] & RowFlag.KEPT) || isIdleTask[rowTrack[row] % lanes.length]) {
+      weight[row] = count[row] = 0;
+    } else if (countsSamples) {
+      weight[row] = count[row];
+    }
+  }
+  return weights;
+}
+
+/**
+ * Sums a track's events. Returns those of merged waits, if there is a range to place them in.
+ * @param {Data} data
+ * @param {number} track
+ * @param {Span | null} range
+ * @param {Weights} weights
+ */
+function addEvents(data, track, range, { weight, count, longest, estimated }) {
+  const { eventStart, eventLength, eventAmount, eventCount, eventFlags, eventRow, trackStart } = data;
+  const [from, to] = range ?? [-Infinity, Infinity];
+  const merged = [];
+  for (let event = trackStart[track]; event < trackStart[track + 1]; event++) {
+    const start = eventStart[event];
+    const length = eventLength[event];
+    const flags = eventFlags[event];
+    if (range && flags & (EventFlag.MERGED | EventFlag.TIMELESS)) {
+      if (flags & EventFlag.MERGED) merged.push(event);
+      continue;
+    }
+    const overlap = Math.min(start + length, to) - Math.max(start, from);
+    if (length > 0 ? overlap <= 0 : start < from || start >= to) continue;
+    const row = eventRow[event];
+    const amount = overlap < length ? (eventAmount[event] * overlap) / length : eventAmount[event];
+    weight[row] += amount;
+    count[row] += eventCount[event];
+    if (flags & EventFlag.ESTIMATED) estimated[row] += amount;
+    // Of merged waits, only their average is kept.
+    const each = amount / Math.max(eventCount[event], 1);
+    if (each > longest[row]) longest[row] = each;
+  }
+  return merged;
+}
+
+/**
+ * Divides the time that a thread ran among its samples. What they do not cover stays in its own row.
+ * @param {Data} data
+ * @param {Weights} weights
+ */
+function weighRunning({ rowRole, rowGroup, rowTrack, lanes, sides }, { weight, count }) {
+  const [periods, samples] = ["periods", "samples"].map((it) => zeros(it, weight.length));
+  for (let row = 0; row < weight.length; row++) {
+    if (rowRole[row] !== Role.SAMPLE || count[row] === 0) continue;
+    const group = rowGroup[row] < 0 ? row : rowGroup[row];
+    periods[group] += weight[row];
+    samples[group] += count[row];
+  }
+  const scales = samples;
+  for (let row = 0; row < weight.length; row++) {
+    const isMeasured = rowRole[row] === Role.RAN && weight[row] > 0;
+    if (samples[row] > 0) {
+      const side = sides[lanes[rowTrack[row] % lanes.length].side];
+      let time = sampledTime(side, periods[row], samples[row], isMeasured ? weight[row] : null);
+      if (rowTrack[row] >= lanes.length) time = Math.min(time, weight[row]);
+      if (isMeasured) weight[row] = Math.max(weight[row] - time, 0);
+      scales[row] = time / Math.max(periods[row], 1);
+    }
+    if (rowRole[row] === Role.RAN) count[row] = 0;
+  }
+  for (let row = 0; row < weight.length; row++) {
+    if (rowRole[row] === Role.SAMPLE && count[row] > 0) weight[row] *= scales[rowGroup[row] < 0 ? row : rowGroup[row]];
+  }
+}
+
+/**
+ * As `RunningTime::sampled`.
+ * @param {Side} side
+ * @param {number} period
+ * @param {number} count
+ * @param {number | null} measured
+ */
+function sampledTime(side, period, count, measured) {
+  const byRate = side.interval === null ? null : side.interval * count;
+  const estimate = (side.isLossless && side.seesAll ? (measured ?? byRate) : (byRate ?? measured)) ?? 0;
+  const claimed = side.isClock || period === 0 ? period : estimate;
+  return side.isLossless && measured !== null ? Math.min(claimed, measured) : claimed;
+}
