@@ -3,6 +3,7 @@ const globals = require("globals");
 
 module.exports = [
   js.configs.recommended,
-  { languageOptions: { globals: globals.node } },
-  { files: ["**/*.js"], languageOptions: { sourceType: "commonjs" } },
+  { files: ["fixtures/**", "tests/**"], languageOptions: { globals: globals.node } },
+  { files: ["fixtures/**/*.js"], languageOptions: { sourceType: "commonjs" } },
+  { files: ["crates/**", "tests/**"], languageOptions: { globals: globals.browser } },
 ];

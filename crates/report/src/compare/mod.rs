@@ -134,10 +134,6 @@ impl Comparison {
         (rows, judge)
     }
 
-    pub(crate) fn total_change(totals: [Sum; 2]) -> Change {
-        Judge::new(totals, false, [].into_iter()).change(totals)
-    }
-
     /// What has grown, beyond noise, by more than `limit` percent of the first total: the function
     /// that has grown the most, or else the total itself. Between shares, it is percentage points.
     pub fn regression(&self, limit: f64) -> Option<String> {
@@ -150,8 +146,12 @@ impl Comparison {
             }
             _ => it.hotspot.name(&self.profile).to_owned(),
         };
-        let total =
-            (!self.by_share).then(|| ("the total".to_owned(), Self::total_change(judge.totals)));
+        let total = (!self.by_share).then(|| {
+            (
+                "the total".to_owned(),
+                judge.total_change(rows.iter().map(|it| it.sums)),
+            )
+        });
         let mut all = rows.iter().map(|it| (name(it), it.change)).chain(total);
         let (name, change) = all.find(|it| is_over(it.1))?;
         let amount = self.profile.unit.phrase(change.amount as u64);
@@ -171,7 +171,10 @@ impl Comparison {
     /// What has changed in all, and how many functions stand out.
     pub fn verdict(&self) -> String {
         let (rows, judge) = self.rows();
-        let (unit, total) = (self.profile.unit, Self::total_change(judge.totals));
+        let (unit, total) = (
+            self.profile.unit,
+            judge.total_change(rows.iter().map(|it| it.sums)),
+        );
         let [before, after] = judge.totals.map(Sum::weight);
         let mut text = format!(
             "{} to {}: {}{}, {} the noise of {}.",

@@ -13,6 +13,9 @@ use crate::wait_kind::WaitKind;
 const WAIT_FLOOR: f64 = 0.0025;
 /// That of estimated waits, as a part of their time.
 const ESTIMATE_ERROR: f64 = 0.1;
+/// Waits also differ by design, as a checkpoint's do from the others. So their spread counts for at
+/// most so many times their [slack](slack_of).
+const MAX_SLACKS: f64 = 5.0;
 /// A row with fewer samples and no waits cannot stand out, and so is no chance of a false alarm.
 const MIN_SAMPLES: f64 = 8.0;
 
@@ -137,16 +140,33 @@ pub(crate) struct Judge {
 }
 
 impl Judge {
-    /// The more `parts` there are, the further some will stray. About one comparison of equal
-    /// programs in a hundred has any beyond the limit.
+    /// `parts` are all that will be judged.
     pub fn new(totals: [Sum; 2], by_share: bool, parts: impl Iterator<Item = [Sum; 2]>) -> Self {
         let counts =
             |[a, b]: &[Sum; 2]| a.samples + b.samples >= MIN_SAMPLES || a.waiting + b.waiting > 0.0;
-        let chances = parts.filter(counts).count().max(1) as f64;
+        let chances = parts.filter(counts).count();
         Self {
             totals,
             by_share,
-            limit: (2.0 * (chances / 0.05).ln()).sqrt(),
+            limit: limit(chances),
+        }
+    }
+
+    /// That of the totals. Each of the `parts` waits in its own way.
+    pub fn total_change(&self, parts: impl Iterator<Item = [Sum; 2]>) -> Change {
+        let running = self.totals.map(Sum::only_running);
+        let variance = between(running, running).1.powi(2) + parts.map(wait_variance).sum::<f64>();
+        let [before, after] = self.totals.map(Sum::weight);
+        let has_waits = self.totals.iter().any(|it| it.waiting > 0.0);
+        let floor = if has_waits {
+            WAIT_FLOOR * before.min(after)
+        } else {
+            0.0
+        };
+        Change {
+            amount: after - before,
+            noise: (variance + floor.powi(2)).sqrt() * limit(1),
+            is_even: false,
         }
     }
 
@@ -178,6 +198,12 @@ impl Judge {
     }
 }
 
+/// In standard deviations. The more `chances` there are, the further some will stray; about one
+/// comparison of equal programs in a hundred has any beyond this.
+fn limit(chances: usize) -> f64 {
+    (2.0 * (chances.max(1) as f64 / 0.05).ln()).sqrt()
+}
+
 /// The difference, and its standard deviation if nothing has changed.
 fn between([before, after]: [Sum; 2], totals: [Sum; 2]) -> (f64, f64) {
     let step = |sum: Sum, total: Sum| sum.step().or(total.step());
@@ -187,18 +213,25 @@ fn between([before, after]: [Sum; 2], totals: [Sum; 2]) -> (f64, f64) {
         _ => 0.0,
     };
     if before.waiting + after.waiting > 0.0 {
-        // The calmer side stands for both, or else a new stall would be its own excuse.
-        let least = |of: fn(Sum) -> f64| of(before).min(of(after));
-        let mean = least(|it| it.waiting / it.waits.max(1.0));
-        let spread = least(|it| (it.squares - it.waiting.powi(2) / it.waits.max(1.0)).max(0.0));
-        let count = (after.waits - before.waits)
-            .powi(2)
-            .min(before.waits + after.waits);
         let floor = WAIT_FLOOR * totals[0].weight().min(totals[1].weight());
-        variance +=
-            2.0 * spread + count * mean.powi(2) + least(|it| it.slack).powi(2) + floor.powi(2);
+        variance += wait_variance([before, after]) + floor.powi(2);
     }
     (after.weight() - before.weight(), variance.sqrt())
+}
+
+/// From how the waits' lengths and numbers vary. The calmer side stands for both, or else a new
+/// stall would be its own excuse.
+fn wait_variance([before, after]: [Sum; 2]) -> f64 {
+    let least = |of: fn(Sum) -> f64| of(before).min(of(after));
+    let (mean, slack) = (
+        least(|it| it.waiting / it.waits.max(1.0)),
+        (before.slack + after.slack) / 2.0,
+    );
+    let spread = least(|it| (it.squares - it.waiting.powi(2) / it.waits.max(1.0)).max(0.0));
+    let count = (after.waits - before.waits)
+        .powi(2)
+        .min(before.waits + after.waits);
+    (2.0 * spread + count * mean.powi(2)).min((MAX_SLACKS * slack).powi(2)) + slack.powi(2)
 }
 
 fn between_shares([before, after]: [Sum; 2], totals: [Sum; 2]) -> (f64, f64) {

@@ -88,6 +88,7 @@ impl<'a> Query<'a> {
                     Label::roots(stack, style).chain(labels.is_empty().then(Label::thread_start)),
                 ),
             }
+            labels.insert(0, label(function.id));
             (labels, around.weight)
         });
         text_tree::write_callers(profile, &Tree::of_paths(paths), total, style, out)?;

@@ -37,7 +37,7 @@ export function around(selection, name) {
   const { own, all } = selection.nodes(data.names[name][3] === "kernel" ? "leaf" : "counted");
   const [total, self, inlined] = [0, 1, 2].map(() => new Float64Array(size));
   /** @type {Map<number, Float64Array>[]} By name. */
-  const [callers, callees] = [new Map(), new Map()];
+  const [callers, callees, inlinees] = [new Map(), new Map(), new Map()];
   /** @type {Map<string, Line>} */
   const lines = new Map();
   const sumOf = (/** @type {Map<number, Float64Array>} */ sums, /** @type {number} */ key) => {
@@ -51,6 +51,8 @@ export function around(selection, name) {
   const open = [];
   /** For the nodes below one of the function's: the first function that it calls on their way, or -1. */
   const calleeAt = new Int32Array(label.length);
+  /** Likewise the function that is inlined into it there. */
+  const inlineeAt = new Int32Array(label.length);
   for (let node = 1; node < label.length; node = all[node * size] > 0 ? node + 1 : after[node]) {
     if (all[node * size] === 0) continue;
     while (open.length > 0 && after[open[open.length - 1].node] <= node) open.pop();
@@ -63,9 +65,10 @@ export function around(selection, name) {
       lines.set(`${file}:${number}`, line);
       if (node >= line.until) [line.total, line.until] = [line.total + all[node * size], after[node]];
       open.push({ node, caller, line });
-      calleeAt[node] = -1;
+      calleeAt[node] = inlineeAt[node] = -1;
     } else if (open.length > 0) {
       calleeAt[node] = calleeAt[parent[node]] < 0 && counts(node) ? label[node] >> 1 : calleeAt[parent[node]];
+      inlineeAt[node] = label[parent[node]] >> 1 === name && label[node] & 1 ? label[node] >> 1 : inlineeAt[parent[node]];
     }
     if (open.length === 0 || own[node * size] === 0) continue;
     const innermost = open[open.length - 1];
@@ -73,7 +76,8 @@ export function around(selection, name) {
     add(sumOf(callers, innermost.caller), 0, own, node, size);
     add(calleeAt[node] < 0 ? self : sumOf(callees, calleeAt[node]), 0, own, node, size);
     if (calleeAt[node] < 0) innermost.line.self += own[node * size];
+    if (inlineeAt[node] >= 0) add(sumOf(inlinees, inlineeAt[node]), 0, own, node, size);
     if (label[innermost.node] & 1) add(inlined, 0, own, node, size);
   }
-  return { total, self, inlined, callers, callees, lines: [...lines.values()] };
+  return { total, self, inlined, callers, callees, inlinees, lines: [...lines.values()] };
 }

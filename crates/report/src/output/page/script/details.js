@@ -20,7 +20,7 @@ import { makeTable } from "prec/table.js";
  */
 export function functionDetails(context, name) {
   const { data, selection } = context;
-  const { total, self, inlined, callers, callees, lines } = around(selection, name);
+  const { total, self, inlined, callers, callees, inlinees, lines } = around(selection, name);
   const heading = [make("h2", {}, data.names[name][0]), make("p", { class: "faint" }, data.names[name][2])];
   if (total[0] === 0) return [...heading, empty("It is in no stack of this view, range and threads.")];
   const judge = data.isComparison ? selection.judge(selection.keys()) : null;
@@ -39,9 +39,11 @@ export function functionDetails(context, name) {
     make("p", { id: "weights" }, make("b", {}, "Self "), self[0] > 0 ? text(self) : "none", judge ? make("br") : "  ", make("b", {}, "Total "), text(total)),
     doubts.length > 0 && make("p", { class: "faint" }, doubts.join(", ")),
     make("h3", {}, "Callers"),
-    neighbours(context, "callers", callers, judge),
+    neighbours(context, "callers", callers, total[0], judge),
     make("h3", {}, "Callees"),
-    callees.size > 0 ? neighbours(context, "callees", callees, judge) : empty("All of its time is its own, or in code inlined into it."),
+    callees.size > 0 ? neighbours(context, "callees", callees, total[0], judge) : empty("All of its time is its own, or in code inlined into it."),
+    inlinees.size > 0 && make("h3", {}, "Inlined into it"),
+    inlinees.size > 0 && neighbours(context, "inlinees", inlinees, total[0], judge),
     make("h3", {}, data.isComparison ? "Source, with the time after" : "Source"),
     ...source(context, name, lines),
   ];
@@ -51,12 +53,12 @@ export function functionDetails(context, name) {
  * @param {Context} context
  * @param {string} id
  * @param {Map<number, Float64Array>} sums
+ * @param {number} all The function's own total.
  * @param {Judge | null} judge
  */
-function neighbours({ data, selection, go }, id, sums, judge) {
+function neighbours({ data, selection, go }, id, sums, all, judge) {
   const rows = [...sums].map(([name, sum]) => ({ name, weight: sum[0], change: judge?.change(sum) }));
   rows.sort((a, b) => Math.abs(b.change?.amount ?? b.weight) - Math.abs(a.change?.amount ?? a.weight));
-  const all = rows.reduce((sum, it) => sum + it.weight, 0);
   /** @type {Column<(typeof rows)[number]>[]} */
   const numbers = judge
     ? [
@@ -71,7 +73,7 @@ function neighbours({ data, selection, go }, id, sums, judge) {
     id,
     columns: [...numbers, { title: "Function", kind: "name", cell: (it) => data.names[it.name]?.[0] ?? "[no caller]" }],
     rows,
-    pageSize: 6,
+    pageSize: 5,
     action: ({ name }) => (data.isFrame[name] ? () => go({ name }) : null),
     look: (it) => (it.change ? changeLook(it.change) : ""),
   });

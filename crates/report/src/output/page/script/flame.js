@@ -13,6 +13,7 @@ import { Part } from "prec/sums.js";
 const ROW = 19;
 /** The levels that are opened beyond the visible ones, so that there is something to scroll to. */
 const SPARE_LEVELS = 12;
+const WAITING_KERNEL = 235;
 const HELP = "Flame graph. The arrow keys move, Enter zooms and shows the function, Backspace zooms out.";
 
 /** @type {Record<string, [number, string] | undefined>} By category: the SVG's hue, and its meaning. */
@@ -147,7 +148,8 @@ export class Flame {
       const [weight, waiting, width] = [box.sum[0], box.sum[Part.WAITING], full > 3 ? full - 1 : full];
       const isCode = category !== "marker" && data.isFrame[box.label >> 1];
       const paleness = (((box.label >> 1) * 7) % 5) / 20 + (box.label > 0 && box.label & 1 ? 0.55 : 0);
-      const [own, other] = [category, "wait"].map((it) => tint(CATEGORIES[it]?.[0], category === "group" ? 0.7 : paleness));
+      const hues = [CATEGORIES[category]?.[0], category === "kernel" ? WAITING_KERNEL : CATEGORIES.wait?.[0]];
+      const [own, other] = hues.map((it) => tint(it, category === "group" ? 0.7 : paleness));
       const mostlyWaits = isCode && 2 * waiting > weight;
       context.globalAlpha = box.depth < boxes.zoomed.depth || (matches && !matches[box.label >> 1]) ? 0.45 : 1;
       context.fillStyle = judge ? changeColour(judge.change(box.sum)) : mostlyWaits ? other : own;

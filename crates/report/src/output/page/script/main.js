@@ -58,6 +58,7 @@ function controls({ data, state, selection, go }) {
   }
   const isDefault = state.lanes === null && state.view !== "path";
   const hasWaits = data.hasSwitches.some(Boolean) || data.views[0] !== "cpu";
+  const marks = ["running", ...(hasWaits ? ["runnable", "blocked"] : []), ...(state.name === null || state.view === "path" ? [] : ["function"])];
   return [
     make("span", { class: "range" }, inputs[0], "to", inputs[1], state.range ? `s (${duration(state.range[1] - state.range[0])})` : "s"),
     state.range && String(state.range) !== String(state.zoom) && button("zoom", "Zoom in", () => go({ zoom: state.range })),
@@ -68,7 +69,7 @@ function controls({ data, state, selection, go }) {
         ? button("all-threads", "Add the idle", () => go({ lanes: [...data.lanes.keys()] }), { title: "They only wait for work" })
         : state.lanes && button("all-threads", "Reset", () => go({ lanes: null }))),
     make("span", { class: "totals" }, ...totals(selection)),
-    legend((hasWaits ? ["running", "runnable", "blocked"] : ["running"]).map((it) => [colourOf(it), it])),
+    legend(marks.map((it) => [colourOf(it === "function" ? "match" : it), it])),
   ];
 }
 

@@ -99,7 +99,7 @@ function sightings(data, track, [from, to]) {
  * @param {number[]} merged
  * @param {Weights} weights
  */
-export function placeMerged(data, track, range, merged, { weight, count, longest, estimated }) {
+export function placeMerged(data, track, range, merged, { weight, count, estimated }) {
   const groups = new Map(
     [...logsOf(data, track)].map(([row, log]) => {
       const group = { log, time: range ? weight[row] : 0, count: count[row], inside: 0, crossing: 0, given: 0 };
@@ -123,7 +123,10 @@ export function placeMerged(data, track, range, merged, { weight, count, longest
       isEstimated ||= ratio < 1 && amount !== whole[0];
       [amount, waits] = [amount * ratio, Math.round(waits * (whole[1] > 0 ? part[1] / whole[1] : ratio))];
     }
-    if (group) [group[crosses ? "crossing" : "inside"], group.given] = [group[crosses ? "crossing" : "inside"] + amount, group.given + waits];
+    if (group) {
+      group[crosses ? "crossing" : "inside"] += amount;
+      group.given += waits;
+    }
     return [{ event, row, start, end, group, crosses, amount, waits, isEstimated }];
   });
 
@@ -135,12 +138,13 @@ export function placeMerged(data, track, range, merged, { weight, count, longest
     const row = isFar && group ? unknownRow(data, own) : own;
     weight[row] += amount * room;
     count[row] += Math.round(waits * room);
-    longest[row] = Math.max(longest[row], (amount * room) / Math.max(waits, 1));
     if (isEstimated && data.isFrame[data.label[data.rowLeaf[row] - data.rowCountedUp[row]] >> 1]) estimated[row] += amount * room;
   }
   for (const [row, group] of groups) {
     const rest = group.time - group.inside - group.crossing;
-    if (rest >= ROUNDING) [weight[row], count[row]] = [weight[row] + rest, count[row] + Math.max(group.count - group.given, 0)];
+    if (rest < ROUNDING) continue;
+    weight[row] += rest;
+    count[row] += Math.max(group.count - group.given, 0);
   }
 }
 

@@ -6,6 +6,7 @@ import { Part, SIDE_SIZE } from "prec/sums.js";
 /** @import { Unit } from "prec/data.js" */
 
 const WAIT_FLOOR = 0.0025;
+const MAX_SLACKS = 5;
 const MIN_SAMPLES = 8;
 
 /**
@@ -22,6 +23,8 @@ const MIN_SAMPLES = 8;
 const NOTHING = { running: 0, samples: 0, waiting: 0, waits: 0, squares: 0, slack: 0 };
 const weightOf = (/** @type {Sum} */ it) => it.running + it.waiting;
 const stepOf = (/** @type {Sum} */ it) => (it.samples > 0 && it.running > 0 ? it.running / it.samples : null);
+const floorOf = (/** @type {Sum[]} */ totals) => WAIT_FLOOR * Math.min(...totals.map(weightOf));
+const limitOf = (/** @type {number} */ chances) => Math.sqrt(2 * Math.log(Math.max(chances, 1) / 0.05));
 const onlyRunning = (/** @type {Sum} */ { running, samples }) => ({ ...NOTHING, running, samples });
 
 /**
@@ -35,6 +38,15 @@ function sidesOf(sum) {
   });
 }
 
+/** @param {Sum[]} sides */
+function waitVariance([before, after]) {
+  const least = (/** @type {(it: Sum) => number} */ of) => Math.min(of(before), of(after));
+  const [mean, slack] = [least((it) => it.waiting / Math.max(it.waits, 1)), (before.slack + after.slack) / 2];
+  const spread = least((it) => Math.max(it.squares - it.waiting ** 2 / Math.max(it.waits, 1), 0));
+  const count = Math.min((after.waits - before.waits) ** 2, before.waits + after.waits);
+  return Math.min(2 * spread + count * mean ** 2, (MAX_SLACKS * slack) ** 2) + slack ** 2;
+}
+
 /**
  * The difference, and its standard deviation if nothing has changed.
  * @param {Sum[]} part
@@ -44,12 +56,7 @@ function between([before, after], totals) {
   const steps = [stepOf(before) ?? stepOf(totals[0]), stepOf(after) ?? stepOf(totals[1])];
   let variance = before.running * (steps[1] ?? steps[0] ?? 0) + after.running * (steps[0] ?? steps[1] ?? 0);
   if (before.waiting + after.waiting > 0) {
-    const least = (/** @type {(it: Sum) => number} */ of) => Math.min(of(before), of(after));
-    const mean = least((it) => it.waiting / Math.max(it.waits, 1));
-    const spread = least((it) => Math.max(it.squares - it.waiting ** 2 / Math.max(it.waits, 1), 0));
-    const count = Math.min((after.waits - before.waits) ** 2, before.waits + after.waits);
-    const floor = WAIT_FLOOR * Math.min(...totals.map(weightOf));
-    variance += 2 * spread + count * mean ** 2 + least((it) => it.slack) ** 2 + floor ** 2;
+    variance += waitVariance([before, after]) + floorOf(totals) ** 2;
   }
   return [weightOf(after) - weightOf(before), Math.sqrt(variance)];
 }
@@ -79,14 +86,27 @@ export class Judge {
    */
   constructor(total, parts, byShare, unit) {
     let chances = 0;
+    this.parts = parts;
+    this.size = total.length;
     for (let at = 0; at < parts.length; at += total.length) {
       const samples = parts[at + Part.SIDES + 1] + parts[at + Part.SIDES + SIDE_SIZE + 1];
       if (samples >= MIN_SAMPLES || parts[at + Part.WAITING] > 0) chances++;
     }
-    this.limit = Math.sqrt(2 * Math.log(Math.max(chances, 1) / 0.05));
+    this.limit = limitOf(chances);
     this.totals = sidesOf(total);
     this.byShare = byShare;
     this.unit = unit;
+  }
+
+  /** @returns {Change} */
+  totalChange() {
+    const running = this.totals.map(onlyRunning);
+    let variance = between(running, running)[1] ** 2 + (this.totals.some((it) => it.waiting > 0) ? floorOf(this.totals) ** 2 : 0);
+    for (let at = 0; at < this.parts.length; at += this.size) {
+      if (this.parts[at + Part.WAITING] > 0) variance += waitVariance(sidesOf(this.parts.subarray(at, at + this.size)));
+    }
+    const [[before, after], noise] = [this.totals.map(weightOf), Math.sqrt(variance) * limitOf(1)];
+    return { amount: after - before, noise, mark: Math.abs(after - before) > noise ? "" : "~", before, after };
   }
 
   /**

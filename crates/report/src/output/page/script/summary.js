@@ -26,17 +26,18 @@ export function title({ sides, event, isComparison }) {
  * One line on the selection.
  * @param {Selection} selection
  */
-export function totals({ data, weights, total, unit, view, lanes }) {
+export function totals(selection) {
+  const { data, weights, total, unit, view, lanes } = selection;
   let cut = 0;
   for (let row = 0; row < data.rowFlags.length; row++) if (data.rowFlags[row] & RowFlag.CUT) cut += weights.weight[row];
   const [whole, waiting] = [total[0], total[Part.WAITING]];
   /** @type {[number, string][]} */
   const doubts = [[cut, "cut or unknown"], [total[Part.INFERRED], "inferred"], [total[Part.ESTIMATED], "estimated"]];
   const states = view === "wall" || view === "path" ? ` (${duration(whole - waiting)} running, ${duration(waiting)} waiting)` : "";
-  const judge = data.isComparison ? new Judge(total, total, false, unit) : null;
+  const judge = data.isComparison ? new Judge(total, selection.keys(), false, unit) : null;
   const lacking = view === "path" ? lanes.filter((it) => !data.lanes[it].hasPath).length : 0;
   return [
-    make("b", { id: "total" }, judge ? judge.sentence(judge.change(total)) : phrase(unit, whole) + states),
+    make("b", { id: "total" }, judge ? judge.sentence(judge.totalChange()) : phrase(unit, whole) + states),
     ...doubts.map(([part, what]) => part > 0 && make("span", { class: "doubt" }, `${percent(part, whole)} ${what}`)),
     lacking > 0 && make("span", { class: "doubt" }, `the page has no room for ${counted(lacking, "path")}`),
   ];

@@ -34,37 +34,49 @@ function forEachWait({ data, lanes, range, weights }, visit) {
 
 /** @param {Selection} selection */
 function sumKeys({ data, weights }) {
-  const rows = data.keys.map((key, index) => ({ key, index, time: 0, count: 0, longest: 0, estimated: 0, threads: 0, track: -1 }));
+  const rows = data.keys.map((key, index) => ({ key, index, time: 0, count: 0, estimated: 0, threads: 0, track: -1 }));
   data.rowKey.forEach((key, row) => {
     if (key < 0 || weights.weight[row] + weights.count[row] === 0) return;
     const sum = rows[key];
     sum.time += weights.weight[row];
     sum.count += weights.count[row];
     sum.estimated += weights.estimated[row];
-    sum.longest = Math.max(sum.longest, weights.longest[row]);
     if (sum.track !== data.rowTrack[row]) [sum.threads, sum.track] = [sum.threads + 1, data.rowTrack[row]];
   });
   return rows.filter((it) => it.time > 0).sort((a, b) => b.time - a.time);
 }
 
 /**
- * By key, what ended the most of its time. Threads that share a name and a function count as one.
+ * For each key, of its single waits: their time, the longest, and their time by what ended them.
  * @param {Selection} selection
  */
-function mainWakers(selection) {
-  const { wakers, eventWaker } = selection.data;
-  const names = wakers.map((it) => (it.function ? `${it.name} in ${it.function}` : it.name));
-  /** @type {Map<string, number>[]} */
-  const times = [];
+function sumSingleWaits(selection) {
+  const { keys, eventWaker } = selection.data;
+  const sums = keys.map(() => ({ time: 0, longest: 0, wakers: /** @type {Map<number, number> | null} */ (null) }));
   forEachWait(selection, (event, key, time) => {
-    const name = names[eventWaker[event]];
-    if (name !== undefined) (times[key] ??= new Map()).set(name, (times[key].get(name) ?? 0) + time);
+    const sum = sums[key];
+    sum.time += time;
+    sum.longest = Math.max(sum.longest, time);
+    if (eventWaker[event] >= 0) (sum.wakers ??= new Map()).set(eventWaker[event], (sum.wakers.get(eventWaker[event]) ?? 0) + time);
   });
-  return times.map((byName) => {
-    const all = [...byName].sort((a, b) => b[1] - a[1]);
-    const total = all.reduce((sum, it) => sum + it[1], 0);
-    return all[0][0] + (all[0][1] < 0.9 * total ? ` (${percent(all[0][1], total)})` : "");
-  });
+  return sums;
+}
+
+/**
+ * What ended the most of the time. Threads that share a name and a function count as one.
+ * @param {Data} data
+ * @param {Map<number, number> | null} times By waker.
+ * @param {number} total
+ */
+function mainWaker({ wakers }, times, total) {
+  /** @type {Map<string, number>} */
+  const byName = new Map();
+  for (const [waker, time] of times ?? []) {
+    const name = [wakers[waker].name, wakers[waker].function].filter(Boolean).join(" in ");
+    byName.set(name, (byName.get(name) ?? 0) + time);
+  }
+  const [name, time] = [...byName].sort((a, b) => b[1] - a[1])[0] ?? ["", total];
+  return name + (time < 0.9 * total ? ` (${percent(time, total)})` : "");
 }
 
 /** @param {Context} context */
@@ -74,23 +86,28 @@ export function waitTable(context) {
   const all = sumKeys(selection);
   const rows = all.filter(({ key }) => [key.name, key.detail, key.state].some(matches));
   if (rows.length === 0) return empty(all.length > 0 ? "No wait matches the search." : "The chosen threads did not wait in this range.");
-  const wakers = data.hasWakers ? mainWakers(selection) : [];
+  const singles = sumSingleWaits(selection);
+  const hasRoom = state.key === null && state.wait === null && state.name === null;
+  // Of merged waits only the sums are kept, so the longest may be among them.
+  const longest = (/** @type {(typeof rows)[number]} */ { index, time }) =>
+    singles[index].time === 0 ? "" : (singles[index].time < time - 1 ? "≥ " : "") + duration(singles[index].longest);
   const tilde = (/** @type {(typeof rows)[number]} */ it) => (it.estimated > 0 ? "~" : "");
-  /** @type {Column<(typeof rows)[number]>[]} */
+  /** @type {(Column<(typeof rows)[number]> | false)[]} */
   const columns = [
     { title: "Total", cell: (it) => tilde(it) + duration(it.time), order: (it) => it.time, bar: (it) => it.time / all[0].time },
     { title: "Count", cell: (it) => tilde(it) + number(Math.max(it.count, 1)), order: (it) => it.count },
-    { title: "Average", cell: (it) => duration(it.time / Math.max(it.count, 1)), order: (it) => it.time / Math.max(it.count, 1) },
-    { title: "Threads", cell: (it) => number(it.threads), order: (it) => it.threads },
+    { title: "Maximum", cell: longest, order: (it) => singles[it.index].longest },
+    hasRoom && { title: "Average", cell: (it) => duration(it.time / Math.max(it.count, 1)), order: (it) => it.time / Math.max(it.count, 1) },
+    hasRoom && { title: "Threads", cell: (it) => number(it.threads), order: (it) => it.threads },
     { title: "Kind", kind: "text", cell: (it) => it.key.state, order: (it) => it.key.state },
     { title: "Caller", kind: "name", cell: (it) => it.key.name, order: (it) => it.key.name.toLowerCase() },
     { title: "Waits in", kind: "text", cell: (it) => it.key.detail, order: (it) => it.key.detail },
-    { title: "Main waker", kind: "text", cell: (it) => wakers[it.index] ?? "" },
+    data.hasWakers && hasRoom && { title: "Main waker", kind: "text", cell: (it) => mainWaker(data, singles[it.index].wakers, it.time - it.estimated) },
   ];
   const table = makeTable(
     {
       id: "waits",
-      columns: data.hasWakers ? columns : columns.slice(0, -1),
+      columns: columns.filter((it) => it !== false),
       rows,
       pageSize: PAGE_SIZE,
       action: (it) => () => go({ key: it.index, name: null, wait: null }),
@@ -155,14 +172,17 @@ export function describeWaker(data, event) {
 }
 
 /**
- * A stack, the innermost frame first.
+ * A stack from its innermost frame on, which is a user frame if it has any.
  * @param {Context} context
  * @param {string} id
  * @param {number} node
  */
 function stack({ data, go }, id, node) {
+  /** @type {number[]} */
   const rows = [];
   for (; node > 0 && rows.length < MAX_FRAMES; node = data.parent[node]) if (data.names[data.label[node] >> 1][3] !== "group") rows.push(node);
+  const isUser = (/** @type {number} */ it) => data.isFrame[data.label[it] >> 1] && data.names[data.label[it] >> 1][3] !== "kernel";
+  rows.splice(0, Math.max(rows.findIndex(isUser), 0));
   const place = (/** @type {number} */ it) => {
     const [file, line] = [data.files[data.siteFile[data.nodeSite[it]]], data.siteLine[data.nodeSite[it]]];
     return file ? `${file.path.split("/").pop()}:${line}` : data.names[data.label[it] >> 1][2];

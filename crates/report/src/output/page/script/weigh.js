@@ -7,7 +7,7 @@ import { placeMerged } from "prec/merged.js";
 
 /**
  * Each by row.
- * @typedef {Record<"weight" | "count" | "longest" | "estimated", Float64Array>} Weights
+ * @typedef {Record<"weight" | "count" | "estimated", Float64Array>} Weights
  */
 
 /** @type {Map<string, Float64Array>} */
@@ -34,8 +34,8 @@ export function zeros(name, length) {
  */
 export function weigh(data, view, tracks, range) {
   const { rowRole, rowFlags, rowTrack, lanes } = data;
-  const [weight, count, longest, estimated] = ["weight", "count", "longest", "estimated"].map((it) => zeros(it, rowRole.length));
-  const weights = { weight, count, longest, estimated };
+  const [weight, count, estimated] = ["weight", "count", "estimated"].map((it) => zeros(it, rowRole.length));
+  const weights = { weight, count, estimated };
   for (const track of tracks) {
     const merged = addEvents(data, track, range, weights);
     if (view !== "cpu") placeMerged(data, track, range, merged, weights);
@@ -62,7 +62,7 @@ export function weigh(data, view, tracks, range) {
  * @param {Span | null} range
  * @param {Weights} weights
  */
-function addEvents(data, track, range, { weight, count, longest, estimated }) {
+function addEvents(data, track, range, { weight, count, estimated }) {
   const { eventStart, eventLength, eventAmount, eventCount, eventFlags, eventRow, trackStart } = data;
   const [from, to] = range ?? [-Infinity, Infinity];
   const merged = [];
@@ -81,9 +81,6 @@ function addEvents(data, track, range, { weight, count, longest, estimated }) {
     weight[row] += amount;
     count[row] += eventCount[event];
     if (flags & EventFlag.ESTIMATED) estimated[row] += amount;
-    // Of merged waits, only their average is kept.
-    const each = amount / Math.max(eventCount[event], 1);
-    if (each > longest[row]) longest[row] = each;
   }
   return merged;
 }
