@@ -10,13 +10,15 @@ await withPage(async (page) => {
   const openings = [];
   for (let round = 0; round < 3; round++) {
     await open(page, process.argv[2]);
-    openings.push(await page.evaluate(() => new Promise((done) => requestAnimationFrame(() => done(performance.now())))));
+    openings.push(
+      await page.evaluate(() => new Promise((done) => requestAnimationFrame(() => done(performance.now())))),
+    );
   }
   console.log(`${"open".padEnd(34)}${median(openings).padStart(6)} ms`);
   const length = Number(await page.getAttribute("#to", "placeholder"));
   const views = await page.$$eval("[id^=view-]", (all) => all.map((it) => it.id.slice(5)));
   await page.click("#tab-functions");
-  await page.click("#functions-0");
+  await page.click("#functions .active");
   const name = /function=(\d+)/.exec(page.url())[1];
   const range = (round) => `from=${((round + 1) * length) / 100}&to=${length}`;
   const steps = [

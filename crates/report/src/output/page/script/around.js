@@ -45,7 +45,8 @@ export function around(selection, name) {
     sums.set(key, sum);
     return sum;
   };
-  const counts = (/** @type {number} */ node) => label[node] >> 1 === name || (isFrame[label[node] >> 1] && !(label[node] & 1));
+  const counts = (/** @type {number} */ node) =>
+    label[node] >> 1 === name || (isFrame[label[node] >> 1] && !(label[node] & 1));
 
   /** @type {Open[]} */
   const open = [];
@@ -68,7 +69,8 @@ export function around(selection, name) {
       calleeAt[node] = inlineeAt[node] = -1;
     } else if (open.length > 0) {
       calleeAt[node] = calleeAt[parent[node]] < 0 && counts(node) ? label[node] >> 1 : calleeAt[parent[node]];
-      inlineeAt[node] = label[parent[node]] >> 1 === name && label[node] & 1 ? label[node] >> 1 : inlineeAt[parent[node]];
+      inlineeAt[node] =
+        label[parent[node]] >> 1 === name && label[node] & 1 ? label[node] >> 1 : inlineeAt[parent[node]];
     }
     if (open.length === 0 || own[node * size] === 0) continue;
     const innermost = open[open.length - 1];

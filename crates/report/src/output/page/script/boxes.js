@@ -12,12 +12,14 @@ import { add } from "prec/sums.js";
  * @property {Float64Array} sum
  * @property {Box | null} parent
  * @property {Box[] | null} children Null until it is opened.
- * @property {number[]} nodes Those that it stands for: one for each line and path.
- * @property {number[]} origins Inverted, the node at which each of those stacks ends.
+ * @property {Int32Array} nodes Those that it stands for: one for each line and path.
+ * @property {Int32Array} origins The node whose sum each of those carries. Inverted, its stacks end there.
  */
 
 export class Boxes {
+  /** Scratch space, by label. */
   #weights;
+  #counts;
   #slots;
 
   /**
@@ -31,9 +33,19 @@ export class Boxes {
     this.isInverted = isInverted;
     this.sums = isInverted ? selection.nodes("counted").own : selection.nodes("leaf").all;
     this.#weights = new Float64Array(2 * selection.data.names.length);
+    this.#counts = new Int32Array(this.#weights.length);
     this.#slots = new Int32Array(this.#weights.length).fill(-1);
     /** @type {Box} */
-    this.root = { label: -1, depth: 0, start: 0, sum: selection.total, parent: null, children: null, nodes: [0], origins: [] };
+    this.root = {
+      label: -1,
+      depth: 0,
+      start: 0,
+      sum: selection.total,
+      parent: null,
+      children: null,
+      nodes: Int32Array.of(0),
+      origins: Int32Array.of(0),
+    };
     this.zoomed = this.root;
     for (const label of path) {
       const [child] = this.#children(this.zoomed, (it) => it === label);
@@ -67,61 +79,88 @@ export class Boxes {
   #children(box, isWanted) {
     const { data, size } = this.selection;
     const { label, names } = data;
-    const [nodes, origins] = this.#next(box);
-    const [weights, slots, sums] = [this.#weights, this.#slots, this.sums];
+    const { nodes, origins } = this.#next(box);
+    const [weights, counts, slots, sums] = [this.#weights, this.#counts, this.#slots, this.sums];
     /** @type {number[]} */
     const labels = [];
     for (let at = 0; at < nodes.length; at++) {
-      if (weights[label[nodes[at]]] === 0) labels.push(label[nodes[at]]);
-      weights[label[nodes[at]]] += sums[origins[at] * size];
+      const own = label[nodes[at]];
+      if (counts[own]++ === 0) labels.push(own);
     }
+    // An only caller has all that its callee has, and most frames have one.
+    const isSame = this.isInverted && box.depth > 0 && labels.length === 1 && nodes.length === box.nodes.length;
+    if (isSame) weights[labels[0]] = box.sum[0];
+    for (let at = 0; at < nodes.length && !isSame; at++) weights[label[nodes[at]]] += sums[origins[at] * size];
     // Top-down, names keep their places as the range changes. Inverted, the order is the answer.
     const byName = (/** @type {number} */ a, /** @type {number} */ b) => (names[a >> 1][0] < names[b >> 1][0] ? -1 : 1);
-    const wanted = labels.filter(isWanted).sort(this.isInverted ? (a, b) => weights[b] - weights[a] || byName(a, b) : byName);
+    const wanted = labels
+      .filter(isWanted)
+      .sort(this.isInverted ? (a, b) => weights[b] - weights[a] || byName(a, b) : byName);
     let start = box.start;
     const children = wanted.map((own, slot) => {
+      /** @type {Box} */
+      const child = {
+        label: own,
+        depth: box.depth + 1,
+        start,
+        sum: box.sum,
+        parent: box,
+        children: null,
+        nodes,
+        origins,
+      };
+      if (!isSame)
+        Object.assign(child, {
+          sum: new Float64Array(size),
+          nodes: new Int32Array(counts[own]),
+          origins: new Int32Array(counts[own]),
+        });
       slots[own] = slot;
       start += weights[own];
-      /** @type {Box} */
-      const child = { label: own, depth: box.depth + 1, start: start - weights[own], sum: new Float64Array(size), parent: box, children: null, nodes: [], origins: [] };
       return child;
     });
-    for (let at = 0; at < nodes.length; at++) {
-      const slot = slots[label[nodes[at]]];
-      if (slot < 0) continue;
-      const child = children[slot];
+    for (let at = 0; at < nodes.length && !isSame; at++) {
+      const own = label[nodes[at]];
+      if (slots[own] < 0) continue;
+      const child = children[slots[own]];
+      const place = --counts[own];
       add(child.sum, 0, sums, origins[at], size);
-      child.nodes.push(nodes[at]);
-      if (this.isInverted) child.origins.push(origins[at]);
+      child.nodes[place] = nodes[at];
+      child.origins[place] = origins[at];
     }
-    for (const own of labels) [weights[own], slots[own]] = [0, -1];
+    for (const own of labels) {
+      weights[own] = counts[own] = 0;
+      slots[own] = -1;
+    }
     return children;
   }
 
   /**
    * The nodes one level further, and those whose sums they carry.
    * @param {Box} box
+   * @returns {Pick<Box, "nodes" | "origins">}
    */
   #next(box) {
     const { data, size } = this.selection;
     const { after, parent } = data;
-    /** @type {[number[], number[]]} */
-    const [nodes, origins] = [[], []];
-    if (!this.isInverted) {
-      for (const node of box.nodes) {
-        for (let child = node + 1; child < after[node]; child = after[child]) if (this.sums[child * size] > 0) nodes.push(child);
-      }
-    } else if (box.depth === 0) {
-      for (let node = 1; node < parent.length; node++) if (this.sums[node * size] > 0) nodes.push(node);
-    } else {
-      for (let at = 0; at < box.nodes.length; at++) {
-        if (parent[box.nodes[at]] === 0) continue;
-        nodes.push(parent[box.nodes[at]]);
-        origins.push(box.origins[at]);
-      }
-      return [nodes, origins];
+    const { sums } = this;
+    if (this.isInverted && box.depth > 0) {
+      const nodes = box.nodes.slice();
+      for (let at = 0; at < nodes.length; at++) nodes[at] = parent[nodes[at]];
+      if (!nodes.includes(0)) return { nodes, origins: box.origins };
+      return { nodes: nodes.filter((it) => it > 0), origins: box.origins.filter((_, at) => nodes[at] > 0) };
     }
-    return [nodes, nodes];
+    const found = [];
+    if (this.isInverted) {
+      for (let node = 1; node < parent.length; node++) if (sums[node * size] > 0) found.push(node);
+    } else {
+      for (const node of box.nodes) {
+        for (let child = node + 1; child < after[node]; child = after[child])
+          if (sums[child * size] > 0) found.push(child);
+      }
+    }
+    const nodes = new Int32Array(found);
+    return { nodes, origins: nodes };
   }
 }
 

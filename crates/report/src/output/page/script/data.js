@@ -70,15 +70,17 @@
  * @property {[string, number, boolean][]} columns
  */
 
-const WIDE = /** @type {const} */ (["eventStart", "eventLength", "eventAmount", "eventCount", "eventWokenAfter", "rowTypicalWait"]);
+const WIDE = /** @type {const} */ (["eventStart", "eventLength", "eventAmount", "eventWokenAfter", "rowTypicalWait"]);
+const BYTES = /** @type {const} */ (["rowRole", "rowFlags", "eventFlags"]);
 
 /**
  * A node's descendants come right after it. A track is a lane, or a lane's critical path if it is
  * beyond the lanes. Events are in the order of their tracks and their starts.
  *
  * @typedef {"nodeUp" | "nodeSite" | "siteLabel" | "siteFile" | "siteLine" | "rowTrack" | "rowLeaf" | "rowCountedUp"
- *   | "rowRole" | "rowFlags" | "rowGroup" | "rowKey" | "eventRow" | "eventFlags" | "eventWaker"} Narrow
- * @typedef {Record<Narrow, Int32Array> & Record<(typeof WIDE)[number], Float64Array>} Columns
+ *   | "rowGroup" | "rowKey" | "eventRow" | "eventCount" | "eventWaker"} Narrow
+ * @typedef {Record<Narrow, Int32Array> & Record<(typeof WIDE)[number], Float64Array>
+ *   & Record<(typeof BYTES)[number], Uint8Array>} Columns
  * @typedef {Header & Columns & ReturnType<typeof index>} Data
  */
 
@@ -101,10 +103,15 @@ export async function load(base64) {
   let offset = 4 + new DataView(bytes.buffer).getUint32(0, true);
   /** @type {Header} */
   const header = JSON.parse(new TextDecoder().decode(bytes.subarray(4, offset)));
+  const scratch = new Float64Array(Math.max(...header.columns.map((it) => it[1])));
   const entries = header.columns.map(([name, count, byDifference]) => {
-    const column = new Float64Array(count);
-    offset = decode(bytes, offset, column, byDifference);
-    return [name, WIDE.some((it) => it === name) ? column : new Int32Array(column)];
+    const isNamed = (/** @type {string} */ it) => it === name;
+    const values = scratch.subarray(0, count);
+    offset = decode(bytes, offset, values, byDifference);
+    return [
+      name,
+      WIDE.some(isNamed) ? values.slice() : BYTES.some(isNamed) ? new Uint8Array(values) : new Int32Array(values),
+    ];
   });
   /** @type {Columns} */
   const columns = Object.fromEntries(entries);
@@ -138,7 +145,8 @@ function decode(bytes, offset, column, byDifference) {
  * @param {Columns} columns
  */
 function index({ lanes, names, sides }, columns) {
-  const { nodeUp, nodeSite, siteLabel, eventRow, eventStart, eventLength, eventAmount, eventFlags, rowTrack } = columns;
+  const { nodeUp, nodeSite, siteLabel, eventRow, eventStart, eventLength, eventAmount, eventFlags } = columns;
+  const { rowTrack, rowRole, rowFlags } = columns;
   const parent = nodeUp.map((up, node) => node - up);
   /** Twice the number of a node's name, plus 1 if it is inlined. The root has -1. */
   const label = nodeSite.map((site, node) => (node === 0 ? -1 : siteLabel[site]));
@@ -158,14 +166,19 @@ function index({ lanes, names, sides }, columns) {
     last = Math.max(last, eventStart[event] + eventLength[event] + 1);
   }
   for (let track = 1; track < trackStart.length; track++) trackStart[track] += trackStart[track - 1];
-  columns.rowRole.forEach((role, row) => {
+  rowRole.forEach((role, row) => {
     if (role === Role.RAN) hasSwitches[lanes[rowTrack[row] % lanes.length].side] = true;
   });
   return {
     parent,
     label,
     after,
+    /** The node at which a row ends in tables: for a wait, its innermost user frame. */
+    rowCounted: columns.rowLeaf.map((leaf, row) => leaf - columns.rowCountedUp[row]),
     trackStart,
+    cutRows: indicesOf(rowFlags.length, (row) => (rowFlags[row] & RowFlag.CUT) !== 0),
+    /** The events of waits, in their order. */
+    waits: indicesOf(eventRow.length, (event) => rowRole[eventRow[event]] === Role.WAIT),
     hasSwitches,
     /** By name: it is a frame of a stack, and no thread, state or reason. */
     isFrame: Uint8Array.from(names, (it) => Number(!["group", "wait", "missing"].includes(it[3]))),
@@ -173,6 +186,40 @@ function index({ lanes, names, sides }, columns) {
     extent: first < last ? [first, last] : [0, 1],
     isComparison: sides.length > 1,
   };
+}
+
+/**
+ * @param {number} count
+ * @param {(index: number) => boolean} isWanted
+ */
+function indicesOf(count, isWanted) {
+  const found = [];
+  for (let index = 0; index < count; index++) if (isWanted(index)) found.push(index);
+  return new Int32Array(found);
+}
+
+/**
+ * The first index at which a rising list is above `value`.
+ * @param {ArrayLike<number>} list
+ * @param {number} value
+ */
+export function firstAbove(list, value) {
+  let [low, high] = [0, list.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (list[middle] <= value) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+/**
+ * The events of a track that are waits.
+ * @param {Data} data
+ * @param {number} track
+ */
+export function waitsOf({ waits, trackStart }, track) {
+  return waits.subarray(firstAbove(waits, trackStart[track] - 1), firstAbove(waits, trackStart[track + 1] - 1));
 }
 
 /**

@@ -25,7 +25,9 @@ export function functionDetails(context, name) {
   if (total[0] === 0) return [...heading, empty("It is in no stack of this view, range and threads.")];
   const judge = data.isComparison ? selection.judge(selection.keys()) : null;
   const text = (/** @type {Float64Array} */ sum) =>
-    judge ? judge.sentence(judge.change(sum)) : `${percent(sum[0], selection.total[0])} (${phrase(selection.unit, sum[0])})`;
+    judge
+      ? judge.sentence(judge.change(sum))
+      : `${percent(sum[0], selection.total[0])} (${phrase(selection.unit, sum[0])})`;
   /** @type {[number, string][]} */
   const parts = [
     [inlined[0], "inlined into its callers"],
@@ -36,12 +38,22 @@ export function functionDetails(context, name) {
   const doubts = parts.flatMap(([part, what]) => (part > 0 ? [`${percent(part, total[0])} of it ${what}`] : []));
   return [
     ...heading,
-    make("p", { id: "weights" }, make("b", {}, "Self "), self[0] > 0 ? text(self) : "none", judge ? make("br") : "  ", make("b", {}, "Total "), text(total)),
+    make(
+      "p",
+      { id: "weights" },
+      make("b", {}, "Self "),
+      self[0] > 0 ? text(self) : "none",
+      judge ? make("br") : "  ",
+      make("b", {}, "Total "),
+      text(total),
+    ),
     doubts.length > 0 && make("p", { class: "faint" }, doubts.join(", ")),
     make("h3", {}, "Callers"),
     neighbours(context, "callers", callers, total[0], judge),
     make("h3", {}, "Callees"),
-    callees.size > 0 ? neighbours(context, "callees", callees, total[0], judge) : empty("All of its time is its own, or in code inlined into it."),
+    callees.size > 0
+      ? neighbours(context, "callees", callees, total[0], judge)
+      : empty("All of its time is its own, or in code inlined into it."),
     inlinees.size > 0 && make("h3", {}, "Inlined into it"),
     inlinees.size > 0 && neighbours(context, "inlinees", inlinees, total[0], judge),
     make("h3", {}, data.isComparison ? "Source, with the time after" : "Source"),
@@ -88,10 +100,17 @@ function neighbours({ data, selection, go }, id, sums, all, judge) {
 function source({ data, selection }, name, lines) {
   const placed = lines.filter((it) => it.file >= 0);
   if (placed.length === 0) {
-    const why = { kernel: "For the kernel's, use its vmlinux with --debug-dir and --lines.", native: "Build it with -g, or install its debug package." };
+    const why = {
+      kernel: "For the kernel's, use its vmlinux with --debug-dir and --lines.",
+      native: "Build it with -g, or install its debug package.",
+    };
     const fix = Object.entries(why).find((it) => it[0] === data.names[name][3])?.[1] ?? "";
     const isDropped = data.notes.some((it) => it.includes("heaviest functions have lines"));
-    return [empty(`The page has no line numbers for it. ${isDropped ? "Only the heaviest functions have them; try `prec annotate`." : fix}`)];
+    return [
+      empty(
+        `The page has no line numbers for it. ${isDropped ? "Only the heaviest functions have them; try `prec annotate`." : fix}`,
+      ),
+    ];
   }
   const after = Part.SIDES + SIDE_SIZE;
   const whole = data.isComparison ? selection.total[after] + selection.total[after + 2] : selection.total[0];
@@ -105,15 +124,28 @@ function source({ data, selection }, name, lines) {
       const cells = [line?.self, line?.total].map((it) =>
         make("td", { class: "number", title: it ? phrase(selection.unit, it) : null }, it ? percent(it, whole) : ""),
       );
-      const row = make("tr", {}, ...cells, make("td", { class: "number faint" }, String(number)), make("td", { class: "code" }, text[number] ?? ""));
+      const row = make(
+        "tr",
+        {},
+        ...cells,
+        make("td", { class: "number faint" }, String(number)),
+        make("td", { class: "code" }, text[number] ?? ""),
+      );
       row.style.setProperty("--heat", `${line ? 8 + (45 * line.total) / hottest : 0}%`);
       const isApart = at > 0 && numbers[at - 1] + 1 < number && number in text;
       return isApart ? [make("tr", {}, make("td", { colspan: 3 }), make("td", { class: "faint" }, "...")), row] : [row];
     });
     const headings = make("tr", {}, ...["Self", "Total", "Line", ""].map((it) => make("th", { class: "number" }, it)));
     const table = make("table", { class: "source" }, make("thead", {}, headings), make("tbody", {}, ...rows));
-    return [make("p", { class: "faint" }, path), note && make("p", { class: "warning" }, note), make("div", { class: "listing", tabindex: 0 }, table)];
+    return [
+      make("p", { class: "faint" }, path),
+      note && make("p", { class: "warning" }, note),
+      make("div", { class: "listing", tabindex: 0 }, table),
+    ];
   });
   const unplaced = data.isComparison ? undefined : lines.find((it) => it.file < 0);
-  return [...listings, unplaced && make("p", { class: "faint" }, `At no known line: ${percent(unplaced.total, whole)}`)];
+  return [
+    ...listings,
+    unplaced && make("p", { class: "faint" }, `At no known line: ${percent(unplaced.total, whole)}`),
+  ];
 }

@@ -12,7 +12,7 @@ import { Part } from "prec/sums.js";
 
 const ROW = 19;
 /** The levels that are opened beyond the visible ones, so that there is something to scroll to. */
-const SPARE_LEVELS = 12;
+const SPARE_LEVELS = 8;
 const WAITING_KERNEL = 235;
 const HELP = "Flame graph. The arrow keys move, Enter zooms and shows the function, Backspace zooms out.";
 
@@ -42,7 +42,9 @@ function tint(hue, paleness) {
 
 /** @param {Change} change */
 function changeColour({ amount, before, mark }) {
-  return mark ? tint(undefined, 0.85) : tint(amount > 0 ? 0 : 215, 0.8 - Math.min((2 * Math.abs(amount)) / Math.max(before, 1), 1));
+  return mark
+    ? tint(undefined, 0.85)
+    : tint(amount > 0 ? 0 : 215, 0.8 - Math.min((2 * Math.abs(amount)) / Math.max(before, 1), 1));
 }
 
 export class Flame {
@@ -61,7 +63,9 @@ export class Flame {
     this.#scroller.addEventListener("keydown", (event) => this.#press(event));
     this.#scroller.addEventListener("blur", () => showTip([]));
     this.#canvas.addEventListener("click", (event) => this.#choose(this.#boxAt(event)));
-    this.#canvas.addEventListener("pointermove", (event) => showTip(this.#describe(this.#boxAt(event)), event.clientX, event.clientY));
+    this.#canvas.addEventListener("pointermove", (event) =>
+      showTip(this.#describe(this.#boxAt(event)), event.clientX, event.clientY),
+    );
     this.#canvas.addEventListener("pointerleave", () => showTip([]));
     new ResizeObserver(() => this.#draw()).observe(this.#scroller);
   }
@@ -85,15 +89,26 @@ export class Flame {
     if (state.view !== "path") present.delete("marker");
     /** @type {[string, string][]} */
     const entries = data.isComparison
-      ? [[tint(0, 0), "grew"], [tint(215, 0), "shrank"], [tint(undefined, 0.85), "no change beyond noise"]]
-      : Object.entries(CATEGORIES).flatMap(([name, it]) => (it && present.has(name) ? [[tint(it[0], 0.15), it[1]]] : []));
+      ? [
+          [tint(0, 0), "grew"],
+          [tint(215, 0), "shrank"],
+          [tint(undefined, 0.85), "no change beyond noise"],
+        ]
+      : Object.entries(CATEGORIES).flatMap(([name, it]) =>
+          it && present.has(name) ? [[tint(it[0], 0.15), it[1]]] : [],
+        );
     if (selection.total[Part.INFERRED] > 0) entries.push([colourOf("inferred"), "top edge: inferred"]);
     const isLost = boxes.zoomed.depth < state.frame.length;
     fill(
       this.#footer,
       legend(entries),
       make("span", { class: "faint" }, data.isComparison ? "Width: before + after" : "Paler: inlined"),
-      make("span", { id: "matched" }, isLost && "The frame that was zoomed in on is not in this selection. ", matches && this.#matched(matches)),
+      make(
+        "span",
+        { id: "matched" },
+        isLost && "The frame that was zoomed in on is not in this selection. ",
+        matches && this.#matched(matches),
+      ),
       state.frame.length > 0 && button("unzoom", "Zoom out", () => go({ frame: [] })),
     );
     this.#draw();
@@ -109,7 +124,9 @@ export class Flame {
     for (let node = 1; node < data.label.length; node = matches[data.label[node] >> 1] ? data.after[node] : node + 1) {
       if (matches[data.label[node] >> 1]) sum += all[node * selection.size];
     }
-    return sum > 0 ? `Matched: ${phrase(selection.unit, sum)}, ${percent(sum, selection.total[0])}` : "No frame matches the search.";
+    return sum > 0
+      ? `Matched: ${phrase(selection.unit, sum)}, ${percent(sum, selection.total[0])}`
+      : "No frame matches the search.";
   }
 
   /**
@@ -119,7 +136,9 @@ export class Flame {
    */
   #place(box, zoomed) {
     const scale = this.#scroller.clientWidth / zoomed.sum[0];
-    return box.depth <= zoomed.depth ? [0, this.#scroller.clientWidth] : [(box.start - zoomed.start) * scale, box.sum[0] * scale];
+    return box.depth <= zoomed.depth
+      ? [0, this.#scroller.clientWidth]
+      : [(box.start - zoomed.start) * scale, box.sum[0] * scale];
   }
 
   /**
@@ -130,13 +149,21 @@ export class Flame {
     const scroller = this.#scroller;
     this.#shown?.boxes.openTo(depth + below + SPARE_LEVELS);
     this.#spacer.style.height = `${(this.#shown?.boxes.levels.length ?? 0) * ROW}px`;
-    scroller.scrollTop = Math.min(Math.max(scroller.scrollTop, (depth + 1 + below) * ROW - scroller.clientHeight), depth * ROW);
+    scroller.scrollTop = Math.min(
+      Math.max(scroller.scrollTop, (depth + 1 + below) * ROW - scroller.clientHeight),
+      depth * ROW,
+    );
   }
 
   #draw() {
     const { clientWidth, clientHeight, scrollTop } = this.#scroller;
     if (!this.#shown || clientHeight === 0) return;
-    const { boxes, context: { data, state }, judge, matches } = this.#shown;
+    const {
+      boxes,
+      context: { data, state },
+      judge,
+      matches,
+    } = this.#shown;
     const last = Math.ceil((scrollTop + clientHeight) / ROW);
     boxes.openTo(last + SPARE_LEVELS);
     this.#spacer.style.height = `${boxes.levels.length * ROW}px`;
@@ -184,16 +211,25 @@ export class Flame {
   /** @param {Box | null} box */
   #describe(box) {
     if (!box || !this.#shown) return [];
-    const { context: { data, selection }, judge } = this.#shown;
+    const {
+      context: { data, selection },
+      judge,
+    } = this.#shown;
     const [name, , binary] = data.names[box.label >> 1] ?? ["all", [], ""];
     const [weight, whole] = [box.sum[0], selection.total[0]];
     /** @type {[number, string][]} */
-    const parts = [[Part.WAITING, "waiting"], [Part.INFERRED, "from inferred stacks"], [Part.ESTIMATED, "estimated"]];
+    const parts = [
+      [Part.WAITING, "waiting"],
+      [Part.INFERRED, "from inferred stacks"],
+      [Part.ESTIMATED, "estimated"],
+    ];
     return [
       name.slice(0, 400),
       binary && (box.label & 1 ? `inlined, in ${binary}` : binary),
       judge ? judge.sentence(judge.change(box.sum)) : `${phrase(selection.unit, weight)}, ${percent(weight, whole)}`,
-      parts.flatMap(([part, what]) => (box.sum[part] > 0 ? [`${percent(box.sum[part], weight)} ${what}`] : [])).join(", "),
+      parts
+        .flatMap(([part, what]) => (box.sum[part] > 0 ? [`${percent(box.sum[part], weight)} ${what}`] : []))
+        .join(", "),
     ].filter(Boolean);
   }
 
@@ -201,7 +237,12 @@ export class Flame {
   #choose(box) {
     const context = this.#shown?.context;
     if (!box || !context) return;
-    context.go({ frame: pathOf(box), name: context.data.isFrame[box.label >> 1] ? box.label >> 1 : null, key: null, wait: null });
+    context.go({
+      frame: pathOf(box),
+      name: context.data.isFrame[box.label >> 1] ? box.label >> 1 : null,
+      key: null,
+      wait: null,
+    });
   }
 
   /** @param {KeyboardEvent} event */
@@ -213,7 +254,12 @@ export class Flame {
     const level = boxes.levels[box.depth];
     const widest = box.children?.reduce((a, b) => (b.sum[0] > a.sum[0] ? b : a), box.children[0]);
     /** @type {Record<string, Box | null | undefined>} */
-    const targets = { ArrowUp: box.parent, ArrowDown: widest, ArrowLeft: level[level.indexOf(box) - 1], ArrowRight: level[level.indexOf(box) + 1] };
+    const targets = {
+      ArrowUp: box.parent,
+      ArrowDown: widest,
+      ArrowLeft: level[level.indexOf(box) - 1],
+      ArrowRight: level[level.indexOf(box) + 1],
+    };
     if (event.key === "Enter") {
       this.#choose(box);
     } else if (event.key === "Backspace") {
@@ -223,7 +269,11 @@ export class Flame {
       this.#reveal(this.#cursor.depth, 1);
       this.#draw();
       const { left, top } = this.#scroller.getBoundingClientRect();
-      showTip(this.#describe(this.#cursor), left + this.#place(this.#cursor, boxes.zoomed)[0], top + (this.#cursor.depth + 0.3) * ROW - this.#scroller.scrollTop);
+      showTip(
+        this.#describe(this.#cursor),
+        left + this.#place(this.#cursor, boxes.zoomed)[0],
+        top + (this.#cursor.depth + 0.3) * ROW - this.#scroller.scrollTop,
+      );
     } else {
       return;
     }

@@ -44,7 +44,10 @@ export function functionTable(context) {
   const { self, total } = sumFunctions(selection);
   const [matches, whole] = [matcher(state.search), selection.total[0]];
   const rows = [...total.keys()].filter((it) => total[it] > 0 && (!state.search || matches(data.names[it][0])));
-  if (rows.length === 0) return empty("No function matches the search. Inlined functions have no rows of their own, but are in the flame graph.");
+  if (rows.length === 0)
+    return empty(
+      "No function matches the search. Inlined functions have no rows of their own, but are in the flame graph.",
+    );
   rows.sort((a, b) => self[b] - self[a] || total[b] - total[a]);
   /** @type {(title: string, weights: Float64Array) => Column<number>[]} */
   const pair = (title, weights) => [
@@ -52,10 +55,24 @@ export function functionTable(context) {
     { title: "", cell: (it) => amount(selection.unit, weights[it]) },
   ];
   /** @type {(title: string, kind: "name" | "text", at: 0 | 2) => Column<number>} */
-  const text = (title, kind, at) => ({ title, kind, cell: (it) => data.names[it][at], order: (it) => data.names[it][at].toLowerCase() });
-  const columns = [...pair("Self", self), ...pair("Total", total), text("Function", "name", 0), text("Binary", "text", 2)];
-  const action = (/** @type {number} */ name) => (data.isFrame[name] ? () => go({ name, key: null, wait: null }) : null);
-  return makeTable({ id: "functions", columns, rows, pageSize: PAGE_SIZE, action, look: (it) => (it === state.name ? "chosen" : "") }, context);
+  const text = (title, kind, at) => ({
+    title,
+    kind,
+    cell: (it) => data.names[it][at],
+    order: (it) => data.names[it][at].toLowerCase(),
+  });
+  const columns = [
+    ...pair("Self", self),
+    ...pair("Total", total),
+    text("Function", "name", 0),
+    text("Binary", "text", 2),
+  ];
+  const action = (/** @type {number} */ name) =>
+    data.isFrame[name] ? () => go({ name, key: null, wait: null }) : null;
+  return makeTable(
+    { id: "functions", columns, rows, pageSize: PAGE_SIZE, action, look: (it) => (it === state.name ? "chosen" : "") },
+    context,
+  );
 }
 
 /** @param {Change} change */
@@ -76,7 +93,12 @@ export function changeTable(context) {
   /** @type {(Column<(typeof rows)[number]> | false)[]} */
   const columns = [
     { title: "", cell: (it) => it.mark },
-    { title: "Change", cell: (it) => judge.texts(it).change, order: (it) => it.amount, bar: (it) => Math.abs(it.amount) / largest },
+    {
+      title: "Change",
+      cell: (it) => judge.texts(it).change,
+      order: (it) => it.amount,
+      bar: (it) => Math.abs(it.amount) / largest,
+    },
     !data.byShare && { title: "Of total", cell: (it) => judge.texts(it).ofTotal },
     { title: "Of itself", cell: (it) => judge.texts(it).ofItself, order: (it) => it.amount / it.before },
     { title: "Noise", cell: (it) => judge.texts(it).noise },
@@ -98,5 +120,10 @@ export function changeTable(context) {
     context,
   );
   const verdict = rows[0].mark ? "No function here has changed beyond noise. " : "";
-  return make("div", {}, make("p", { class: "hint" }, `${verdict}~ is within noise. = has changed no more than the rest of the program.`), table);
+  return make(
+    "div",
+    {},
+    make("p", { class: "hint" }, `${verdict}~ is within noise. = has changed no more than the rest of the program.`),
+    table,
+  );
 }

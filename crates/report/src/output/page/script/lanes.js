@@ -1,6 +1,6 @@
 // Divides threads' time among the timeline's pixels, by what they did.
 
-import { EventFlag, Role, RowFlag, isSingleWait } from "prec/data.js";
+import { EventFlag, Role, RowFlag, isSingleWait, waitsOf } from "prec/data.js";
 
 /** @import { Data, Span } from "prec/data.js" */
 
@@ -29,7 +29,8 @@ export function addLane(data, lane, [from, to], pixels, nodes) {
     if (start - interval >= to) break;
     const row = eventRow[event];
     const role = rowRole[row];
-    if (start + length <= from || (role < Role.WAIT && role !== running) || eventFlags[event] & EventFlag.TIMELESS) continue;
+    if (start + length <= from || (role < Role.WAIT && role !== running) || eventFlags[event] & EventFlag.TIMELESS)
+      continue;
     if (nodes ? !nodes[rowLeaf[row]] || role > Role.WAIT : eventFlags[event] & EventFlag.MERGED) continue;
     const time = role === Role.SAMPLE ? interval * eventCount[event] : eventAmount[event];
     if (role === Role.SAMPLE && length === 0) {
@@ -54,8 +55,9 @@ export function addLane(data, lane, [from, to], pixels, nodes) {
  */
 export function waitAt(data, lane, [from, to]) {
   let [best, most] = [/** @type {number | null} */ (null), 0];
-  for (let event = data.trackStart[lane]; event < data.trackStart[lane + 1] && data.eventStart[event] < to; event++) {
-    const overlap = Math.min(data.eventStart[event] + data.eventLength[event], to) - Math.max(data.eventStart[event], from);
+  for (const event of waitsOf(data, lane)) {
+    const overlap =
+      Math.min(data.eventStart[event] + data.eventLength[event], to) - Math.max(data.eventStart[event], from);
     if (overlap > most && isSingleWait(data, event)) [best, most] = [event, overlap];
   }
   return best;

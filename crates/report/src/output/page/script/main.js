@@ -45,28 +45,51 @@ function tabsOf({ data, state }) {
 function controls({ data, state, selection, go }) {
   const inputs = ["from", "to"].map((id, at) => {
     const value = state.range ? seconds(state.range[at]) : "";
-    return make("input", { id, value, placeholder: (Math.max(data.extent[at], 0) / 1e9).toFixed(3), inputmode: "decimal", "aria-label": `${id}, in seconds` });
+    return make("input", {
+      id,
+      value,
+      placeholder: (Math.max(data.extent[at], 0) / 1e9).toFixed(3),
+      inputmode: "decimal",
+      "aria-label": `${id}, in seconds`,
+    });
   });
   for (const input of inputs) {
     input.addEventListener("change", () => {
       const [from, to] = inputs.map((it) => it.value.trim());
       const range = spanOf(data, from, to);
-      input.setCustomValidity(range || !(from || to) ? "" : "Give seconds, such as 1.5, with the first before the second.");
+      input.setCustomValidity(
+        range || !(from || to) ? "" : "Give seconds, such as 1.5, with the first before the second.",
+      );
       // Tab is about to move the focus, which is kept by its id.
       if (input.reportValidity()) setTimeout(() => go({ range }));
     });
   }
   const isDefault = state.lanes === null && state.view !== "path";
   const hasWaits = data.hasSwitches.some(Boolean) || data.views[0] !== "cpu";
-  const marks = ["running", ...(hasWaits ? ["runnable", "blocked"] : []), ...(state.name === null || state.view === "path" ? [] : ["function"])];
+  const marks = [
+    "running",
+    ...(hasWaits ? ["runnable", "blocked"] : []),
+    ...(state.name === null || state.view === "path" ? [] : ["function"]),
+  ];
   return [
-    make("span", { class: "range" }, inputs[0], "to", inputs[1], state.range ? `s (${duration(state.range[1] - state.range[0])})` : "s"),
-    state.range && String(state.range) !== String(state.zoom) && button("zoom", "Zoom in", () => go({ zoom: state.range })),
+    make(
+      "span",
+      { class: "range" },
+      inputs[0],
+      "to",
+      inputs[1],
+      state.range ? `s (${duration(state.range[1] - state.range[0])})` : "s",
+    ),
+    state.range &&
+      String(state.range) !== String(state.zoom) &&
+      button("zoom", "Zoom in", () => go({ zoom: state.range })),
     (state.range || state.zoom) && button("all-time", "All time", () => go({ range: null, zoom: null })),
     make("span", { id: "threads" }, `${number(selection.lanes.length)} of ${number(data.lanes.length)} threads`),
     selection.lanes.length < data.lanes.length &&
       (isDefault
-        ? button("all-threads", "Add the idle", () => go({ lanes: [...data.lanes.keys()] }), { title: "They only wait for work" })
+        ? button("all-threads", "Add the idle", () => go({ lanes: [...data.lanes.keys()] }), {
+            title: "They only wait for work",
+          })
         : state.lanes && button("all-threads", "Reset", () => go({ lanes: null }))),
     make("span", { class: "totals" }, ...totals(selection)),
     legend(marks.map((it) => [colourOf(it === "function" ? "match" : it), it])),
@@ -75,16 +98,26 @@ function controls({ data, state, selection, go }) {
 
 /** @param {Data} data */
 function start(data) {
-  const [views, bar, tabs] = [make("nav", { "aria-label": "View" }), make("div", { class: "bar" }), make("nav", { "aria-label": "Panel" })];
+  const [views, bar, tabs] = [
+    make("nav", { "aria-label": "View" }),
+    make("div", { class: "bar" }),
+    make("nav", { "aria-label": "Panel" }),
+  ];
   const [panel, details] = [make("div", { id: "panel" }), make("aside", { id: "details", "aria-label": "Details" })];
-  const search = make("input", { id: "search", type: "search", placeholder: "Search (/)", "aria-label": "Search, by text or regular expression" });
+  const search = make("input", {
+    id: "search",
+    type: "search",
+    placeholder: "Search (/)",
+    "aria-label": "Search, by text or regular expression",
+  });
 
   /** @type {Go} */
   const go = (change, replacesEntry = false) => {
     const fragment = fragmentOf(data, { ...context.state, ...change });
     // A preview in a sandbox may not have a history.
     try {
-      if (fragment !== fragmentOf(data, context.state)) history[replacesEntry ? "replaceState" : "pushState"](null, "", fragment);
+      if (fragment !== fragmentOf(data, context.state))
+        history[replacesEntry ? "replaceState" : "pushState"](null, "", fragment);
     } finally {
       render(fragment);
     }
@@ -108,11 +141,18 @@ function start(data) {
       if (!flame.element.isConnected) fill(panel, flame.element);
       flame.update(context);
     } else {
-      const tables = { functions: data.isComparison ? changeTable : functionTable, waits: state.view === "path" ? routeTable : waitTable };
+      const tables = {
+        functions: data.isComparison ? changeTable : functionTable,
+        waits: state.view === "path" ? routeTable : waitTable,
+      };
       const [top, rows] = key === panelKey ? [panel.scrollTop, panel.querySelectorAll("tbody tr").length] : [0, 0];
-      fill(panel, why ? empty(why) : (state.tab === "functions" || state.tab === "waits" ? tables[state.tab] : summary)(context));
+      fill(
+        panel,
+        why ? empty(why) : (state.tab === "functions" || state.tab === "waits" ? tables[state.tab] : summary)(context),
+      );
       const more = panel.querySelector("button.more");
-      while (more instanceof HTMLElement && !more.hidden && panel.querySelectorAll("tbody tr").length < rows) more.click();
+      while (more instanceof HTMLElement && !more.hidden && panel.querySelectorAll("tbody tr").length < rows)
+        more.click();
       panel.scrollTop = top;
     }
     panelKey = key;
@@ -137,27 +177,47 @@ function start(data) {
     fill(
       views,
       ...data.views.map((view) =>
-        button(`view-${view}`, VIEW_NAMES[view], () => go({ view, frame: [] }), { "aria-pressed": view === state.view, title: VIEW_HINTS[view] }),
+        button(`view-${view}`, VIEW_NAMES[view], () => go({ view, frame: [] }), {
+          "aria-pressed": view === state.view,
+          title: VIEW_HINTS[view],
+        }),
       ),
-      button("theme", "◐", () => go({ theme: theme === "dark" ? "light" : "dark" }, true), { "aria-label": "Light or dark", title: "Light or dark" }),
+      button("theme", "◐", () => go({ theme: theme === "dark" ? "light" : "dark" }, true), {
+        "aria-label": "Light or dark",
+        title: "Light or dark",
+      }),
     );
-    fill(tabs, ...tabsOf(context).map(([tab, text]) => button(`tab-${tab}`, text, () => go({ tab, frame: [], sort: "" }), { "aria-pressed": tab === state.tab })));
+    fill(
+      tabs,
+      ...tabsOf(context).map(([tab, text]) =>
+        button(`tab-${tab}`, text, () => go({ tab, frame: [], sort: "" }), { "aria-pressed": tab === state.tab }),
+      ),
+    );
     if (search.value !== state.search) search.value = state.search;
     showTip([]);
     fill(bar, ...controls(context));
     showDetails();
     timeline.update(context);
     showPanel();
-    if (focused && document.activeElement?.id !== focused) (document.getElementById(focused) ?? details.querySelector("tbody tr"))?.focus({ preventScroll: true });
+    if (focused && document.activeElement?.id !== focused)
+      (document.getElementById(focused) ?? details.querySelector("tbody tr"))?.focus({ preventScroll: true });
   };
 
   const press = (/** @type {KeyboardEvent} */ event) => {
     const { state } = context;
-    if (event.ctrlKey || event.metaKey || event.altKey || (event.target instanceof HTMLInputElement && (event.key !== "Escape" || event.target !== search))) return;
+    if (
+      event.ctrlKey ||
+      event.metaKey ||
+      event.altKey ||
+      (event.target instanceof HTMLInputElement && (event.key !== "Escape" || event.target !== search))
+    )
+      return;
     const tab = tabsOf(context)[Number(event.key) - 1];
     if (event.key === "/") search.focus();
-    else if (event.key === "Escape") go(details.hidden || event.target === search ? { search: "", frame: [] } : { name: null, key: null, wait: null });
-    else if (event.key === "v") go({ view: data.views[(data.views.indexOf(state.view) + 1) % data.views.length], frame: [] });
+    else if (event.key === "Escape")
+      go(details.hidden || event.target === search ? { search: "", frame: [] } : { name: null, key: null, wait: null });
+    else if (event.key === "v")
+      go({ view: data.views[(data.views.indexOf(state.view) + 1) % data.views.length], frame: [] });
     else if (tab) go({ tab: tab[0], frame: [], sort: "" });
     else return;
     if (event.key === "Escape") search.blur();
@@ -181,6 +241,9 @@ function start(data) {
 try {
   start(await load(document.getElementById("data")?.textContent ?? ""));
 } catch (error) {
-  fill(document.body, empty(`This profile cannot be opened; the file may have been cut short or changed on its way. (${error})`));
+  fill(
+    document.body,
+    empty(`This profile cannot be opened; the file may have been cut short or changed on its way. (${error})`),
+  );
   throw error;
 }

@@ -3,7 +3,7 @@
 // A merged sample says how long a stack waited within a span, and the switches say exactly when the
 // thread waited. So a range gets its exact total, divided as the samples divide it.
 
-import { EventFlag, Role } from "prec/data.js";
+import { EventFlag, Role, firstAbove, waitsOf } from "prec/data.js";
 
 /** @import { Data, Span } from "prec/data.js" */
 /** @import { Weights } from "prec/weigh.js" */
@@ -51,14 +51,13 @@ function logsOf(data, track) {
 function within(log, from, to) {
   if (!log) return [0, 0];
   const [first, last] = [from, to].map((time) => {
-    let [low, high] = [0, log.ends.length];
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if (log.ends[middle] <= time) low = middle + 1;
-      else high = middle;
-    }
+    const low = firstAbove(log.ends, time);
     const part = log.starts[low] < time ? (time - log.starts[low]) / (log.ends[low] - log.starts[low]) : 0;
-    return { at: low, begun: low + Number(part > 0), amount: log.amounts[low] + (part && part * (log.amounts[low + 1] - log.amounts[low])) };
+    return {
+      at: low,
+      begun: low + Number(part > 0),
+      amount: log.amounts[low] + (part && part * (log.amounts[low + 1] - log.amounts[low])),
+    };
   });
   return [last.amount - first.amount, log.counts[last.begun] - log.counts[first.at]];
 }
@@ -72,9 +71,9 @@ function within(log, from, to) {
 function sightings(data, track, [from, to]) {
   /** @type {Map<number, Span>} */
   const seen = new Map();
-  for (let event = data.trackStart[track]; event < data.trackStart[track + 1]; event++) {
+  for (const event of waitsOf(data, track)) {
     const [row, flags] = [data.eventRow[event], data.eventFlags[event]];
-    if (data.rowRole[row] !== Role.WAIT || flags & EventFlag.BORROWED) continue;
+    if (flags & EventFlag.BORROWED) continue;
     let [start, end] = [data.eventStart[event], data.eventStart[event] + data.eventLength[event]];
     if (flags & EventFlag.MERGED) {
       const margin = data.margins[flags & EventFlag.ESTIMATED ? 1 : 0];
@@ -132,13 +131,16 @@ export function placeMerged(data, track, range, merged, { weight, count, estimat
 
   const seen = shares.length > 0 ? sightings(data, track, range) : null;
   for (const { event, row: own, start, end, group, crosses, amount, waits, isEstimated } of shares) {
-    const room = group && crosses && group.time > 0 ? Math.min(Math.max(group.time - group.inside, 0) / group.crossing || 0, 1) : 1;
+    const room =
+      group && crosses && group.time > 0
+        ? Math.min(Math.max(group.time - group.inside, 0) / group.crossing || 0, 1)
+        : 1;
     const near = seen?.get(data.parent[data.rowLeaf[own]]);
     const isFar = !near || Boolean(data.eventFlags[event] & EventFlag.BORROWED && (end <= near[0] || near[1] <= start));
     const row = isFar && group ? unknownRow(data, own) : own;
     weight[row] += amount * room;
     count[row] += Math.round(waits * room);
-    if (isEstimated && data.isFrame[data.label[data.rowLeaf[row] - data.rowCountedUp[row]] >> 1]) estimated[row] += amount * room;
+    if (isEstimated && data.isFrame[data.label[data.rowCounted[row]] >> 1]) estimated[row] += amount * room;
   }
   for (const [row, group] of groups) {
     const rest = group.time - group.inside - group.crossing;

@@ -101,7 +101,8 @@ export class Judge {
   /** @returns {Change} */
   totalChange() {
     const running = this.totals.map(onlyRunning);
-    let variance = between(running, running)[1] ** 2 + (this.totals.some((it) => it.waiting > 0) ? floorOf(this.totals) ** 2 : 0);
+    let variance =
+      between(running, running)[1] ** 2 + (this.totals.some((it) => it.waiting > 0) ? floorOf(this.totals) ** 2 : 0);
     for (let at = 0; at < this.parts.length; at += this.size) {
       if (this.parts[at + Part.WAITING] > 0) variance += waitVariance(sidesOf(this.parts.subarray(at, at + this.size)));
     }
@@ -120,7 +121,11 @@ export class Judge {
     const noise = deviation * this.limit;
     const isEven = () => {
       const [own, all] = [part.map(onlyRunning), this.totals.map(onlyRunning)];
-      const others = all.map((it, side) => ({ ...NOTHING, running: it.running - own[side].running, samples: it.samples - own[side].samples }));
+      const others = all.map((it, side) => ({
+        ...NOTHING,
+        running: it.running - own[side].running,
+        samples: it.samples - own[side].samples,
+      }));
       const [rest, share] = [between(others, all), betweenShares(own, all)];
       return rest[0] * Math.sign(change) > 2 * rest[1] && share[0] * Math.sign(change) <= this.limit * share[1];
     };
@@ -134,8 +139,10 @@ export class Judge {
    */
   texts({ amount: change, noise, before, after }) {
     const totals = this.totals.map(weightOf);
-    const size = (/** @type {number} */ it) => (this.byShare ? `${((100 * it) / Math.max(totals[0], 1)).toFixed(2)} pt` : amount(this.unit, it));
-    const side = (/** @type {number} */ it, /** @type {number} */ at) => (this.byShare ? percent(it, totals[at]) : amount(this.unit, it));
+    const size = (/** @type {number} */ it) =>
+      this.byShare ? `${((100 * it) / Math.max(totals[0], 1)).toFixed(2)} pt` : amount(this.unit, it);
+    const side = (/** @type {number} */ it, /** @type {number} */ at) =>
+      this.byShare ? percent(it, totals[at]) : amount(this.unit, it);
     const relative = (/** @type {number} */ whole) => signed((100 * change) / whole, (it) => `${it.toFixed(1)}%`);
     return {
       change: signed(change, size),

@@ -31,6 +31,8 @@ export class Selection {
   static #last = null;
   /** @type {Map<string, NodeSums>} */
   #sums = new Map();
+  /** @type {Float64Array | null} */
+  #keys = null;
 
   /**
    * @param {Data} data
@@ -47,7 +49,7 @@ export class Selection {
    * @param {State} state
    * @param {string} key
    */
-  constructor(data, { view, range, lanes }, key) {
+  constructor(data, { view, range, lanes, tab }, key) {
     this.data = data;
     this.key = key;
     this.view = view;
@@ -58,7 +60,8 @@ export class Selection {
     this.size = sizeOf(data);
     const tracks = this.lanes.map((it) => it + (view === "path" ? data.lanes.length : 0));
     this.weights = weigh(data, view, tracks, range);
-    this.total = addRows(data, this.weights, new Float64Array(this.size), () => 0);
+    // From the sums that the tab is about to need.
+    this.total = this.nodes(tab === "flame" ? "leaf" : "counted").all.slice(0, this.size);
   }
 
   /** @param {"leaf" | "counted"} end */
@@ -68,11 +71,10 @@ export class Selection {
     return sums;
   }
 
-  /** The sums by key. Rows without one go into a last sum. */
+  /** The sums by key. */
   keys() {
     const { keys, rowKey } = this.data;
-    const sums = new Float64Array((keys.length + 1) * this.size);
-    return addRows(this.data, this.weights, sums, (row) => (rowKey[row] < 0 ? keys.length : rowKey[row]));
+    return (this.#keys ??= addRows(this.data, this.weights, new Float64Array(keys.length * this.size), rowKey));
   }
 
   /**
@@ -95,14 +97,21 @@ export class Selection {
   whyEmpty() {
     const { lanes, event } = this.data;
     if (this.total[0] > 0) return null;
-    if (lanes.length === 0) return "The recording has no samples. A command that runs for under a millisecond gets none.";
+    if (lanes.length === 0)
+      return "The recording has no samples. A command that runs for under a millisecond gets none.";
     if (this.lanes.length === 0) return "No thread is chosen. Tick one in the timeline.";
     if (this.view === "path" && !this.lanes.some((it) => lanes[it].hasPath)) {
       return `The page has no room for this critical path. \`prec report --view critical-path --tid ${lanes[this.lanes[0]].tid}\` shows it.`;
     }
     const who = this.lanes.length === 1 ? "The chosen thread has" : "The chosen threads have";
-    const what = { cpu: `no samples of ${event}`, waits: "no waits", wall: "no time on record", path: "no time on record" }[this.view];
-    const hint = this.view === "cpu" && this.data.views.includes("waits") ? " The Waits view shows what went on instead." : "";
+    const what = {
+      cpu: `no samples of ${event}`,
+      waits: "no waits",
+      wall: "no time on record",
+      path: "no time on record",
+    }[this.view];
+    const hint =
+      this.view === "cpu" && this.data.views.includes("waits") ? " The Waits view shows what went on instead." : "";
     return `${who} ${what}${this.range ? " in this range" : ""}.${hint}`;
   }
 
@@ -110,7 +119,10 @@ export class Selection {
   command() {
     const { arguments: given, lanes } = this.data;
     const view = { cpu: "cpu", wall: "wall", waits: "off-cpu", path: "critical-path" }[this.view];
-    const isAll = this.lanes.length === lanes.length && this.view !== "path" && (this.view === "cpu" || !this.range && !lanes.some((it) => it.isIdle));
+    const isAll =
+      this.lanes.length === lanes.length &&
+      this.view !== "path" &&
+      (this.view === "cpu" || (!this.range && !lanes.some((it) => it.isIdle)));
     const words = [
       `prec report ${given} --view ${view}`,
       this.range && `--from ${seconds(this.range[0])} --to ${seconds(this.range[1])}`,

@@ -56,7 +56,9 @@ export function parse(data, fragment) {
     range: spanOf(data, given.get("from"), given.get("to")),
     zoom: spanOf(data, given.get("zoomFrom"), given.get("zoomTo")),
     lanes: given.has("threads") ? lanes : null,
-    frame: (given.get("frame")?.split(".") ?? []).map((it) => parseInt(it, 36)).filter((it) => it < 2 * data.names.length),
+    frame: (given.get("frame")?.split(".") ?? [])
+      .map((it) => parseInt(it, 36))
+      .filter((it) => it < 2 * data.names.length),
     search: given.get("search") ?? "",
     sort: given.get("sort") ?? "",
     name: below("function", data.names.length),
@@ -75,7 +77,9 @@ export function parse(data, fragment) {
  */
 export function spanOf(data, from, to) {
   const step = data.step || 1;
-  const [start, end] = [from || "0", to || seconds(data.extent[1])].map((it) => Math.round(Number(it.replace(",", ".")) * 1e9));
+  const [start, end] = [from || "0", to || seconds(data.extent[1])].map((it) =>
+    Math.round(Number(it.replace(",", ".")) * 1e9),
+  );
   const isValid = (from || to) && start >= 0 && start < end && Number.isFinite(end);
   return isValid ? [Math.floor(start / step) * step, Math.ceil(end / step) * step] : null;
 }
@@ -102,7 +106,9 @@ export function fragmentOf(data, state) {
     wait: state.wait,
     theme: state.theme,
   };
-  const pairs = Object.entries(parts).flatMap(([key, value]) => (value === null || value === undefined ? [] : [[key, String(value)]]));
+  const pairs = Object.entries(parts).flatMap(([key, value]) =>
+    value === null || value === undefined ? [] : [[key, String(value)]],
+  );
   return `#${new URLSearchParams(pairs).toString().replaceAll("%2C", ",")}`;
 }
 

@@ -1,6 +1,5 @@
 // What was recorded, what is chosen, and how much of either is in doubt.
 
-import { RowFlag } from "prec/data.js";
 import { make } from "prec/dom.js";
 import { counted, duration, percent, phrase } from "prec/format.js";
 import { Judge } from "prec/noise.js";
@@ -10,8 +9,14 @@ import { Part } from "prec/sums.js";
 /** @import { Context, Selection } from "prec/selection.js" */
 
 const KEYS = [
-  ["Anywhere", "/ searches, 1 to 5 choose a tab, v changes the view, Esc closes the details and then undoes search and zoom."],
-  ["Timeline", "Drag to choose a range, and click a wait to see its waker. Up and Down move, Enter chooses a thread and Space adds one. Left and Right move the range, with Shift its end; + and - zoom."],
+  [
+    "Anywhere",
+    "/ searches, 1 to 5 choose a tab, v changes the view, Esc closes the details and then undoes search and zoom.",
+  ],
+  [
+    "Timeline",
+    "Drag to choose a range, and click a wait to see its waker. Up and Down move, Enter chooses a thread and Space adds one. Left and Right move the range, with Shift its end; + and - zoom.",
+  ],
   ["Flame graph", "The arrow keys move, Enter zooms and shows the function, Backspace zooms out."],
 ];
 
@@ -19,7 +24,10 @@ const KEYS = [
 export function title({ sides, event, isComparison }) {
   const side = sides[sides.length - 1];
   const about = isComparison ? `${sides[0].name} → ${side.name}` : side.date;
-  return [make("h1", { title: side.command }, side.command ?? event), make("span", { class: "faint about" }, [about, side.machine].filter(Boolean).join(" · "))];
+  return [
+    make("h1", { title: side.command }, side.command ?? event),
+    make("span", { class: "faint about" }, [about, side.machine].filter(Boolean).join(" · ")),
+  ];
 }
 
 /**
@@ -29,11 +37,16 @@ export function title({ sides, event, isComparison }) {
 export function totals(selection) {
   const { data, weights, total, unit, view, lanes } = selection;
   let cut = 0;
-  for (let row = 0; row < data.rowFlags.length; row++) if (data.rowFlags[row] & RowFlag.CUT) cut += weights.weight[row];
+  for (const row of data.cutRows) cut += weights.weight[row];
   const [whole, waiting] = [total[0], total[Part.WAITING]];
   /** @type {[number, string][]} */
-  const doubts = [[cut, "cut or unknown"], [total[Part.INFERRED], "inferred"], [total[Part.ESTIMATED], "estimated"]];
-  const states = view === "wall" || view === "path" ? ` (${duration(whole - waiting)} running, ${duration(waiting)} waiting)` : "";
+  const doubts = [
+    [cut, "cut or unknown"],
+    [total[Part.INFERRED], "inferred"],
+    [total[Part.ESTIMATED], "estimated"],
+  ];
+  const states =
+    view === "wall" || view === "path" ? ` (${duration(whole - waiting)} running, ${duration(waiting)} waiting)` : "";
   const judge = data.isComparison ? new Judge(total, selection.keys(), false, unit) : null;
   const lacking = view === "path" ? lanes.filter((it) => !data.lanes[it].hasPath).length : 0;
   return [
@@ -49,7 +62,13 @@ export function summary({ data, selection }) {
     make("dl", {}, ...entries.flatMap(([term, text]) => (text ? [make("dt", {}, term), make("dd", {}, text)] : [])));
   const sides = data.sides.flatMap((side, at) => [
     make("h3", {}, data.isComparison ? `${["Before", "After"][at]}: ${side.name}` : "The whole recording"),
-    list([["Command", side.command], ["Machine", side.machine], ["Date", side.date], ["Profile", side.headline], ["Stacks", side.stacks]]),
+    list([
+      ["Command", side.command],
+      ["Machine", side.machine],
+      ["Date", side.date],
+      ["Profile", side.headline],
+      ["Stacks", side.stacks],
+    ]),
   ]);
   const command = selection.command();
   const isLossless = !data.notes.some((it) => it.includes(" lost "));
@@ -58,7 +77,12 @@ export function summary({ data, selection }) {
     { id: "summary" },
     ...sides,
     make("h3", {}, "Notes"),
-    make("ul", {}, isLossless && make("li", {}, "The recorder lost nothing."), ...data.notes.map((it) => make("li", {}, it))),
+    make(
+      "ul",
+      {},
+      isLossless && make("li", {}, "The recorder lost nothing."),
+      ...data.notes.map((it) => make("li", {}, it)),
+    ),
     command && make("h3", {}, "The same numbers as text"),
     command && make("code", { id: "command" }, command),
     make("h3", {}, "Keys"),

@@ -27,30 +27,34 @@ export function add(to, toIndex, from, fromIndex, size) {
 }
 
 /**
- * Adds each row that has weight to the sum that `indexOf` gives it.
+ * Adds each row to the sum that `indices` gives it, unless that is negative.
  * @param {Data} data
  * @param {Weights} weights
  * @param {Float64Array} sums
- * @param {(row: number) => number} indexOf
+ * @param {Int32Array} indices
  */
-export function addRows(data, { weight, count, estimated }, sums, indexOf) {
+export function addRows(data, { weight, count, estimated }, sums, indices) {
+  const { rowRole, rowFlags, rowTrack, rowKey, rowTypicalWait, lanes, keys, isComparison } = data;
   const size = sizeOf(data);
   for (let row = 0; row < weight.length; row++) {
     const own = weight[row];
     if (own === 0) continue;
-    const at = indexOf(row) * size;
-    const isWaiting = data.rowRole[row] >= Role.WAIT;
+    const at = indices[row] * size;
+    if (at < 0) continue;
+    const isWaiting = rowRole[row] >= Role.WAIT;
     sums[at] += own;
-    if (isWaiting) sums[at + Part.WAITING] += own;
-    if (data.rowFlags[row] & RowFlag.INFERRED) sums[at + Part.INFERRED] += own;
-    sums[at + Part.ESTIMATED] += estimated[row];
-    if (!data.isComparison) continue;
-    const side = at + Part.SIDES + SIDE_SIZE * data.lanes[data.rowTrack[row]].side;
+    if (rowFlags[row] & RowFlag.INFERRED) sums[at + Part.INFERRED] += own;
+    if (isWaiting) {
+      sums[at + Part.WAITING] += own;
+      sums[at + Part.ESTIMATED] += estimated[row];
+    }
+    if (!isComparison) continue;
+    const side = at + Part.SIDES + SIDE_SIZE * lanes[rowTrack[row]].side;
     sums[side + (isWaiting ? 2 : 0)] += own;
     sums[side + (isWaiting ? 3 : 1)] += count[row];
     if (!isWaiting) continue;
-    sums[side + 4] += own * data.rowTypicalWait[row];
-    sums[side + 5] += own * (data.keys[data.rowKey[row]].slack ?? 0) + estimated[row] * ESTIMATE_ERROR;
+    sums[side + 4] += own * rowTypicalWait[row];
+    sums[side + 5] += own * (keys[rowKey[row]].slack ?? 0) + estimated[row] * ESTIMATE_ERROR;
   }
   return sums;
 }
@@ -67,11 +71,10 @@ export function addRows(data, { weight, count, estimated }, sums, indexOf) {
  * @returns {NodeSums}
  */
 export function sumNodes(data, weights, end) {
-  const { parent, rowLeaf, rowCountedUp } = data;
+  const { parent, rowLeaf, rowCounted } = data;
   const size = sizeOf(data);
   const [own, all] = ["own", "all"].map((it) => zeros(`${it} ${end}`, parent.length * size));
-  const goesUp = Number(end === "counted");
-  all.set(addRows(data, weights, own, (row) => rowLeaf[row] - goesUp * rowCountedUp[row]));
+  all.set(addRows(data, weights, own, end === "leaf" ? rowLeaf : rowCounted));
   for (let node = parent.length - 1; node > 0; node--) {
     if (all[node * size] > 0) add(all, parent[node], all, node, size);
   }

@@ -44,10 +44,18 @@ export function makeTable({ id, columns, rows, pageSize, action, look }, context
     rows = keyed.map((it) => it.row);
   }
   const headings = columns.map((column, at) => {
-    const falls = (sign > 0) === ((column.kind ?? "number") === "number");
-    const attributes = { class: column.kind ?? "number", scope: "col", "aria-sort": column === sorted ? (falls ? "descending" : "ascending") : null };
+    const falls = sign > 0 === ((column.kind ?? "number") === "number");
+    const attributes = {
+      class: column.kind ?? "number",
+      scope: "col",
+      "aria-sort": column === sorted ? (falls ? "descending" : "ascending") : null,
+    };
     const resort = () => context?.go({ sort: (column === sorted && sign > 0 ? "-" : "") + column.title });
-    return make("th", attributes, context && column.order ? button(`${id}-sort-${at}`, column.title, resort) : column.title);
+    return make(
+      "th",
+      attributes,
+      context && column.order ? button(`${id}-sort-${at}`, column.title, resort) : column.title,
+    );
   });
 
   const body = make("tbody");
@@ -56,12 +64,20 @@ export function makeTable({ id, columns, rows, pageSize, action, look }, context
     for (const row of rows.slice(body.rows.length, body.rows.length + pageSize)) {
       const cells = columns.map((column) => {
         const content = column.cell(row);
-        const cell = make("td", { class: column.kind ?? "number", title: column.kind && typeof content === "string" ? content : null }, content);
+        const cell = make(
+          "td",
+          { class: column.kind ?? "number", title: column.kind && typeof content === "string" ? content : null },
+          content,
+        );
         if (column.bar) cell.style.setProperty("--bar", `${100 * Math.min(column.bar(row), 1)}%`);
         return cell;
       });
       const [act, at] = [action(row), body.rows.length];
-      const element = make("tr", { id: `${id}-${at}`, tabindex: at === 0 ? 0 : -1, class: `${look?.(row) ?? ""} ${act ? "active" : ""}` }, ...cells);
+      const element = make(
+        "tr",
+        { id: `${id}-${at}`, tabindex: at === 0 ? 0 : -1, class: `${look?.(row) ?? ""} ${act ? "active" : ""}` },
+        ...cells,
+      );
       if (act) element.addEventListener("click", act);
       body.append(element);
     }
@@ -71,7 +87,14 @@ export function makeTable({ id, columns, rows, pageSize, action, look }, context
   addPage();
   body.addEventListener("keydown", (event) => {
     const at = event.target instanceof HTMLTableRowElement ? event.target.sectionRowIndex : 0;
-    const step = new Map([["ArrowDown", 1], ["ArrowUp", -1], ["PageDown", 10], ["PageUp", -10], ["Home", -Infinity], ["End", Infinity]]).get(event.key);
+    const step = new Map([
+      ["ArrowDown", 1],
+      ["ArrowUp", -1],
+      ["PageDown", 10],
+      ["PageUp", -10],
+      ["Home", -Infinity],
+      ["End", Infinity],
+    ]).get(event.key);
     if (step) body.rows[Math.min(Math.max(at + step, 0), body.rows.length - 1)].focus();
     else if (event.key === "Enter" || event.key === " ") body.rows[at].click();
     else return;

@@ -17,16 +17,31 @@ const TOP = AXIS + 36;
 const LANE = 18;
 /** A shorter drag is a click. */
 const MIN_DRAG = 4;
-const HELP = "Threads. Up and Down move, Enter chooses one, Space adds one. Left and Right move the range, with Shift its end. + and - zoom.";
+const HELP =
+  "Threads. Up and Down move, Enter chooses one, Space adds one. Left and Right move the range, with Shift its end. + and - zoom.";
 
 export class Timeline {
   #canvas = make("canvas", { id: "tracks" });
   #labels = make("div", { class: "labels" });
   #shades = [make("div", { class: "shade" }), make("div", { class: "shade" })];
-  #inner = make("div", { class: "inner" }, this.#labels, make("div", { class: "tracks" }, this.#canvas, ...this.#shades));
+  #inner = make(
+    "div",
+    { class: "inner" },
+    this.#labels,
+    make("div", { class: "tracks" }, this.#canvas, ...this.#shades),
+  );
   #spacer = make("div", {}, this.#inner);
-  #filter = make("input", { id: "find-threads", type: "search", placeholder: "Find threads", "aria-label": "Find threads; Enter chooses them" });
-  #scroller = make("div", { id: "timeline", tabindex: 0, role: "listbox", "aria-multiselectable": true, "aria-label": HELP }, this.#spacer);
+  #filter = make("input", {
+    id: "find-threads",
+    type: "search",
+    placeholder: "Find threads",
+    "aria-label": "Find threads; Enter chooses them",
+  });
+  #scroller = make(
+    "div",
+    { id: "timeline", tabindex: 0, role: "listbox", "aria-multiselectable": true, "aria-label": HELP },
+    this.#spacer,
+  );
   element = make("section", { class: "timeline" }, this.#scroller, make("div", { class: "corner" }, this.#filter));
   /** @type {number[]} The lanes that match the filter. */
   #listed = [];
@@ -34,8 +49,8 @@ export class Timeline {
   #cursor = 0;
   /** @type {number | null} */
   #dragStart = null;
-  /** @type {{ key: string, pixels: Float64Array[] } | null} */
-  #overview = null;
+  /** @type {{ key: string, pixels: Float64Array }[]} Of the chosen threads, and of the chosen function. */
+  #overview = [];
   #context;
 
   /** @param {Context} context */
@@ -106,7 +121,9 @@ export class Timeline {
   #list() {
     const { lanes } = this.#context.data;
     const matches = matcher(this.#filter.value);
-    this.#listed = [...lanes.keys()].filter((it) => matches(laneName(lanes[it])) || matches(`${lanes[it].process}-${lanes[it].pid}`));
+    this.#listed = [...lanes.keys()].filter(
+      (it) => matches(laneName(lanes[it])) || matches(`${lanes[it].process}-${lanes[it].pid}`),
+    );
     this.#cursor = 0;
     this.#spacer.style.height = `${TOP + (Math.max(this.#listed.length, 1) + 0.25) * LANE}px`;
   }
@@ -137,8 +154,16 @@ export class Timeline {
     });
     context.globalAlpha = 1;
     if (state.wait !== null) this.#drawWait(context, state.wait, shown);
-    const none = make("div", { class: "lane" }, data.lanes.length > 0 ? "No thread has that name." : "There are no threads.");
-    fill(this.#labels, ...shown.map((lane, at) => this.#label(lane, this.#first + at, chosen.has(lane))), shown.length === 0 && none);
+    const none = make(
+      "div",
+      { class: "lane" },
+      data.lanes.length > 0 ? "No thread has that name." : "There are no threads.",
+    );
+    fill(
+      this.#labels,
+      ...shown.map((lane, at) => this.#label(lane, this.#first + at, chosen.has(lane))),
+      shown.length === 0 && none,
+    );
     this.#scroller.setAttribute("aria-activedescendant", `lane-${this.#listed[this.#cursor]}`);
     this.#shade(state.range ? state.range.map((it) => this.#xOf(it)) : [0, width]);
   }
@@ -173,24 +198,36 @@ export class Timeline {
   #drawOverview(context, colours) {
     const { data, selection, state } = this.#context;
     const name = state.view === "path" ? null : state.name;
-    const key = JSON.stringify([this.#span, this.#width, selection.lanes, name, state.view]);
-    if (this.#overview?.key !== key) {
-      const sum = (/** @type {Uint8Array | undefined} */ nodes) => {
-        const pixels = new Float64Array(this.#width * Doing.COUNT);
-        for (const lane of selection.lanes) if (data.lanes[lane].tid !== 0) addLane(data, lane, this.#span, pixels, nodes);
-        return pixels;
-      };
-      this.#overview = { key, pixels: name === null ? [sum(undefined)] : [sum(undefined), sum(nodesUnder(data, name))] };
-    }
-    const [all, own] = this.#overview.pixels;
+    const sum = (/** @type {0 | 1} */ slot, /** @type {number | null} */ chosen) => {
+      const key = JSON.stringify([this.#span, this.#width, selection.lanes, chosen]);
+      if (this.#overview[slot]?.key !== key) {
+        const [pixels, nodes] = [
+          new Float64Array(this.#width * Doing.COUNT),
+          chosen === null ? undefined : nodesUnder(data, chosen),
+        ];
+        for (const lane of selection.lanes)
+          if (data.lanes[lane].tid !== 0) addLane(data, lane, this.#span, pixels, nodes);
+        this.#overview[slot] = { key, pixels };
+      }
+      return this.#overview[slot].pixels;
+    };
+    const [all, own] = [sum(0, null), name === null ? null : sum(1, name)];
     const peak = (/** @type {Float64Array} */ pixels, /** @type {number} */ parts) => {
       let most = 1;
-      for (let at = 0; at < pixels.length; at += Doing.COUNT) most = Math.max(most, pixels.subarray(at, at + parts).reduce((a, b) => a + b));
+      for (let at = 0; at < pixels.length; at += Doing.COUNT)
+        most = Math.max(
+          most,
+          pixels.subarray(at, at + parts).reduce((a, b) => a + b),
+        );
       return most;
     };
     // A long queue would flatten what runs.
     const parts = state.view === "cpu" ? 1 : Doing.COUNT;
-    const place = { bottom: TOP - 4, height: TOP - AXIS - 6, most: Math.max(Math.min(peak(all, 2), 2 * peak(all, 1)), own ? peak(own, parts) : 0) };
+    const place = {
+      bottom: TOP - 4,
+      height: TOP - AXIS - 6,
+      most: Math.max(Math.min(peak(all, 2), 2 * peak(all, 1)), own ? peak(own, parts) : 0),
+    };
     drawColumns(context, all, colours.slice(0, 2), place);
     if (own) drawColumns(context, own, Array(parts).fill(colourOf("match")), place);
   }
@@ -204,7 +241,9 @@ export class Timeline {
   #drawWait(context, event, shown) {
     const { data } = this.#context;
     const [start, end] = [data.eventStart[event], data.eventStart[event] + data.eventLength[event]];
-    const [at, waker] = [data.rowTrack[data.eventRow[event]], data.wakers[data.eventWaker[event]]?.lane].map((it) => shown.indexOf(it ?? -1));
+    const [at, waker] = [data.rowTrack[data.eventRow[event]], data.wakers[data.eventWaker[event]]?.lane].map((it) =>
+      shown.indexOf(it ?? -1),
+    );
     const woken = this.#xOf(end + data.eventWokenAfter[event]);
     context.strokeStyle = context.fillStyle = colourOf("text");
     context.lineWidth = 2;
@@ -225,11 +264,25 @@ export class Timeline {
   #label(lane, index, isChosen) {
     const { data } = this.#context;
     const it = data.lanes[lane];
-    const tags = [data.isComparison && ["before", "after"][it.side], it.isMain && "main", it.isIdle && "idle"].filter(Boolean).join(", ");
+    const tags = [data.isComparison && ["before", "after"][it.side], it.isMain && "main", it.isIdle && "idle"]
+      .filter(Boolean)
+      .join(", ");
     const title = `Thread ${it.tid} of ${it.process} (pid ${it.pid})${it.isIdle ? ". It only waits for work" : ""}`;
     const box = make("span", { class: "tick" }, isChosen ? "✓" : "");
-    const attributes = { id: `lane-${lane}`, class: index === this.#cursor ? "lane cursor" : "lane", role: "option", "aria-selected": isChosen, title };
-    const label = make("div", attributes, box, make("span", { class: "name" }, it.name), make("small", {}, `${tags} ${it.tid}`));
+    const attributes = {
+      id: `lane-${lane}`,
+      class: index === this.#cursor ? "lane cursor" : "lane",
+      role: "option",
+      "aria-selected": isChosen,
+      title,
+    };
+    const label = make(
+      "div",
+      attributes,
+      box,
+      make("span", { class: "name" }, it.name),
+      make("small", {}, `${tags} ${it.tid}`),
+    );
     label.addEventListener("click", (event) => {
       const ends = [this.#cursor, index].sort((a, b) => a - b);
       this.#cursor = index;
@@ -264,20 +317,30 @@ export class Timeline {
   /** @param {PointerEvent} event */
   #waitUnder({ offsetX, offsetY }) {
     const lane = this.#laneAt(offsetY);
-    return lane === undefined ? null : waitAt(this.#context.data, lane, [this.#timeAt(offsetX - 1), this.#timeAt(offsetX + 1)]);
+    return lane === undefined
+      ? null
+      : waitAt(this.#context.data, lane, [this.#timeAt(offsetX - 1), this.#timeAt(offsetX + 1)]);
   }
 
   /** @param {PointerEvent} event */
   #point(event) {
     const { data } = this.#context;
-    const [time, lane, wait] = [this.#timeAt(event.offsetX), data.lanes[this.#laneAt(event.offsetY) ?? -1], this.#waitUnder(event)];
+    const [time, lane, wait] = [
+      this.#timeAt(event.offsetX),
+      data.lanes[this.#laneAt(event.offsetY) ?? -1],
+      this.#waitUnder(event),
+    ];
     const lines = [moment(data.sides[lane?.side ?? data.sides.length - 1], time)];
     if (this.#dragStart !== null) {
       this.#shade([this.#dragStart, Math.min(Math.max(event.offsetX, 0), this.#width)]);
       lines.unshift(duration(Math.abs(time - this.#timeAt(this.#dragStart))));
     } else if (wait !== null) {
       const { state, name } = data.keys[data.rowKey[data.eventRow[wait]]];
-      lines.unshift(`${laneName(lane)}: ${duration(data.eventLength[wait])}, ${state}`, `in ${name}`, describeWaker(data, wait));
+      lines.unshift(
+        `${laneName(lane)}: ${duration(data.eventLength[wait])}, ${state}`,
+        `in ${name}`,
+        describeWaker(data, wait),
+      );
     } else {
       lines.unshift(lane ? laneName(lane) : "The chosen threads together");
     }
@@ -290,7 +353,8 @@ export class Timeline {
     this.#dragStart = null;
     if (start === null) return;
     const wait = this.#waitUnder(event);
-    if (Math.abs(event.offsetX - start) >= MIN_DRAG) go({ range: this.#rangeOf([this.#timeAt(start), this.#timeAt(event.offsetX)]) });
+    if (Math.abs(event.offsetX - start) >= MIN_DRAG)
+      go({ range: this.#rangeOf([this.#timeAt(start), this.#timeAt(event.offsetX)]) });
     else go(wait === null ? { range: null } : { wait, name: null });
   }
 

@@ -41,12 +41,13 @@ export function weigh(data, view, tracks, range) {
     if (view !== "cpu") placeMerged(data, track, range, merged, weights);
   }
   if (view === "wall" || view === "path") weighRunning(data, weights);
-  const isIdleTask = Uint8Array.from(lanes, (it) => Number(view !== "cpu" && it.tid === 0));
+  const isIdleTask = Uint8Array.from([...lanes, ...lanes], (it) => Number(view !== "cpu" && it.tid === 0));
   const countsSamples = view === "cpu" && data.cpuUnit === "sample";
   const waits = (1 << Role.WAIT) | (1 << Role.SWITCHED);
-  const roles = view === "cpu" ? 1 << Role.SAMPLE : view === "waits" ? waits : waits | (1 << Role.SAMPLE) | (1 << Role.RAN);
+  const roles =
+    view === "cpu" ? 1 << Role.SAMPLE : view === "waits" ? waits : waits | (1 << Role.SAMPLE) | (1 << Role.RAN);
   for (let row = 0; row < weight.length; row++) {
-    if (!(roles & (1 << rowRole[row])) || !(rowFlags[row] & RowFlag.KEPT) || isIdleTask[rowTrack[row] % lanes.length]) {
+    if (!(roles & (1 << rowRole[row])) || !(rowFlags[row] & RowFlag.KEPT) || isIdleTask[rowTrack[row]] === 1) {
       weight[row] = count[row] = 0;
     } else if (countsSamples) {
       weight[row] = count[row];
@@ -64,20 +65,26 @@ export function weigh(data, view, tracks, range) {
  */
 function addEvents(data, track, range, { weight, count, estimated }) {
   const { eventStart, eventLength, eventAmount, eventCount, eventFlags, eventRow, trackStart } = data;
-  const [from, to] = range ?? [-Infinity, Infinity];
+  const from = range ? range[0] : -Number.MAX_VALUE;
+  const to = range ? range[1] : Number.MAX_VALUE;
+  const skipped = range ? EventFlag.MERGED | EventFlag.TIMELESS : 0;
   const merged = [];
-  for (let event = trackStart[track]; event < trackStart[track + 1]; event++) {
-    const start = eventStart[event];
-    const length = eventLength[event];
+  for (let event = trackStart[track], end = trackStart[track + 1]; event < end; event++) {
     const flags = eventFlags[event];
-    if (range && flags & (EventFlag.MERGED | EventFlag.TIMELESS)) {
+    if (flags & skipped) {
       if (flags & EventFlag.MERGED) merged.push(event);
       continue;
     }
-    const overlap = Math.min(start + length, to) - Math.max(start, from);
-    if (length > 0 ? overlap <= 0 : start < from || start >= to) continue;
+    const start = eventStart[event];
+    if (start >= to) break;
+    const length = eventLength[event];
+    let amount = eventAmount[event];
+    if (start < from || start + length >= to) {
+      const overlap = Math.min(start + length, to) - Math.max(start, from);
+      if (overlap <= 0) continue;
+      amount = (amount * overlap) / length;
+    }
     const row = eventRow[event];
-    const amount = overlap < length ? (eventAmount[event] * overlap) / length : eventAmount[event];
     weight[row] += amount;
     count[row] += eventCount[event];
     if (flags & EventFlag.ESTIMATED) estimated[row] += amount;
