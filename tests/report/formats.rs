@@ -6,12 +6,12 @@ use prec_testkit::{Need, Run, Scratch, fixture, require};
 use serde_json::Value;
 
 use crate::made_up::{MadeUp, PID, WHOLE, two_threads};
-use crate::{Folded, PREC, prec};
+use crate::{Folded, PREC, build_shop, node_modules, prec, words_of};
 
 const HOSTILE: &[u8] = b"]]></script><script>x</script>&amp;\"';\x1b[2J\xff\0 9";
-const AS_TEXT: &str = r#"]]></script><script>x</script>&amp;"';\x1b[2J\xff\x00 9"#;
+pub const AS_TEXT: &str = r#"]]></script><script>x</script>&amp;"';\x1b[2J\xff\x00 9"#;
 
-fn hostile_names(dir: &Scratch) {
+pub fn hostile_names(dir: &Scratch) {
     let mut file = MadeUp::new(dir, None);
     file.name_thread(PID, b"a\n<b>;\x1b]0;x\x07");
     file.run(PID, 0..1, &[&b"main"[..], HOSTILE], WHOLE);
@@ -92,7 +92,7 @@ fn hostile_names_are_plain_in_every_format() {
         (&format!("{thread};main;{}", AS_TEXT.replace(';', ":")), 1),
         (&format!("{thread};main;other"), 3),
     ]);
-    for format in ["text", "folded", "svg", "firefox"] {
+    for format in ["text", "folded", "svg", "firefox", "html"] {
         let report = prec(&dir, &format!("report --symfs . --format {format}")).success();
         let text = String::from_utf8(report.bytes).unwrap() + &report.stderr;
         assert!(
@@ -217,10 +217,55 @@ fn firefox_gets_a_timeline_with_switches_for_each_thread() {
 }
 
 #[test]
+fn the_firefox_profilers_own_reader_has_the_same_samples() {
+    let reader = node_modules() + "/.bin/profiler-cli";
+    require!(
+        Need::Recording,
+        Need::Tool("gcc"),
+        Need::Tool("node"),
+        Need::File(&reader)
+    );
+    let dir = Scratch::new();
+    build_shop(&dir, "");
+    prec(&dir, "record -e cpu-clock -- ./shop 60").success();
+    prec(&dir, "report -o out.json.gz").success();
+    // Its daemon leaves the process group, so one shell must live to stop it.
+    let script = r#"trap '"$0" stop --all >&2' EXIT; "$0" load out.json.gz >&2
+        thread=$("$0" profile info | grep -m1 shop-audit | grep -o 't-[0-9][0-9]*')
+        "$0" thread functions --thread "$thread" --json"#;
+    let mut shell = dir.command("sh");
+    shell
+        .env("PROFILER_CLI_SESSION_DIR", dir.join("session"))
+        .env("PROFILER_CLI_NO_SYMBOLICATE", "1");
+    let json: Value =
+        serde_json::from_str(&shell.args(["-c", script, &reader]).run().success().stdout).unwrap();
+    let ours = Folded::of(&dir, "--comm shop-audit");
+    for name in ["serve", "parse", "hash_order"] {
+        let functions = json["functions"].as_array().unwrap();
+        let function = functions.iter().find(|it| it["name"] == name).expect(name);
+        assert_eq!(
+            function["totalSamples"],
+            ours.with(&format!(";{name}")),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn pprof_has_lines_without_being_asked() {
+    require!(Need::Recording, Need::Tool("gcc"), Need::Tool("go"));
+    let dir = Scratch::new();
+    build_shop(&dir, "");
+    prec(&dir, "record -o out.pb.gz -- ./shop 60 0").success();
+    let listing = pprof(&dir, "-list=^parse$");
+    assert_ne!(words_of(&listing, "the first loop")[0], ".", "{listing}");
+}
+
+#[test]
 fn a_closed_pipe_is_a_quiet_exit() {
     let dir = Scratch::new();
     two_threads(&dir);
-    for format in ["text", "folded", "svg", "pprof", "firefox"] {
+    for format in ["text", "folded", "svg", "pprof", "firefox", "html"] {
         let (reader, writer) = std::io::pipe().unwrap();
         // A process that another test has forked but not yet started holds the pipe open.
         drop(reader);
@@ -252,6 +297,15 @@ fn record_goes_straight_to_a_flame_graph() {
         svg.starts_with("<?xml") && svg.contains("<title>heavy ("),
         "{svg}"
     );
+    let host = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
+    let origin = words_of(&svg, &format!(">{host}, Linux "));
+    assert!(
+        origin[origin.len() - 3].starts_with("20"),
+        "no date in {origin:?}"
+    );
 }
 
 #[test]
@@ -271,7 +325,9 @@ fn a_corrupt_recording_gives_a_report_or_an_error() {
             "--format svg --from 0.01",
             "--format pprof",
             "--format firefox",
-        ][round % 5];
+            "--format html",
+            "--callers main --hide save",
+        ][round % 7];
         let outcome = prec(&dir, &format!("report --symfs . {how}"));
         assert!(
             matches!(outcome.status.code(), Some(0 | 1)),

@@ -12,7 +12,7 @@ use crate::made_up::{MadeUp, PID, WHOLE, sample, two_threads};
 use crate::{PREC, prec};
 
 /// Stacks from `main` through a recursion that branches at random, to `leaf`.
-fn branching(dir: &Scratch, samples: u64, depth: usize) {
+pub fn branching(dir: &Scratch, samples: u64, depth: usize) {
     let mut file = MadeUp::new(dir, None);
     let [_, leaf, left, right, main] = file.chain(&["main", "right", "left", "leaf"])[..] else {
         unreachable!()

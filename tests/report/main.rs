@@ -1,6 +1,9 @@
 //! `prec report`, on recordings by perf and by prec, and on made-up ones whose answers are exact.
 
+mod annotate;
+mod diff;
 mod doubt;
+mod filters;
 mod formats;
 mod go;
 mod jit;
@@ -11,15 +14,18 @@ mod memory;
 mod names;
 mod other_builds;
 mod overloads;
+mod page;
 mod pass_through;
 mod pprof;
+mod rebuilt;
 mod saved_text;
+mod top;
 mod views;
 mod weights;
 
 use std::collections::BTreeMap;
 
-use prec_testkit::{Outcome, Run, Scratch};
+use prec_testkit::{Outcome, Run, Scratch, fixture};
 
 const PREC: &str = env!("CARGO_BIN_EXE_prec");
 
@@ -29,6 +35,34 @@ fn prec(dir: &Scratch, arguments: &str) -> Outcome {
         .env_remove("COLUMNS")
         .args(arguments.split_whitespace())
         .run()
+}
+
+/// Builds fixtures/report/shop.c from a copy in `dir`, which a test may then change.
+fn build_shop(dir: &Scratch, flags: &str) {
+    if !dir.join("shop.c").exists() {
+        std::fs::copy(fixture("report/shop.c"), dir.join("shop.c")).unwrap();
+    }
+    let arguments = format!("-D_GNU_SOURCE -O1 -g -pthread shop.c -o shop {flags}");
+    dir.command("gcc")
+        .args(arguments.split_whitespace())
+        .run()
+        .success();
+}
+
+/// The words of the first line of `text` that has `part`.
+#[track_caller]
+fn words_of<'a>(text: &'a str, part: &str) -> Vec<&'a str> {
+    let line = text.lines().find(|it| it.contains(part));
+    line.unwrap_or_else(|| panic!("no {part:?} in\n{text}"))
+        .split_whitespace()
+        .collect()
+}
+
+/// What `scripts/node-tools` has installed.
+fn node_modules() -> String {
+    prec_testkit::unpacked("node-tools/node_modules")
+        .display()
+        .to_string()
 }
 
 fn perf_record(dir: &Scratch, arguments: &str) {

@@ -71,15 +71,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
     let functions = match args.function.as_ref().or(args.symbol.as_ref()) {
         Some(name) => profile.find_functions(name).context("cannot annotate")?,
-        None => {
-            let [busy, _] = profile.busy_and_idle();
-            vec![
-                busy.functions()
-                    .first()
-                    .context("the recording has no samples in any function")?
-                    .function,
-            ]
-        }
+        None => vec![
+            profile
+                .hottest_function()
+                .context("the recording has no samples in any function")?,
+        ],
     };
     let mut style = Style::default();
     (style.width, style.rows) = (args.output.width(), args.top);

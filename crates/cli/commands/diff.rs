@@ -55,10 +55,10 @@ pub struct Args {
 
 const EXAMPLES: &str = "\
 Examples:
-  prec diff                                     The last two recordings in this directory
-  prec diff old.data new.data --view waits      What is waited for longer (record with --off-cpu)
-  prec diff old.data new.data -o diff.html      A page with a differential flame graph
-  prec diff old.data new.data --fail-over 3     For CI";
+  prec diff                                      The last two recordings in this directory
+  prec diff old.data new.data --view waits       What is waited for longer (record with --off-cpu)
+  prec diff old.data new.data -o diff.html       A page with a differential flame graph
+  prec diff a.data b.data --share --fail-over 3  For CI, on machines whose speed varies";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum FormatName {
@@ -108,7 +108,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .collect();
     match empty[..] {
         [] => {}
-        [_] if !options.filter.focus.is_empty() => {}
+        [_] if !options.filter.focus.is_empty() && !args.share => {}
         _ => bail!(
             "there are no samples in {} that match the view and the filters, so there is nothing to compare",
             empty.join(" or ")
@@ -132,12 +132,20 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         args.output.note_unknown_extension();
     }
     reading.note_failures();
+    if let Some(name) = comparison.incomplete().filter(|_| args.fail_over.is_some()) {
+        bail!(
+            "--fail-over cannot judge {name}, which ends early or has lost over 1% of its samples; record it again"
+        );
+    }
     let Some((regression, limit)) = regression.zip(args.fail_over) else {
         return Ok(ExitCode::SUCCESS);
     };
     say(format_args!(
         "prec: {regression}, which is more than --fail-over {limit} allows"
     ));
+    if regression.starts_with("the total ") {
+        say("prec: a slower machine has that effect too; --share looks past it");
+    }
     Ok(REGRESSION_STATUS.into())
 }
 

@@ -13,7 +13,7 @@ use crate::query::Weight;
 use crate::{Error, Filter, View};
 
 /// A regular expression for frames. It is looked for in the function's name, and in the paths of
-/// its source file and its binary. A function's whole name matches too, whatever signs are in it.
+/// its source file and its binary. A function whose whole name is the pattern's text matches too.
 #[derive(Clone, Debug)]
 pub struct FramePattern(Regex);
 
@@ -92,6 +92,7 @@ impl<'a> FrameFilter<'a> {
         self.by_binary
             .extend(binaries.iter().map(|it| flags(&it.path)));
 
+        let mut freed = FxHashSet::default();
         for location in &mut code.locations[self.by_location.len()..] {
             let mut all = 0;
             let is_inlined = location.frames.first().is_some_and(|it| it.inlined);
@@ -111,13 +112,18 @@ impl<'a> FrameFilter<'a> {
                 all |= by_name | by_path | if is_shown { SHOWN } else { 0 };
                 is_shown
             });
-            // What was inlined into a hidden function now stands for itself.
-            location
+            let outermost = location
                 .frames
-                .iter_mut()
-                .take(1)
-                .for_each(|it| it.inlined = is_inlined);
+                .first()
+                .filter(|it| it.inlined && !is_inlined);
+            freed.extend(outermost.map(|it| it.function));
             self.by_location.push(all);
+        }
+        // What was inlined into a hidden function has no holder to count for. So that its row is
+        // whole, it counts for itself everywhere.
+        if !freed.is_empty() {
+            let frames = code.locations.iter_mut().flat_map(|it| &mut it.frames);
+            frames.for_each(|it| it.inlined &= !freed.contains(&it.function));
         }
     }
 

@@ -54,6 +54,8 @@ pub(crate) struct Metadata {
     /// The origin, in nanoseconds since 1970.
     pub(crate) wall_clock: Option<u64>,
     pub(crate) has_stacks: bool,
+    /// The file ends early, or over a hundredth of the samples were lost.
+    pub(crate) is_incomplete: bool,
 }
 
 /// What weights count.

@@ -26,6 +26,7 @@ pub(crate) struct Summary {
     pub headline: String,
     pub stacks: String,
     pub notes: Vec<String>,
+    pub is_incomplete: bool,
 }
 
 impl Summary {
@@ -64,6 +65,7 @@ impl Profile {
             headline: self.headline(),
             stacks: self.completeness(),
             notes: self.notes.clone(),
+            is_incomplete: about.is_incomplete,
         }
     }
 

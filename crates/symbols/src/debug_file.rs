@@ -63,8 +63,12 @@ impl Finder {
         beside.dedup();
         let beside = beside.iter().flat_map(|d| [d.clone(), d.join(".debug")]);
         let mirrored = self.debug_dirs().iter().map(|d| under(d, recorded_dir));
-        beside.chain(mirrored).find_map(|dir| {
-            let found = Binary::open(&dir.join(name), Origin::DebugDirectory).ok()?;
+        // The copy of a binary without a build id has its debug file beside it.
+        let kept =
+            (binary.origin() == Origin::Cache).then(|| binary.path().with_file_name("debug"));
+        let paths = beside.chain(mirrored).map(|dir| dir.join(name));
+        kept.into_iter().chain(paths).find_map(|path| {
+            let found = Binary::open(&path, Origin::DebugDirectory).ok()?;
             let matches = match (binary.build_id(), found.build_id()) {
                 // A link often bears the binary's own name, which must not lead back to it.
                 (Some(ours), Some(theirs)) => ours == theirs && !binary.looks_like(found.bytes()),

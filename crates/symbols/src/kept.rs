@@ -5,6 +5,7 @@
 //! layout, and is `.prec/CHECKSUM/elf`.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
@@ -72,7 +73,9 @@ impl Default for Kept {
         let setting = std::env::var("PREC_CACHE_SIZE")
             .ok()
             .filter(|it| !it.is_empty());
-        Self::new(setting.map_or(Some(Cache::BUDGET), |it| parse_size(&it).ok()))
+        Self::new(setting.map_or(Some(Cache::BUDGET), |it| {
+            parse_size(&it).ok().or((it.trim() == "0").then_some(0))
+        }))
     }
 }
 
@@ -104,6 +107,9 @@ impl Cache {
         if path == Path::new(vdso::NAME) {
             return self.store(path, binary);
         }
+        if need == Need::Spare && self.kept.limit == Some(0) {
+            return Ok(PathBuf::new());
+        }
         let key = (binary.build_id().map(Key::Build))
             .or(binary.checksum().map(Key::Checksum))
             .ok_or(StoreError::NoBuildId)?;
@@ -112,6 +118,13 @@ impl Cache {
             Key::Build(id) => self.has(id, "elf"),
             Key::Checksum(_) => copy.is_file(),
         };
+        if let (true, Key::Build(id)) = (is_there, key)
+            && copy.metadata().is_ok_and(|it| it.nlink() > 1)
+        {
+            // perf has made a hard link, which `cp` over the binary would overwrite too.
+            Self::check_space(self.root(), binary.bytes().len() as u64)?;
+            self.put(path, (id, "elf"), binary)?;
+        }
         if is_there {
             self.mark(key, need, OFlags::empty()).ok();
             return Ok(copy);
@@ -285,7 +298,6 @@ impl Cache {
 
 /// The debug file that a rebuild would replace too. Those of packages can be installed again.
 fn own_debug_file(binary: &Binary, path: &Path) -> Option<Binary> {
-    binary.build_id()?;
     object::File::parse(binary.bytes())
         .ok()?
         .gnu_debuglink()

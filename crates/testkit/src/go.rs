@@ -18,10 +18,10 @@ impl Go {
         if let Some(paths) = env::var_os("PREC_GO") {
             return env::split_paths(&paths).map(Self).collect();
         }
-        let home = || Some(Path::new(&env::var_os("HOME")?).join(".cache"));
-        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-        let unpacked = cache.or_else(home).map(|it| it.join("prec-tests/go/go"));
-        let found = [find_tool("go"), unpacked.filter(|it| it.is_file())];
+        let found = [
+            find_tool("go"),
+            Some(crate::unpacked("go/go")).filter(|it| it.is_file()),
+        ];
         let all: Vec<_> = found.into_iter().flatten().map(Self).collect();
         if !all.iter().any(|go| go.minor_version() >= 21) {
             skip("needs Go 1.21 or later, which scripts/test unpacks");

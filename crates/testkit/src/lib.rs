@@ -35,6 +35,17 @@ pub use scratch::{NOBODY, Scratch};
 pub use script::{Frame, Sample, parse_script};
 pub use skip::skip;
 
+/// Where `scripts/test` puts the tool `name`.
+pub fn unpacked(name: &str) -> PathBuf {
+    let variable = |name| {
+        Some(PathBuf::from(
+            std::env::var_os(name).filter(|it| !it.is_empty())?,
+        ))
+    };
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    cache.unwrap_or_default().join("prec-tests").join(name)
+}
+
 /// The root of the checkout.
 pub fn project() -> &'static Path {
     let this_crate = Path::new(env!("CARGO_MANIFEST_DIR"));

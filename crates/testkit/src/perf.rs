@@ -1,9 +1,9 @@
 //! The real perf, to check what prec writes.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fmt};
 
 use crate::skip::skip;
 use crate::{Run, Sample, Scratch, parse_script};
@@ -47,15 +47,7 @@ impl Perf {
 
     /// Where `scripts/test` puts it.
     fn unpacked(name: &'static str) -> Self {
-        let variable = |name| {
-            env::var_os(name)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
-        };
-        let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-        let program = cache
-            .unwrap_or_default()
-            .join(format!("prec-tests/perf-{name}/perf"));
+        let program = crate::unpacked(&format!("perf-{name}/perf"));
         Self { name, program }
     }
 

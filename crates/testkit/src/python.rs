@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, Permissions};
 use std::ops::RangeBounds;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::{Run, Scratch, skip};
@@ -70,13 +70,8 @@ impl Python {
 }
 
 fn defaults() -> Vec<PathBuf> {
-    let home = || Some(Path::new(&env::var_os("HOME")?).join(".cache"));
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(home);
-    let cache = cache.unwrap_or_default().join("prec-tests");
     let mut all = vec![PathBuf::from("/usr/bin/python3")];
-    all.extend(["python3.9", "python3.13"].map(|it| cache.join(it).join(it)));
+    all.extend(["python3.9", "python3.13"].map(|it| crate::unpacked(it).join(it)));
     if !all.iter().all(|it| it.is_file()) {
         skip("needs Python, and the 3.9 and 3.13 that scripts/test unpacks");
     }

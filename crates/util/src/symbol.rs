@@ -6,7 +6,17 @@ use crate::pattern::glob_matches;
 /// what the [`stem`] lacks.
 pub fn function_matches(pattern: &str, name: &str) -> bool {
     let bare = without_arguments(stem(name));
-    let mut forms = [name, stem(name), &bare].into_iter();
+    // Rust's `<Type as Trait>::method`.
+    let of_type = bare.strip_prefix('<').and_then(|it| {
+        Some(format!(
+            "{}::{}",
+            it.split_once(" as ")?.0,
+            it.rsplit_once(">::")?.1
+        ))
+    });
+    let mut forms = [name, stem(name), &bare]
+        .into_iter()
+        .chain(of_type.as_deref());
     forms.any(|name| {
         let tails = name
             .match_indices([':', '.', '/'])
@@ -77,7 +87,7 @@ fn without_last_brackets(name: &str) -> Option<&str> {
     })?;
     let before = name[..start].trim_end();
     let is_own = before.is_empty() || &name[start..=end] == "()" && before.ends_with("operator");
-    (!is_own).then_some(before)
+    Some(if is_own { &name[..=end] } else { before })
 }
 
 /// The last word of a function's name, which its source has too; `None` for one without a name.
@@ -130,6 +140,10 @@ mod tests {
             assert!(!function_matches("flush", name), "{name}");
         }
         assert!(function_matches("Store::flush", "db::Store::flush"));
+        assert!(function_matches(
+            "Store::flush",
+            "<db::Store<T> as io::Write>::flush"
+        ));
         assert!(function_matches("Store::flush", "Store<int>::flush"));
         assert!(function_matches("Map::operator<", "Map<int>::operator<"));
         assert!(function_matches("Map::operator[]", "Map::operator[]"));
@@ -142,6 +156,10 @@ mod tests {
             ("parse(int, void (*)(char)) (a.cpp:3)", "parse"),
             ("Box::get() const", "Box::get"),
             ("Less::operator()(int) const", "Less::operator()"),
+            (
+                "f::{lambda()#2}::operator() const",
+                "f::{lambda()#2}::operator()",
+            ),
             ("operator() (app.cpp:56 #2)", "operator()"),
             ("(anonymous) (app.js:3)", "(anonymous)"),
             ("main.(*Pool).Get", "main.(*Pool).Get"),

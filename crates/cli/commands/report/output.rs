@@ -123,7 +123,7 @@ fn check_output(output: Option<&Path>, format: Format) -> anyhow::Result<()> {
         && matches!(&magic, b"PERFILE2" | b"2ELIFREP")
     {
         bail!(
-            "{} is a recording, which -o would overwrite; to read it, use -i",
+            "{} is a recording, which -o would overwrite; -o is for the report, and a recording to read needs no flag",
             path.display()
         );
     }

@@ -12,9 +12,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use prec_report::Style;
-use signal_hook::consts::{
-    SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGXCPU,
-};
+use signal_hook::consts::signal::*;
 
 use super::record::signals::is_ignored;
 use super::record::targets::Targets;
@@ -24,6 +22,7 @@ use super::report::selection::Patterns;
 use crate::messages::{say, warn};
 use frame::{Frame, Table};
 use sampler::Sampler;
+use screen::Ending;
 use terminal::Terminal;
 
 /// Watch which functions run or wait, live
@@ -100,7 +99,15 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .flatten();
     sampler.spawn(sender)?;
     let have_exited = match terminal {
-        Some(terminal) => screen::run(terminal, &events, args.off_cpu)?,
+        Some(terminal) => match screen::run(terminal, &events, args.off_cpu)? {
+            // The screen is gone, and the user has not asked for that.
+            Some(Ending { have_exited, last }) => {
+                last.map(|it| print_frame(args, &it, &mut Vec::new()))
+                    .transpose()?;
+                have_exited
+            }
+            None => false,
+        },
         None => print(args, &events)?,
     };
     if have_exited {
@@ -112,10 +119,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 /// Each of these would end or stop prec with the terminal still raw.
 fn forward_signals(sender: SyncSender<Event>) -> io::Result<()> {
     let all = [
-        SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGTSTP, SIGCONT,
+        SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGABRT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF,
+        SIGXCPU, SIGXFSZ, SIGTSTP, SIGCONT,
     ];
-    let mut signals =
-        signal_hook::iterator::Signals::new(all.into_iter().filter(|&it| !is_ignored(it)))?;
+    let all = all.into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
+    let mut signals = signal_hook::iterator::Signals::new(all.filter(|&it| !is_ignored(it)))?;
     let forward = move || {
         signals
             .forever()
@@ -129,39 +137,38 @@ fn forward_signals(sender: SyncSender<Event>) -> io::Result<()> {
 
 /// Returns whether the targets have exited.
 fn print(args: &Args, events: &Receiver<Event>) -> anyhow::Result<bool> {
-    let (mut style, mut said) = (Style::default(), Vec::new());
-    style.rows = args.top;
+    let mut said = Vec::new();
     for event in events {
-        let frame = match event {
-            Event::Frame(frame) => frame,
+        match event {
+            Event::Frame(frame) => print_frame(args, &frame, &mut said)?,
             Event::Ended(result) => return result,
-            Event::Signal(signal) => {
-                signal_hook::low_level::emulate_default_handler(signal)?;
-                continue;
-            }
-            Event::Terminal(_) => continue,
-        };
-        style.width = columns();
-        let mut lines = frame.heading();
-        let notes = frame.notes();
-        lines.extend(
-            notes
-                .iter()
-                .filter(|&it| !said.contains(it))
-                .map(|it| format!("Note: {it}")),
-        );
-        said = notes;
-        for table in &Table::ALL[..if args.off_cpu { 2 } else { 1 }] {
-            let stacks = frame.stacks(*table);
-            let top = stacks.top_table(&style);
-            lines.extend([String::new(), frame.title(*table)]);
-            lines.extend((!top.rows.is_empty()).then_some(top.heading));
-            lines.extend(top.rows.into_iter().map(|it| it.0));
-            lines.extend(
-                (top.omitted > 0).then(|| format!("  and {} more (see --top)", top.omitted)),
-            );
+            Event::Signal(signal) => signal_hook::low_level::emulate_default_handler(signal)?,
+            Event::Terminal(_) => {}
         }
-        io::stdout().write_all((lines.join("\n") + "\n\n").as_bytes())?;
     }
     anyhow::bail!("the thread that samples has failed")
+}
+
+/// It leaves out the notes that were `said` with the last frame.
+fn print_frame(args: &Args, frame: &Frame, said: &mut Vec<String>) -> io::Result<()> {
+    let mut style = Style::default();
+    (style.width, style.rows) = (columns(), args.top);
+    let mut lines = frame.heading();
+    let notes = frame.notes();
+    lines.extend(
+        notes
+            .iter()
+            .filter(|&it| !said.contains(it))
+            .map(|it| format!("Note: {it}")),
+    );
+    *said = notes;
+    for table in &Table::ALL[..if args.off_cpu { 2 } else { 1 }] {
+        let stacks = frame.stacks(*table);
+        let top = stacks.top_table(&style);
+        lines.extend([String::new(), frame.title(*table)]);
+        lines.extend((!top.rows.is_empty()).then_some(top.heading));
+        lines.extend(top.rows.into_iter().map(|it| it.0));
+        lines.extend((top.omitted > 0).then(|| format!("  and {} more (see --top)", top.omitted)));
+    }
+    io::stdout().write_all((lines.join("\n") + "\n\n").as_bytes())
 }

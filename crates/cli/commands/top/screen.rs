@@ -42,22 +42,45 @@ struct Screen {
     scroll: usize,
 }
 
-/// Returns whether the targets have exited.
+/// How sampling has ended by itself.
+pub(super) struct Ending {
+    pub have_exited: bool,
+    /// The last frame that has anything in it.
+    pub last: Option<Box<Frame>>,
+}
+
+/// Returns `None` if the user has quit.
 pub(super) fn run(
     terminal: Terminal,
     events: &Receiver<Event>,
     has_waits: bool,
-) -> anyhow::Result<bool> {
+) -> anyhow::Result<Option<Ending>> {
     let mut screen = Screen {
         has_waits,
         ..Screen::default()
     };
+    let mut earlier: Option<Box<Frame>> = None;
     loop {
         terminal.draw(&screen.lines(terminal.size()))?;
         let signal = match events.recv()? {
-            Event::Ended(result) => return result,
+            Event::Ended(result) => {
+                return Ok(Some(Ending {
+                    have_exited: result?,
+                    last: earlier
+                        .filter(|_| {
+                            screen
+                                .frame
+                                .as_ref()
+                                .is_some_and(|it| it.profile.is_empty())
+                        })
+                        .or(screen.frame),
+                }));
+            }
             Event::Frame(frame) => {
-                screen.show(frame);
+                earlier = screen
+                    .show(frame)
+                    .filter(|it| !it.profile.is_empty())
+                    .or(earlier);
                 continue;
             }
             Event::Signal(signal) => signal,
@@ -70,7 +93,7 @@ pub(super) fn run(
             },
         };
         match signal {
-            SIGINT => return Ok(false),
+            SIGINT => return Ok(None),
             SIGCONT => terminal.resume()?,
             _ => {
                 terminal.suspend();
@@ -97,16 +120,18 @@ impl Screen {
         self.frame.as_deref().map(table).unwrap_or_default()
     }
 
-    fn show(&mut self, frame: Box<Frame>) {
-        if !self.is_paused || self.frame.is_none() {
-            self.frame = Some(frame);
-            let names = self.names();
-            let is_followed = |it: &Option<Name>| it.is_some() && *it == self.followed;
-            // A function that waits in two ways has two rows.
-            if !names.get(self.cursor).is_some_and(is_followed) {
-                self.cursor = names.iter().position(is_followed).unwrap_or(self.cursor);
-            }
+    /// Returns the frame that it replaces.
+    fn show(&mut self, frame: Box<Frame>) -> Option<Box<Frame>> {
+        if self.is_paused && self.frame.is_some() {
+            return None;
         }
+        let (old, names) = (self.frame.replace(frame), self.names());
+        let is_followed = |it: &Option<Name>| it.is_some() && *it == self.followed;
+        // A function that waits in two ways has two rows.
+        if !names.get(self.cursor).is_some_and(is_followed) {
+            self.cursor = names.iter().position(is_followed).unwrap_or(self.cursor);
+        }
+        old
     }
 
     /// Returns the signal that the key stands for, if any.

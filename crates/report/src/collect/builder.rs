@@ -1,6 +1,8 @@
 //! The sink that makes a profile: it sums items as they come, and names their frames at the end.
 
-use prec_format::{Codec, Event, Feature, Features, Malformed, ReadError, Reader, SampleType};
+use prec_format::{
+    Codec, Event, Feature, Features, Malformed, ReadError, Reader, SampleType, Warning,
+};
 use prec_pipeline::mapped::{BuildIdTable, WallClock};
 use prec_pipeline::part::Stitcher;
 use prec_pipeline::{Item, Replay, Sink};
@@ -46,7 +48,11 @@ impl Profile {
         let warnings = reader.warnings().iter().map(|it| sentence(&it.to_string()));
         // Those of a pipe are complete only now.
         let (events, features) = (reader.events(), reader.features());
-        builder.build(events, features, warnings.collect(), replay.late_records())
+        let mut profile =
+            builder.build(events, features, warnings.collect(), replay.late_records())?;
+        let ends_early = |it| !matches!(it, &Warning::MissingFeature(_));
+        profile.metadata.is_incomplete |= reader.warnings().iter().any(ends_early);
+        Ok(profile)
     }
 
     /// Reads the rotated files or the snapshots of one recording, which come with their names and
@@ -168,7 +174,9 @@ impl ProfileBuilder {
         let (view, chosen) = events::choose(events, &collector.samples, &collector.options)?;
         let logged = tracks::rows(&mut collector, events, &chosen);
         let options = &collector.options;
-        let metadata = metadata(events, features, &chosen, &collector.window);
+        let mut metadata = metadata(events, features, &chosen, &collector.window);
+        let lost = (collector.caveats.lost_samples).saturating_add(collector.caveats.lost_records);
+        metadata.is_incomplete = lost > collector.samples.iter().sum::<u64>() / 100;
         // At a frequency, the kernel varies the period of every event but a clock.
         let is_weighed = |&event: &usize| {
             events::has_period(&events[event].attr) && !metadata.event_is_clock
@@ -396,6 +404,7 @@ fn metadata(events: &[Event], features: &Features, chosen: &[usize], window: &Wi
         wall_clock: features
             .clock_data()
             .and_then(|at| at.wall.checked_add(window.origin())?.checked_sub(at.clock)),
+        is_incomplete: false,
         has_stacks: first.is_none_or(|attr| attr.sample_type.intersects(with_stacks)),
     }
 }

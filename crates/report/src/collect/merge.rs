@@ -26,9 +26,10 @@ impl Profile {
             View::Cpu => it.metadata.event.clone(),
             _ => format!("{} with waits", it.metadata.event),
         };
-        if (self.view, self.unit, &self.metadata.base_event)
-            != (other.view, other.unit, &other.metadata.base_event)
-        {
+        // cpu-clock and task-clock both measure time.
+        let event =
+            |it: &Self| (!it.metadata.event_is_clock).then(|| it.metadata.base_event.clone());
+        if (self.view, self.unit, event(self)) != (other.view, other.unit, event(&other)) {
             return Err(Error::DifferentEvents(describe(self), describe(&other)));
         }
         if self.unit == crate::query::Unit::Samples

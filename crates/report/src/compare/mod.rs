@@ -3,7 +3,7 @@
 mod names;
 pub(crate) mod noise;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prec_util::human::percent;
 use rustc_hash::FxHashMap;
@@ -22,6 +22,8 @@ pub struct Comparison {
     pub(crate) profile: Profile,
     pub(crate) summaries: [Summary; 2],
     first_after: u32,
+    /// The binaries that have names on one side only.
+    one_sided: BTreeSet<String>,
     /// By thread. It only waits for work, and is left out.
     pub(crate) is_idle: Vec<bool>,
     pub(crate) by_share: bool,
@@ -63,11 +65,12 @@ impl Comparison {
             other => other,
         })?;
         profile.metadata.wall_clock = recorded;
-        names::unify(&mut profile, first_after);
+        let one_sided = names::unify(&mut profile, first_after);
         let mut comparison = Self {
             profile,
             summaries,
             first_after,
+            one_sided,
             is_idle,
             by_share,
         };
@@ -168,6 +171,12 @@ impl Comparison {
         })
     }
 
+    /// The name of a recording that lacks so much that a check against it would mean nothing.
+    pub fn incomplete(&self) -> Option<&str> {
+        let found = self.summaries.iter().find(|it| it.is_incomplete);
+        found.map(|it| &*it.name)
+    }
+
     /// What has changed in all, and how many functions stand out.
     pub fn verdict(&self) -> String {
         let (rows, judge) = self.rows();
@@ -219,6 +228,12 @@ impl Comparison {
                     .filter(|it| !is_shared(it))
                     .map(|it| format!("{side}: {it}")),
             );
+        }
+        if !self.one_sided.is_empty() {
+            let names = Vec::from_iter(self.one_sided.iter().cloned()).join(", ");
+            notes.push(format!(
+                "Only one side has names in {names}, so all of that is compared as [unnamed code]."
+            ));
         }
         if self.summaries[0].machine != self.summaries[1].machine {
             notes.push("The two are from different machines or kernels.".into());

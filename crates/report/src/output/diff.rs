@@ -84,10 +84,7 @@ impl Comparison {
             out,
         )?;
         for (sign, meaning) in [
-            (
-                "~",
-                "is within noise: two runs of one program can differ by that much",
-            ),
+            ("~", "is within sampling noise"),
             ("=", "has changed no more than the rest of the program"),
         ] {
             if shown.iter().any(|it| mark(it.change) == sign) {

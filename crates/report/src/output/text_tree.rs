@@ -78,7 +78,7 @@ pub(super) fn write_callers(
     };
     writeln!(
         out,
-        "\nCallers, each below what it calls, down to {limit}% of the function (see --percent-limit)"
+        "\nCallers, each below what it calls, down to {limit}% of the function"
     )?;
     let width = profile
         .unit

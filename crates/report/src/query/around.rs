@@ -6,11 +6,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use prec_util::symbol::function_matches;
+use prec_util::symbol::{function_matches, identifier, stem};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Function, Query, Stack, Weight};
 use crate::Error;
+use crate::hotspot::Hotspot;
 use crate::profile::{BinaryKind, Frame, Profile};
 
 const MAX_SUGGESTIONS: usize = 8;
@@ -47,6 +48,16 @@ pub(crate) struct Around {
 }
 
 impl Profile {
+    /// The function with the most time of its own, running or in one kind of wait.
+    #[doc(hidden)]
+    pub fn hottest_function(&self) -> Option<Function<'_>> {
+        let [busy, _] = self.busy_and_idle();
+        let groups = busy.visible().group_by(Hotspot::of).into_iter();
+        let groups =
+            groups.filter_map(|(it, stacks)| Some((stacks.weight().total, it.function.ok()?)));
+        groups.max().map(|it| self.function(it.1))
+    }
+
     /// The functions that a user means by `typed`, the heaviest first: those of that very name, or
     /// else those that have it without their modules, classes, arguments or places.
     #[doc(hidden)]
@@ -67,13 +78,15 @@ impl Profile {
         let those = |is_meant: &dyn Fn(&str) -> bool| {
             Vec::from_iter(all.iter().copied().filter(|it| is_meant(it.name())))
         };
-        let bare = typed.strip_suffix("()").unwrap_or(typed);
+        let bare = stem(typed);
         let found = [
             those(&|it| it == typed),
-            those(&|it| function_matches(bare, it)),
+            those(&|it| function_matches(typed, it)),
+            // A name has its parameters only where another overload was sampled too.
+            those(&|it| it == stem(it) && function_matches(bare, it)),
         ];
         found.into_iter().find(|it| !it.is_empty()).ok_or_else(|| {
-            let lower = bare.to_lowercase();
+            let lower = identifier(bare).unwrap_or(bare.into()).to_lowercase();
             let near = those(&|it| it.to_lowercase().contains(&lower));
             let (which, names) = if near.is_empty() {
                 ("the heaviest are", &all)

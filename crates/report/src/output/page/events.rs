@@ -98,7 +98,10 @@ pub(super) fn write(events: &[PageEvent], columns: &mut Columns) {
         "eventAmount",
         all().map(|it| i128::from(it.event.amount) - i128::from(it.event.length)),
     );
-    columns.add("eventCount", all().map(|it| it.event.count.min(i32::MAX as u32)));
+    columns.add(
+        "eventCount",
+        all().map(|it| it.event.count.min(i32::MAX as u32)),
+    );
     columns.add("eventFlags", all().map(|it| it.event.flags));
     columns.add(
         "eventWaker",
