@@ -202,7 +202,7 @@ fn a_function_is_the_same_when_only_its_label_has_changed() {
     let folded = diff(&dir, "--format folded").success().stdout;
     assert_eq!(
         folded,
-        "main;helper (a.c) 500000 500000\nmain;helper (b.c) 200000 200000\nmain;read 900000 900000\n"
+        "main;helper (a.c) 500000 500000\nmain;helper (b.c:3) 200000 200000\nmain;read 900000 900000\n"
     );
 }
 

@@ -66,7 +66,7 @@ fn pprof_keeps_the_same_stacks() {
     prec(&dir, "record -e cpu-clock -- ./shop 60").success();
     let rows = |text: &str| {
         let rows = text.lines().map(|it| Vec::from_iter(it.split_whitespace()));
-        let rows = rows.filter(|it| it.len() > 5 && it[1].ends_with('%'));
+        let rows = rows.filter(|it| it.len() > 5 && it[2].ends_with('%'));
         let mut rows: Vec<_> = rows.map(|it| [it[5], it[0], it[3]].join(" ")).collect();
         rows.sort();
         rows

@@ -31,10 +31,10 @@ fn a_program_overwritten_after_the_recording_gives_no_names_and_unwinds_nothing(
     require!(Need::Recording, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::new();
     builds_without_id(&dir);
-    prec(&dir, "record -e cpu-clock:u -o chains.data -- ./app 60").success();
+    prec(&dir, "record -N -e cpu-clock:u -o chains.data -- ./app 60").success();
     prec(
         &dir,
-        "record -e cpu-clock:u --no-unwind -o dumps.data -- ./app 60",
+        "record -N -e cpu-clock:u --no-unwind -o dumps.data -- ./app 60",
     )
     .success();
     perf_record(&dir, "-e cpu-clock:u --call-graph dwarf ./app 60");

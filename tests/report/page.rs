@@ -104,6 +104,7 @@ fn its_numbers_are_those_of_text_in_a_storm_and_under_filters_and_for_perf() {
             &[
                 "storm.data",
                 "perfs.data",
+                "storm.data -C 0",
                 "--symfs . --ignore parse --hide save",
             ],
         );
@@ -116,7 +117,7 @@ fn a_comparison_has_the_rows_of_text() {
     let dir = Scratch::new();
     for flags in ["", "-DEXTRA=60 -DNAP=1000"] {
         build_shop(&dir, flags);
-        prec(&dir, "record --off-cpu -- ./shop 100").success();
+        prec(&dir, "record --off-cpu -e cpu-clock -- ./shop 100").success();
     }
     if has_browser() {
         drive(&dir, "changes.mjs", &[]);
@@ -195,6 +196,16 @@ fn debug_information_pulls_in_no_unrelated_file() {
         page(&format!("--source-dir {}", elsewhere.join("own").display())).0,
         [true, true]
     );
+    // Another project's file has a `main` too.
+    let ours = fs::read_to_string(dir.join("app.c")).unwrap();
+    dir.write("two.c", "void crunch(void) { for (volatile int i = 0; i < 50000000; i++); }\nint main(void) { crunch(); }");
+    dir.command("gcc")
+        .args(["-g", "two.c", "-o", "two"])
+        .run()
+        .success();
+    prec(&dir, "record -- ./two").success();
+    dir.write("two.c", ours.replace("WANTED", "SECRET"));
+    assert_eq!(page("").0, [false, false]);
     prec(&dir, "record --no-source -o page.html -- ./app").success();
     assert!(!contents(&dir, "page.html").contains("WANTED"));
 }

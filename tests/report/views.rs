@@ -270,7 +270,7 @@ fn mistakes_are_refused_with_the_fix() {
         ("--pid 1", "none of its samples match the filters"),
         ("--from 2 --to 1", "later than --from"),
         ("--symfs nowhere", "nowhere is not a directory"),
-        ("-o perf.data", "to read it, use -i"),
+        ("-o perf.data", "a recording to read needs no flag"),
         ("-o /dev/full", "No space left"),
         ("-i tmp/perf-10.map", "cannot read tmp/perf-10.map"),
     ] {

@@ -80,6 +80,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     (style.width, style.rows, style.group_by) =
         (args.output.width(), args.top, args.group_by.into());
     style.sources = args.page_sources.sources(&args.selection)?;
+    style.filters = args.selection.filters();
     args.output.check(format)?;
     let paths = [&args.before, &args.after];
     for path in paths {
@@ -185,7 +186,7 @@ impl Args {
             options.explain_waits,
             options.allows_empty,
         ) = (true, true, true);
-        options.page = format == Format::Html;
+        (options.page, options.skips_paths) = (format == Format::Html, true);
         Ok(options)
     }
 }

@@ -124,6 +124,9 @@ pub struct Options {
     /// Look up the source lines of user code, whether or not `detail` puts them into the names.
     #[doc(hidden)]
     pub source_lines: bool,
+    /// A page is to have no critical paths, as that of a comparison has not.
+    #[doc(hidden)]
+    pub skips_paths: bool,
     /// Give an empty profile where the filters keep nothing, and no error.
     #[doc(hidden)]
     pub allows_empty: bool,
@@ -236,6 +239,9 @@ pub struct Style {
     /// The arguments with which `prec report` reads the same stacks, for a page to show.
     #[doc(hidden)]
     pub arguments: Option<String>,
+    /// The arguments that have narrowed the profile, likewise.
+    #[doc(hidden)]
+    pub filters: String,
 }
 
 impl Default for Style {
@@ -250,6 +256,7 @@ impl Default for Style {
             call_tree: true,
             sources: None,
             arguments: None,
+            filters: String::new(),
         }
     }
 }

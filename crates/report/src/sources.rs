@@ -13,6 +13,7 @@ use prec_format::Language;
 use prec_symbols::names::escape_control_chars;
 use prec_symbols::source::{self, SourceFile};
 use prec_util::symbol::identifier;
+use rustc_hash::FxHashSet;
 
 use crate::fit::truncate;
 use crate::profile::{BinaryKind, Profile};
@@ -50,6 +51,8 @@ pub(crate) struct Source {
     starts: Vec<usize>,
     /// Why its lines may not be those that ran.
     pub warning: Option<String>,
+    /// Those of the expected functions that it has. No other's lines may be shown.
+    pub holds: FxHashSet<u32>,
 }
 
 /// Why there is no source. The later ones say more.
@@ -59,6 +62,7 @@ pub(crate) enum Absent {
     Unreadable,
     NotSource,
     Unrelated,
+    Changed,
     Private,
 }
 
@@ -70,6 +74,9 @@ impl Absent {
             Self::NotSource => "it is not a text file with the extension of source code",
             Self::Unrelated => {
                 "the file at that path does not have the function there; name the right sources with --source-dir"
+            }
+            Self::Changed => {
+                "it is outside the current project, and has changed since it was compiled; name its directory with --source-dir"
             }
             Self::Private => {
                 "it is outside the current project, and not every user may read it; name its directory with --source-dir"
@@ -203,23 +210,10 @@ impl Source {
             text,
             starts,
             warning: None,
+            holds: FxHashSet::default(),
         };
-        let name = |it: &Expected| {
-            Some((
-                identifier(&profile.code.functions[it.function].name)?,
-                it.line,
-            ))
-        };
-        let names: Vec<_> = expected.iter().filter_map(name).collect();
-        let is_in_place = names.iter().any(|(name, line)| {
-            let near = line.saturating_sub(NAME_DISTANCE)..=line.saturating_add(NAME_DISTANCE);
-            near.filter_map(|it| source.bytes(it))
-                .any(|it| has_word(it, name))
-        });
-        // A closure is far from the name of its function, and a file may have been edited.
-        let is_anywhere =
-            || names.is_empty() || names.iter().take(8).any(|it| has_word(&source.text, &it.0));
-        if !(is_in_place || is_trusted && is_anywhere()) {
+        source.holds = source.find(profile, expected, is_trusted);
+        if source.holds.is_empty() {
             return Err(Absent::Unrelated);
         }
         let built = expected
@@ -240,6 +234,10 @@ impl Source {
             _ if is_short => Some("is shorter than the file that was compiled"),
             _ => None,
         };
+        // Nothing says that the user means this file, and it is not the one that was compiled.
+        if cause.is_some() && !is_trusted {
+            return Err(Absent::Changed);
+        }
         source.warning = cause.map(|it| {
             format!(
                 "{} {it}, so the times may be beside the wrong lines.",
@@ -247,6 +245,30 @@ impl Source {
             )
         });
         Ok(source)
+    }
+
+    /// The functions whose names are where they should be. In a trusted file they may be anywhere,
+    /// since a closure is far from the name of its function, and a file may have been edited.
+    fn find(&self, profile: &Profile, expected: &[Expected], is_trusted: bool) -> FxHashSet<u32> {
+        let all_words: FxHashSet<_> = words(if is_trusted { &self.text } else { &[] }).collect();
+        let (mut found, mut nameless, mut is_any_missing) = (Vec::new(), Vec::new(), false);
+        for &Expected { function, line } in expected {
+            let Some(name) = identifier(&profile.code.functions[function].name) else {
+                nameless.push(function);
+                continue;
+            };
+            let near = line.saturating_sub(NAME_DISTANCE)..=line.saturating_add(NAME_DISTANCE);
+            let mut near = near.filter_map(|it| self.bytes(it)).flat_map(words);
+            match all_words.contains(name.as_bytes()) || near.any(|it| it == name.as_bytes()) {
+                true => found.push((function, name)),
+                false => is_any_missing = true,
+            }
+        }
+        // Every program has a `main`.
+        let is_related = found.iter().any(|it| it.1 != "main")
+            || !is_any_missing && (is_trusted || !found.is_empty());
+        let all = found.into_iter().map(|it| it.0).chain(nameless);
+        all.filter(|_| is_related).collect()
     }
 
     fn line_count(&self) -> u32 {
@@ -282,9 +304,8 @@ impl Source {
     }
 }
 
-fn has_word(text: &[u8], word: &str) -> bool {
-    let is_separator = |it: &u8| it.is_ascii() && !it.is_ascii_alphanumeric() && *it != b'_';
-    text.split(is_separator).any(|it| it == word.as_bytes())
+fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|it| it.is_ascii() && !it.is_ascii_alphanumeric() && *it != b'_')
 }
 
 /// The lines to show of a function that starts at `start_line`, or 0, and has time at `sampled`.

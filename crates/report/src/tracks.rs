@@ -21,6 +21,9 @@ pub(crate) struct Tracks {
     pub cpu_unit: Unit,
     /// What relative ranges count from.
     pub zero: u64,
+    pub pauses: Vec<Range<u64>>,
+    /// Otherwise the switches also have waits that the filter has dropped.
+    pub has_all_cpus: bool,
     /// By tid and by the end of a wait's blocked part: what it waited for, and when that came.
     pub endings: FxHashMap<(u32, u64), (WakerId, u64)>,
     /// The tids whose critical paths are among the rows.
@@ -41,6 +44,8 @@ pub(crate) struct Row {
     pub is_path: bool,
     /// On a path, an index into [`Tracks::routes`].
     pub route: Option<u32>,
+    /// If some waits at its addresses are merged, a number that all those at them share.
+    pub sight: Option<u32>,
     /// By the filters on frames. The others still count towards their group.
     pub is_kept: bool,
 }
@@ -53,6 +58,7 @@ impl Row {
             group,
             is_path: false,
             route: None,
+            sight: None,
             is_kept: true,
         }
     }

@@ -15,7 +15,7 @@ export async function withPage(test) {
   try {
     const page = await browser.newPage({ viewport: { width: 1280, height: 640 } });
     const faults = [];
-    page.setDefaultTimeout(60_000);
+    page.setDefaultTimeout(20_000);
     page.on("pageerror", (it) => faults.push(it.stack.replace(/base64,[^:]*/g, "")));
     page.on("console", (it) => faults.push(it.text()));
     page.on("request", (it) => it.isNavigationRequest() || it.url().startsWith("data:") || faults.push(it.url()));
@@ -83,7 +83,9 @@ export function valueOf(cell) {
 export function assertSame(shown, printed, what) {
   const [[a, stepOfA], [b, stepOfB]] = [shown, printed].map(valueOf);
   const slack = Math.max(stepOfA, stepOfB, /s\b/.test(shown + printed) ? 100 : 0) * 1.001;
-  assert.ok(Math.abs(a - b) <= slack, `${what}: the page has ${shown}, and text ${printed}`);
+  // The page sums the squares of waits by line, and text by address.
+  const isNoise = shown.startsWith("±");
+  assert.ok(Math.abs(a - b) <= slack + (isNoise ? b / 50 : 0), `${what}: the page has ${shown}, and text ${printed}`);
 }
 
 /** Each of `shown` and `printed` is a list of names with their cells. */

@@ -21,7 +21,7 @@ await withPage(async (page) => {
       assert.ok(printed.length > 2);
       if (view === "cpu") assert.equal(shown[0][0], "format shop");
       const total = await page.textContent("#total");
-      assertSame(/noise of ±(.*)/.exec(total)[1], /noise of (.*?s)\./.exec(text)[1], "the noise of the total");
+      assertSame(/noise of (.*)/.exec(total)[1], /noise of (.*?s)\./.exec(text)[1], "the noise of the total");
     }
   }
 
@@ -29,6 +29,8 @@ await withPage(async (page) => {
   await page.click("#changes-0");
   assert.match((await rowsOf(page, "callers"))[0].join(" "), /^ \+.* serve$/);
   await page.click("#tab-inverted");
-  const [red, , blue] = await page.$eval("#flame-canvas", (it) => [...it.getContext("2d").getImageData(150, 28, 1, 1).data]);
+  const [red, , blue] = await page.$eval("#flame-canvas", (it) => [
+    ...it.getContext("2d").getImageData(150, 28, 1, 1).data,
+  ]);
   assert.ok(red > blue + 40, "the widest leaf has grown");
 });

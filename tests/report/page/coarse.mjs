@@ -4,7 +4,8 @@ import assert from "node:assert/strict";
 import { open, rowsOf, withPage } from "./browser.mjs";
 
 await withPage(async (page) => {
-  const self = async () => (await rowsOf(page, "functions")).filter((it) => it[1] !== "0").map((it) => `${it[4]} ${it[1]}`);
+  const self = async () =>
+    (await rowsOf(page, "functions")).filter((it) => it[1] !== "0").map((it) => `${it[4]} ${it[1]}`);
   await open(page, "deep.html", "tab=functions");
   assert.deepEqual(await self(), ["leaf 400"]);
   await page.click("#tab-summary");

@@ -14,17 +14,26 @@ const text = (page, id) => page.textContent(`#${id}`);
 async function placeOf(page, thread, seconds) {
   const tracks = await page.locator("#tracks").boundingBox();
   const lane = await page.locator(".lane", { hasText: thread }).boundingBox();
-  const [start, end] = await Promise.all(["#from", "#to"].map(async (it) => Number(await page.getAttribute(it, "placeholder"))));
+  const [start, end] = await Promise.all(
+    ["#from", "#to"].map(async (it) => Number(await page.getAttribute(it, "placeholder"))),
+  );
   return [tracks.x + (tracks.width * (seconds - start)) / (end - start), lane.y + lane.height / 2];
 }
 
 /** The colour of a canvas at a place in the window. */
 function colourAt(page, id, [x, y]) {
-  return page.$eval(`#${id}`, (canvas, [x, y]) => {
-    const { left, top } = canvas.getBoundingClientRect();
-    const [...parts] = canvas.getContext("2d").getImageData(x - left, y - top, 1, 1).data;
-    return `#${parts.slice(0, 3).map((it) => it.toString(16).padStart(2, "0")).join("")}`;
-  }, [x, y]);
+  return page.$eval(
+    `#${id}`,
+    (canvas, [x, y]) => {
+      const { left, top } = canvas.getBoundingClientRect();
+      const [...parts] = canvas.getContext("2d").getImageData(x - left, y - top, 1, 1).data;
+      return `#${parts
+        .slice(0, 3)
+        .map((it) => it.toString(16).padStart(2, "0"))
+        .join("")}`;
+    },
+    [x, y],
+  );
 }
 
 async function byMouse(page) {
@@ -85,13 +94,19 @@ async function byKeys(page) {
   const hot = await page.locator(".source tr", { hasText: "the first loop" }).locator("td").first().textContent();
   assert.ok(Math.abs(valueOf(hot)[0] - 30) < 10, hot);
   await press(page, "Escape", "Escape", "3", "/", "h", "a", "s", "h", "_", "o");
-  assert.deepEqual((await rowsOf(page, "functions")).map((it) => it[4]), ["hash_order"]);
+  assert.deepEqual(
+    (await rowsOf(page, "functions")).map((it) => it[4]),
+    ["hash_order"],
+  );
   for (let steps = 0; (await page.evaluate("document.activeElement.id")) !== "functions-0"; steps++) {
     assert.ok(steps < 8);
     await press(page, "Tab");
   }
   await press(page, "Enter");
-  assert.deepEqual((await rowsOf(page, "callers")).map((it) => it[2]), ["index_order", "store"]);
+  assert.deepEqual(
+    (await rowsOf(page, "callers")).map((it) => it[2]),
+    ["index_order", "store"],
+  );
   assert.equal((await rowsOf(page, "inlinees"))[0][2], "mix");
 
   await page.focus("#timeline");
@@ -99,6 +114,18 @@ async function byKeys(page) {
   const state = await stateOf(page);
   assert.equal(state.get("threads").split(",").length, 2);
   assert.ok(state.get("from") > 0 && state.get("zoomTo") > 0);
+}
+
+async function typing(page) {
+  await open(page, file);
+  await page.click("#from");
+  await press(page, ..."0.1", "Tab", ..."0.3", "Enter");
+  await page.waitForURL(/from=0.1&to=0.3/);
+  await page.fill("#from", "0,2");
+  await page.click("#view-cpu");
+  await page.waitForURL(/view=cpu.*from=0.2&to=0.3/);
+  await visit(page, "from=99&to=100&search=(.*)*(.*)*x$y");
+  assert.match(await text(page, "panel"), /The page has only the time from 0 to/);
 }
 
 async function looks(page) {
@@ -113,9 +140,12 @@ async function looks(page) {
   assert.equal(await background(), "rgb(22, 24, 29)");
   await page.setViewportSize({ width: 1024, height: 560 });
   await visit(page, "function=9");
-  assert.deepEqual(await page.evaluate("[document.documentElement.scrollWidth, document.documentElement.scrollHeight]"), [1024, 560]);
+  assert.deepEqual(
+    await page.evaluate("[document.documentElement.scrollWidth, document.documentElement.scrollHeight]"),
+    [1024, 560],
+  );
 }
 
 await withPage(async (page) => {
-  for (const test of [byMouse, byKeys, looks]) await test(page);
+  for (const test of [byMouse, byKeys, typing, looks]) await test(page);
 });

@@ -158,6 +158,19 @@ impl From<PlainView> for View {
 }
 
 impl Args {
+    /// Those that decide the numbers, for a page to show.
+    pub(super) fn arguments(&self) -> Option<String> {
+        let mut words = self.selection.arguments(&self.inputs.paths())?;
+        let switches = [
+            (self.by_period, " --by-period"),
+            (self.by_count, " --by-count"),
+            (self.lines, " --lines"),
+            (self.mark_inferred, " --mark-inferred"),
+        ];
+        words.extend(switches.iter().filter(|it| it.0).map(|it| it.1));
+        Some(words)
+    }
+
     pub(super) fn has_format(&self) -> bool {
         self.format.is_some()
     }
@@ -236,6 +249,7 @@ impl Args {
         (style.rows, style.percent_limit) =
             (self.top, self.percent_limit.or(call_graph.percent_limit));
         style.call_tree = !call_graph.is_hidden && !self.no_call_graph;
+        style.filters = self.selection.filters();
         style.columns = SortKey::columns(&self.sort);
         style
     }

@@ -31,7 +31,7 @@ pub fn report_to(input: &Path, output: &Path, no_source: bool) -> anyhow::Result
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    report(&args, args.selection.arguments(&args.inputs.paths())).map(|()| ExitCode::SUCCESS)
+    report(&args, args.arguments()).map(|()| ExitCode::SUCCESS)
 }
 
 fn report(args: &Args, arguments: Option<String>) -> anyhow::Result<()> {

@@ -167,10 +167,6 @@ impl Selection {
         if is_narrowed || inputs.iter().any(|it| it == Path::new("-")) {
             return None;
         }
-        fn given(flag: &str, values: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
-            let word = |it: String| format!("--{flag}={}", quoted(it.as_ref()));
-            values.into_iter().map(|it| word(it.to_string())).collect()
-        }
         let switches = [
             (self.no_inline, "--no-inline"),
             (self.interpreter_frames, "--interpreter-frames"),
@@ -178,17 +174,7 @@ impl Selection {
         let words = [
             inputs.iter().map(|it| quoted(it)).collect(),
             given("event", &self.event),
-            given("pid", &self.pid),
-            given(
-                "cpu",
-                self.cpu
-                    .iter()
-                    .map(|(first, last)| format!("{first}-{last}")),
-            ),
-            given("comm", &self.patterns.comm),
-            given("focus", &self.patterns.focus),
-            given("ignore", &self.patterns.ignore),
-            given("hide", &self.patterns.hide),
+            vec![self.filters()],
             given("symfs", self.symfs.iter().map(|it| it.display())),
             given("debug-dir", self.debug_dir.iter().map(|it| it.display())),
             given("kallsyms", self.kallsyms.iter().map(|it| it.display())),
@@ -198,8 +184,37 @@ impl Selection {
                 .map(|it| it.1.into())
                 .collect(),
         ];
-        Some(words.concat().join(" "))
+        Some(Vec::from_iter(words.concat().into_iter().filter(|it| !it.is_empty())).join(" "))
     }
+
+    /// The arguments that leave samples or frames out.
+    pub fn filters(&self) -> String {
+        let seconds = |it: u64| it as f64 / 1e9;
+        let words = [
+            given("pid", &self.pid),
+            given("tid", &self.tid),
+            given(
+                "cpu",
+                self.cpu
+                    .iter()
+                    .map(|(first, last)| format!("{first}-{last}")),
+            ),
+            given("comm", &self.patterns.comm),
+            given("from", self.from.map(seconds)),
+            given("to", self.to.map(seconds)),
+            self.time.iter().map(|_| "--time".into()).collect(),
+            given("focus", &self.patterns.focus),
+            given("ignore", &self.patterns.ignore),
+            given("hide", &self.patterns.hide),
+        ];
+        words.concat().join(" ")
+    }
+}
+
+/// The flag with each of `values`, as it can be pasted into a shell.
+fn given(flag: &str, values: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    let word = |it: String| format!("--{flag}={}", quoted(it.as_ref()));
+    values.into_iter().map(|it| word(it.to_string())).collect()
 }
 
 #[derive(clap::Args)]

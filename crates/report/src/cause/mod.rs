@@ -261,15 +261,21 @@ impl Evidence<'_> {
         };
         if inputs.history.has_room() {
             let lives = kept_lives(inputs.history, profile).into_iter();
-            let lives = lives.map(|(life, thread)| (life, thread.tid)).collect();
+            let lives: Vec<_> = lives.map(|(life, thread)| (life, thread.tid)).collect();
+            let profile_has_paths = profile.view.is_elapsed_time();
             let mut composer = Composer::new(profile, self.options.name_wakers_by);
-            path_tracks::add(
-                &mut tracks,
-                inputs,
-                &mut composer,
-                (lives, main_tid),
-                self.range.clone(),
-            );
+            path_tracks::add_endings(&mut tracks, inputs, &lives, self.range.end);
+            // A path follows its threads to any CPU.
+            if profile_has_paths && self.options.filter.cpus.is_empty() && !self.options.skips_paths
+            {
+                path_tracks::add(
+                    &mut tracks,
+                    inputs,
+                    &mut composer,
+                    (lives, main_tid),
+                    self.range.clone(),
+                );
+            }
         } else {
             profile.notes.push(format!(
                 "With over {} samples and switches, the page has no wakers and no critical path. Narrow it with --from and --to.",

@@ -62,8 +62,27 @@ impl PathLog {
     }
 }
 
-/// Adds the waits' endings to `tracks`, and the paths of `lives`: that of `main_tid`, and then as
-/// many as fit, those that ran the longest first.
+/// Notes what ended each blocked wait of `lives`, which come with their tids. The range stops at `end`.
+pub(super) fn add_endings(
+    tracks: &mut Tracks,
+    inputs: &Inputs<'_>,
+    lives: &[(LifeId, u32)],
+    end: u64,
+) {
+    for &(life, tid) in lives {
+        for segment in &inputs.history[life].segments {
+            if let Activity::Waiting { own, last } = segment.activity
+                && segment.start < own.time
+            {
+                let ending = inputs.retries.decisive(own, last);
+                (tracks.endings).insert((tid, own.time.min(end)), (ending.waker, ending.time));
+            }
+        }
+    }
+}
+
+/// Adds the paths of `lives`: that of `main_tid`, and then as many as fit, those that ran the
+/// longest first.
 pub(super) fn add(
     tracks: &mut Tracks,
     inputs: &Inputs<'_>,
@@ -75,17 +94,9 @@ pub(super) fn add(
     for (life, tid) in lives.into_iter().filter(|it| it.1 != 0) {
         let (ran, lives) = threads.entry(tid).or_default();
         lives.push(life);
-        for segment in &inputs.history[life].segments {
-            match segment.activity {
-                Activity::Running { .. } => *ran = ran.saturating_add(segment.end - segment.start),
-                Activity::Waiting { own, last } if segment.start < own.time => {
-                    let ending = inputs.retries.decisive(own, last);
-                    (tracks.endings)
-                        .insert((tid, own.time.min(during.end)), (ending.waker, ending.time));
-                }
-                Activity::Waiting { .. } => {}
-            }
-        }
+        let segments = inputs.history[life].segments.iter();
+        let running = segments.filter(|it| matches!(it.activity, Activity::Running { .. }));
+        *ran = running.fold(*ran, |sum, it| sum.saturating_add(it.end - it.start));
     }
     let mut threads: Vec<_> = threads.into_iter().collect();
     threads.sort_by_key(|(tid, (ran, _))| (Some(*tid) != main_tid, Reverse(*ran)));

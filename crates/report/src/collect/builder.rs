@@ -286,6 +286,8 @@ impl ProfileBuilder {
                 running: running.clone(),
                 cpu_unit,
                 zero: profile.metadata.zero,
+                pauses: collector.pauses.clone(),
+                has_all_cpus: options.filter.cpus.is_empty(),
                 endings: FxHashMap::default(),
                 paths: Default::default(),
                 routes: Vec::new(),

@@ -5,8 +5,9 @@ use std::ops::Range;
 use prec_format::Event as PerfEvent;
 use rustc_hash::FxHashMap;
 
-use super::collector::{Collector, unknown};
+use super::collector::{Collector, Key, unknown};
 use super::weigh::entry_of;
+use crate::intern::{Interner, PathId};
 use crate::profile::{Entry, State};
 use crate::tracks::{Event, Role, Row};
 use crate::wait_kind::WaitKind;
@@ -44,7 +45,7 @@ pub(super) fn rows(
     };
     let mut ran = FxHashMap::default();
     for event in log.ran {
-        let row = || add(&mut rows, Row::ran(event.row, crate::intern::PathId::EMPTY));
+        let row = || add(&mut rows, Row::ran(event.row, PathId::EMPTY));
         let row = *ran.entry(event.row).or_insert_with(row);
         all.push(Event { row, ..event });
     }
@@ -84,6 +85,14 @@ pub(super) fn rows(
         switched.insert((collector.threads[thread].tid, preempted), row);
         all.extend(waits.iter().map(|it| Event::during(row, it)));
     }
+    let (place_of, mut sights) = (|key: &Key| (key.thread, key.stack), Interner::default());
+    for event in log
+        .sampled
+        .iter()
+        .filter(|it| it.flags & Event::MERGED != 0)
+    {
+        sights.intern(place_of(&collector.keys[event.row]));
+    }
     let keys = collector.keys.values().iter().zip(&collector.totals);
     let of_key = keys.map(|(key, &totals)| {
         let (role, group) = match events[key.event].role().is_waits() {
@@ -98,7 +107,14 @@ pub(super) fn rows(
             totals,
             ..entry_of(key, events)
         };
-        Some(add(&mut rows, Row::new(entry, role, group.copied())))
+        let sight = sights.find(&place_of(key)).filter(|_| role == Role::Wait);
+        Some(add(
+            &mut rows,
+            Row {
+                sight,
+                ..Row::new(entry, role, group.copied())
+            },
+        ))
     });
     let of_key: Vec<_> = of_key.collect();
     let sampled = log.sampled.into_iter();

@@ -249,7 +249,7 @@ fn between_shares([before, after]: [Sum; 2], totals: [Sum; 2]) -> (f64, f64) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::RngCore;
+    use proptest::prelude::Rng;
     use proptest::test_runner::{RngAlgorithm, TestRng};
 
     use super::*;

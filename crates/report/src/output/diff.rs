@@ -171,8 +171,12 @@ impl Comparison {
             (0..2).for_each(|side| sums[parent.index()][side] += own[side]);
         }
         let judge = Judge::new(sums[0], self.by_share, sums.iter().copied());
-        let shade = |&sums: &[Sum; 2]| {
-            let change = judge.change(sums);
+        let (rows, of_rows) = self.rows();
+        let total = (!self.by_share).then(|| of_rows.total_change(rows.iter().map(|it| it.sums)));
+        let shade = |(index, &sums): (usize, &[Sum; 2])| {
+            let change = total
+                .filter(|_| index == 0)
+                .unwrap_or_else(|| judge.change(sums));
             let [before, after] = [0, 1].map(|side| self.amount(sums, side, &judge));
             let of_itself = relative(change.amount, sums[0].weight()).unwrap_or("new".into());
             let doubt = match mark(change) {
@@ -194,7 +198,7 @@ impl Comparison {
                 text: format!("{before} to {after}, {of_itself}{doubt}"),
             }
         };
-        sums.iter().map(shade).collect()
+        sums.iter().enumerate().map(shade).collect()
     }
 }
 

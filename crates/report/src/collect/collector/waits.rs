@@ -48,6 +48,8 @@ struct Waiter {
     thread: Option<u32>,
     /// For the page, all the log's waits within the range.
     logged: Vec<Range<u64>>,
+    /// Under the last of its names that the filter keeps.
+    kept_thread: Option<u32>,
 }
 
 /// The part of a merged sample that lies in the range.
@@ -122,7 +124,7 @@ impl Collector {
             && let Some(part) = self.window.part_of(&wait)
         {
             waiter.in_range += Totals::one_wait(part.end - part.start);
-            waiter.thread = thread;
+            (waiter.thread, waiter.kept_thread) = (thread, thread.or(waiter.kept_thread));
             waiter
                 .logged
                 .extend(thread.filter(|_| self.options.page).map(|_| part));
@@ -355,11 +357,11 @@ impl Collector {
             self.timeline.extend(events);
         }
         for (&(_, preempted), waiter) in &mut merged.waiters {
-            if let (Some(log), Some(thread)) = (&mut self.log, waiter.thread) {
+            if let (Some(log), Some(thread)) = (&mut self.log, waiter.kept_thread) {
                 log.switched.push(Switched {
                     thread,
                     preempted,
-                    is_followed: waiter.event.is_some() && self.options.filter.cpus.is_empty(),
+                    is_followed: waiter.event.is_some(),
                     waits: std::mem::take(&mut waiter.logged),
                 });
             }

@@ -5,6 +5,7 @@
 
 mod columns;
 mod events;
+mod lanes;
 mod rows;
 mod source;
 mod tree;
@@ -33,6 +34,7 @@ macro_rules! modules {
 
 const MODULES: &[(&str, &str)] = &modules![
     "around",
+    "bar",
     "boxes",
     "data",
     "details",
@@ -87,6 +89,7 @@ pub(super) fn write(
         ("byShare", json!(comparison.is_some_and(|it| it.by_share))),
         ("hasWakers", json!(profile.causes.has_wakeups)),
         ("arguments", json!(style.arguments)),
+        ("filters", json!(style.filters)),
         (
             "margins",
             json!([margin, margin - nanos(WaitNote::MAX_UNBORROWED_DISTANCE)]),
@@ -120,6 +123,8 @@ fn side((summary, tracks): (&Summary, &Tracks)) -> Value {
         "began": summary.began,
         "headline": summary.headline,
         "stacks": summary.stacks,
+        "pauses": Vec::from_iter(tracks.pauses.iter().map(|it| [it.start, it.end].map(|time| time.wrapping_sub(tracks.zero) as i64))),
+        "hasAllCpus": tracks.has_all_cpus,
         "interval": running.interval,
         "isClock": running.is_clock,
         "isLossless": running.is_lossless,

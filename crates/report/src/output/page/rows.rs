@@ -1,13 +1,11 @@
-//! The page's lanes, rows and wakers. Stacks that differ only within a line become one row.
+//! The page's rows and wakers. Stacks that differ only within a line become one row.
 
-use std::cmp::Reverse;
-
-use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::{Map, Value, json};
 
 use super::columns::Columns;
 use super::events::{self, PageEvent};
+use super::lanes::Lanes;
 use super::source;
 use super::tree::{Ends, Name, Tree};
 use crate::cause::WakerKind;
@@ -33,9 +31,6 @@ const IS_INFERRED: u8 = 4;
 const IS_CUT: u8 = 8;
 const IS_QUEUED: u8 = 16;
 
-/// A side of a comparison, a pid and a tid.
-type LaneId = (usize, u32, u32);
-
 /// All that tells two of the page's rows apart, but for their stacks.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 struct Identity {
@@ -47,6 +42,7 @@ struct Identity {
     group: Option<u32>,
     own: Option<u32>,
     key: Option<u32>,
+    sight: Option<u32>,
 }
 
 /// A row of the table of waits, of routes, or of changes.
@@ -62,8 +58,6 @@ struct Builder<'a> {
     comparison: Option<&'a Comparison>,
     /// Each with its side, and the number of its recording's first row.
     rows: Vec<(&'a Row, usize, u32)>,
-    /// With the thread under its latest name.
-    lanes: IndexMap<LaneId, u32, FxBuildHasher>,
     keys: Interner<Key>,
     wakers: Interner<WakerId>,
 }
@@ -78,11 +72,18 @@ pub(super) fn write(
 ) -> Map<String, Value> {
     let mut builder = Builder::new(profile, comparison);
     let mut events = builder.events();
-    builder.order_lanes(&events);
-    let identities = builder.identities();
+    let mut amounts = vec![0; builder.rows.len()];
+    (events.iter()).for_each(|it| amounts[it.event.row as usize] += u128::from(it.event.amount));
+    let rows = builder.rows.iter().zip(amounts);
+    let lanes = Lanes::new(
+        profile,
+        comparison,
+        rows.map(|(it, amount)| (it.0, it.1, amount)),
+    );
+    let identities = builder.identities(&lanes);
 
     let mut tree = Tree::new(profile);
-    let mut ends = builder.add_stacks(&mut tree, style);
+    let mut ends = builder.add_stacks(&mut tree, &lanes, style);
     let mut counts = vec![0; ends.len()];
     for PageEvent { event, waker, .. } in &events {
         counts[event.row as usize] += u64::from(event.count.max(1));
@@ -126,6 +127,10 @@ pub(super) fn write(
         rows.iter().map(|it| it.3.key.map_or(-1, i64::from)),
     );
     columns.add(
+        "rowSight",
+        rows.iter().map(|it| it.3.sight.map_or(-1, i64::from)),
+    );
+    columns.add(
         "rowTypicalWait",
         builder.typical_waits(&numbers, rows.len()),
     );
@@ -147,14 +152,7 @@ pub(super) fn write(
         ("names", names),
         ("files", files),
         ("step", step.into()),
-        (
-            "lanes",
-            builder
-                .lanes
-                .iter()
-                .map(|(&id, &thread)| builder.describe_lane(id, thread))
-                .collect(),
-        ),
+        ("lanes", lanes.describe()),
         (
             "keys",
             builder
@@ -167,7 +165,7 @@ pub(super) fn write(
         (
             "wakers",
             wakers
-                .map(|(&id, ends)| builder.describe_waker(id, place(ends.counted)))
+                .map(|(&id, ends)| builder.describe_waker(id, &lanes, place(ends.counted)))
                 .collect(),
         ),
     ];
@@ -188,7 +186,6 @@ impl<'a> Builder<'a> {
             profile,
             comparison,
             rows,
-            lanes: IndexMap::default(),
             keys: Interner::default(),
             wakers: Interner::default(),
         }
@@ -199,11 +196,6 @@ impl<'a> Builder<'a> {
             profile: self.profile,
             entry: &row.entry,
         }
-    }
-
-    fn lane_id(&self, row: usize) -> LaneId {
-        let (row, side, _) = self.rows[row];
-        (side, self.stack(row).pid(), self.stack(row).tid())
     }
 
     fn events(&mut self) -> Vec<PageEvent> {
@@ -238,66 +230,18 @@ impl<'a> Builder<'a> {
         all
     }
 
-    /// Processes that ran the longest come first, and in each its main thread and then likewise.
-    /// Threads that only wait for work come last.
-    fn order_lanes(&mut self, events: &[PageEvent]) {
-        let (mut of_row, mut ran) = (
-            vec![0u128; self.rows.len()],
-            FxHashMap::<_, u128>::default(),
-        );
-        events
-            .iter()
-            .for_each(|it| of_row[it.event.row as usize] += u128::from(it.event.amount));
-        for (number, &(row, ..)) in self.rows.iter().enumerate() {
-            let id = self.lane_id(number);
-            let thread = self.lanes.entry(id).or_default();
-            *thread = row.entry.thread.max(*thread);
-            if matches!(row.role, Role::Sample | Role::Ran) && !row.is_path && id.2 != 0 {
-                for key in [(id.0, id.1, None), (id.0, id.1, Some(id.2))] {
-                    *ran.entry(key).or_default() += of_row[number];
-                }
-            }
-        }
-        let mut lanes = std::mem::take(&mut self.lanes);
-        lanes.sort_by_cached_key(|&(side, pid, tid), &thread| {
-            let [process, own] =
-                [None, Some(tid)].map(|it| Reverse(ran.get(&(side, pid, it)).copied()));
-            let is_main = self.profile.causes.main_tid == Some(tid);
-            (
-                self.is_idle(thread),
-                side,
-                !is_main,
-                process,
-                pid,
-                pid != tid,
-                own,
-                tid,
-            )
-        });
-        self.lanes = lanes;
-    }
-
-    fn is_idle(&self, thread: u32) -> bool {
-        match self.comparison {
-            Some(comparison) => comparison.is_idle[thread as usize],
-            None => (self.profile.causes.idle).contains(&self.profile.threads[thread as usize].tid),
-        }
-    }
-
-    fn identities(&mut self) -> Vec<Identity> {
+    fn identities(&mut self, lanes: &Lanes<'_>) -> Vec<Identity> {
         let (mut of_stack, count) = (FxHashMap::default(), self.rows.len());
         let identity = |number: usize| {
-            let (row, _, first) = self.rows[number];
-            let (stack, lane) = (
-                self.stack(row),
-                self.lanes.get_index_of(&self.lane_id(number)),
-            );
+            let (row, side, first) = self.rows[number];
+            let stack = self.stack(row);
+            let lane = lanes.find((side, stack.pid(), stack.tid()));
             let key = || match (stack.state(), self.comparison) {
                 (_, Some(_)) => Some(Key::Hotspot(Hotspot::of(stack))),
                 (State::Waiting(kind), None) => Some(Key::Wait(kind, caller_and_call(stack))),
                 _ => None,
             };
-            let key = match row.route {
+            let key = match row.route.filter(|_| self.comparison.is_none()) {
                 Some(route) => Some(self.keys.intern(Key::Route(route))),
                 None if self.comparison.is_none() && !stack.is_waiting() => None,
                 None => *of_stack
@@ -317,23 +261,21 @@ impl<'a> Builder<'a> {
                 (is_queued(row), IS_QUEUED),
             ];
             Identity {
-                track: (lane.unwrap_or(0) + if row.is_path { self.lanes.len() } else { 0 }) as u32,
+                track: (lane.unwrap_or(0) + if row.is_path { lanes.count() } else { 0 }) as u32,
                 role: row.role as u8,
                 flags: flags.iter().filter(|it| it.0).map(|it| it.1).sum(),
                 group: row.group.map(|it| first + it),
                 own: (!matches!(row.role, Role::Sample | Role::Wait)).then_some(number as u32),
                 key,
+                sight: row.sight,
             }
         };
         (0..count).map(identity).collect()
     }
 
     /// The stacks of the rows, and then those of the wakers.
-    fn add_stacks(&self, tree: &mut Tree<'_>, style: &Style) -> Vec<Ends> {
-        let threads = self
-            .lanes
-            .values()
-            .map(|&it| &self.profile.threads[it as usize]);
+    fn add_stacks(&self, tree: &mut Tree<'_>, lanes: &Lanes<'_>, style: &Style) -> Vec<Ends> {
+        let threads = lanes.threads();
         let (names, processes): (FxHashSet<_>, FxHashSet<_>) =
             threads.map(|it| (&it.name, &it.process)).unzip();
         // A root for each of hundreds of workers would leave nothing wide enough to read.
@@ -382,20 +324,6 @@ impl<'a> Builder<'a> {
             .map(|[squares, period]| squares / period.max(1))
     }
 
-    fn describe_lane(&self, (side, pid, tid): LaneId, number: u32) -> Value {
-        let thread = &self.profile.threads[number as usize];
-        json!({
-            "side": side,
-            "pid": pid as i32,
-            "tid": tid as i32,
-            "name": thread.name,
-            "process": thread.process,
-            "isIdle": self.is_idle(number),
-            "isMain": self.profile.causes.main_tid == Some(tid),
-            "hasPath": self.profile.tracks[side].paths.contains(&tid),
-        })
-    }
-
     fn describe_key(&self, key: &Key, tree: &Tree<'_>) -> Value {
         match key {
             Key::Wait(kind, (caller, call)) => {
@@ -412,7 +340,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn describe_waker(&self, id: WakerId, node: u32) -> Value {
+    fn describe_waker(&self, id: WakerId, lanes: &Lanes<'_>, node: u32) -> Value {
         let waker = self.profile.causes.waker(id);
         let stack = Stack {
             profile: self.profile,
@@ -431,7 +359,7 @@ impl<'a> Builder<'a> {
             "name": waker.name(self.profile),
             "function": function,
             "tid": thread.map(|it| it.2 as i32),
-            "lane": thread.and_then(|it| self.lanes.get_index_of(&it)),
+            "lane": thread.and_then(|it| lanes.find(it)),
             "node": (waker.at.stack != PathId::EMPTY).then_some(node),
             "isInferred": waker.is_inferred || stack.is_inferred(),
         })

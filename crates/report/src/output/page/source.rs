@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::tree::{Name, Tree};
 use crate::Style;
 use crate::profile::Profile;
-use crate::sources::{Absent, Expected, excerpt};
+use crate::sources::{Absent, Expected, Source, excerpt};
 
 /// The heaviest files come first.
 const MAX_BYTES: usize = 4 << 20;
@@ -43,59 +43,107 @@ pub(super) fn files(
     }
     let mut files: Vec<_> = files.into_iter().collect();
     files.sort_by_key(|it| Reverse(it.1.weight));
-    let (mut bytes, mut tried, mut shown, mut private, mut beyond, mut warned) = (0, 0, 0, 0, 0, 0);
-    let described = files.into_iter().map(|(number, file)| {
-        let excerpts = file.sampled.iter().map(|(&name, lines)| (name, excerpt(tree.start_lines[&(name, number)], lines)));
-        let excerpts: BTreeMap<_, _> = excerpts.collect();
-        let expected = excerpts.iter().filter_map(|(&name, lines)| match tree.names[name] {
-            Name::Function(function) => Some(Expected { function, line: *lines.first()? }),
-            Name::Other(_) => None,
-        });
-        let source = match &style.sources {
-            None => Err("the page was made with --no-source"),
-            Some(_) if bytes > MAX_BYTES || tried >= MAX_FILES => {
-                beyond += 1;
-                Err("the page has no room for it; `prec annotate` shows it")
+    let mut reader = Reader {
+        profile,
+        tree,
+        style,
+        counts: Counts::default(),
+    };
+    let describe =
+        |(number, file): (u32, File)| (number.to_string(), reader.describe(number, &file));
+    let described = Value::Object(files.into_iter().map(describe).collect());
+    omissions.extend(reader.counts.notes());
+    described
+}
+
+#[derive(Default)]
+struct Counts {
+    bytes: usize,
+    /// The rest count files.
+    opened: usize,
+    shown: u64,
+    changed: u64,
+    private: u64,
+    beyond_limits: u64,
+}
+
+impl Counts {
+    fn notes(&self) -> impl Iterator<Item = String> + use<> {
+        let notes = [
+            (
+                self.shown,
+                "The page holds lines of {}; --no-source leaves them out.",
+            ),
+            (
+                self.changed,
+                "For {}, the lines may not be those that ran: the source has changed since.",
+            ),
+            (
+                self.private,
+                "The page lacks {} outside the current project that not every user may read; --source-dir allows a directory.",
+            ),
+            (
+                self.beyond_limits,
+                "The page has no room for the lines of {} with little time.",
+            ),
+        ];
+        let notes = notes.into_iter().filter(|it| it.0 > 0);
+        notes.map(|(count, text)| text.replace("{}", &counted(count, "source file")))
+    }
+}
+
+struct Reader<'a> {
+    profile: &'a Profile,
+    tree: &'a Tree<'a>,
+    style: &'a Style,
+    counts: Counts,
+}
+
+impl Reader<'_> {
+    fn describe(&mut self, number: u32, file: &File) -> Value {
+        let (mut excerpts, mut expected) = (BTreeMap::new(), BTreeMap::new());
+        for (&name, sampled) in &file.sampled {
+            let lines = excerpt(self.tree.start_lines[&(name, number)], sampled);
+            if let (&Name::Function(function), Some(&line)) =
+                (&self.tree.names[name], lines.first())
+            {
+                expected.insert(name, Expected { function, line });
             }
-            Some(sources) => {
-                let source = sources.read(profile, number, &Vec::from_iter(expected), true);
-                tried += usize::from(source.as_ref().err() != Some(&Absent::NotFound));
-                private += u64::from(source.as_ref().err() == Some(&Absent::Private));
-                source.map_err(Absent::explain)
+            excerpts.insert(name, lines);
+        }
+        let source = self.read(number, &Vec::from_iter(expected.values().copied()));
+        let (mut text, mut strangers) = (BTreeMap::new(), Vec::new());
+        for (source, (name, it)) in source.iter().cycle().zip(&expected) {
+            match source.holds.contains(&it.function) {
+                true => text.extend(
+                    excerpts[name]
+                        .iter()
+                        .filter_map(|&it| Some((it, source.line(it)?))),
+                ),
+                false => strangers.push(name),
             }
-        };
-        let text = source.iter().flat_map(|source| excerpts.values().flatten().filter_map(|&it| Some((it, source.line(it)?))));
-        let text: BTreeMap<_, _> = text.collect();
-        bytes += text.values().map(String::len).sum::<usize>();
-        shown += u64::from(source.is_ok());
-        warned += u64::from(source.as_ref().is_ok_and(|it| it.warning.is_some()));
-        let note = match &source {
-            Ok(source) => source.warning.clone(),
+        }
+        self.counts.bytes += text.values().map(String::len).sum::<usize>();
+        let note = match source {
+            Ok(source) => source.warning,
             Err(why) => Some(format!("The source is not shown: {why}.")),
         };
-        let file = json!({ "path": profile.code.files[number], "note": note, "text": text, "excerpts": excerpts });
-        (number.to_string(), file)
-    });
-    let described = Value::Object(described.collect());
-    let notes = [
-        (
-            shown,
-            "The page holds lines of {}; --no-source leaves them out.",
-        ),
-        (
-            warned,
-            "For {}, the lines may not be those that ran: the source has changed since.",
-        ),
-        (
-            private,
-            "The page lacks {} outside the current project that not every user may read; --source-dir allows a directory.",
-        ),
-        (
-            beyond,
-            "The page has no room for the lines of {} with little time.",
-        ),
-    ];
-    let notes = notes.into_iter().filter(|it| it.0 > 0);
-    omissions.extend(notes.map(|(count, text)| text.replace("{}", &counted(count, "source file"))));
-    described
+        let path = &self.profile.code.files[number];
+        json!({ "path": path, "note": note, "text": text, "excerpts": excerpts, "strangers": strangers })
+    }
+
+    fn read(&mut self, number: u32, expected: &[Expected]) -> Result<Source, &'static str> {
+        let (counts, sources) = (&mut self.counts, self.style.sources.as_ref());
+        let sources = sources.ok_or("the page was made with --no-source")?;
+        if counts.bytes > MAX_BYTES || counts.opened >= MAX_FILES {
+            counts.beyond_limits += 1;
+            return Err("the page has no room for it; `prec annotate` shows it");
+        }
+        let source = sources.read(self.profile, number, expected, true);
+        counts.opened += usize::from(source.as_ref().err() != Some(&Absent::NotFound));
+        counts.private += u64::from(source.as_ref().err() == Some(&Absent::Private));
+        counts.shown += u64::from(source.is_ok());
+        counts.changed += u64::from(source.as_ref().is_ok_and(|it| it.warning.is_some()));
+        source.map_err(Absent::explain)
+    }
 }

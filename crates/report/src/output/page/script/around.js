@@ -37,7 +37,7 @@ export function around(selection, name) {
   const { own, all } = selection.nodes(data.names[name][3] === "kernel" ? "leaf" : "counted");
   const [total, self, inlined] = [0, 1, 2].map(() => new Float64Array(size));
   /** @type {Map<number, Float64Array>[]} By name. */
-  const [callers, callees, inlinees] = [new Map(), new Map(), new Map()];
+  const [callers, entries, callees, inlinees] = [new Map(), new Map(), new Map(), new Map()];
   /** @type {Map<string, Line>} */
   const lines = new Map();
   const sumOf = (/** @type {Map<number, Float64Array>} */ sums, /** @type {number} */ key) => {
@@ -76,10 +76,11 @@ export function around(selection, name) {
     const innermost = open[open.length - 1];
     add(total, 0, own, node, size);
     add(sumOf(callers, innermost.caller), 0, own, node, size);
+    if (open[0].caller !== innermost.caller) add(sumOf(entries, open[0].caller), 0, own, node, size);
     add(calleeAt[node] < 0 ? self : sumOf(callees, calleeAt[node]), 0, own, node, size);
     if (calleeAt[node] < 0) innermost.line.self += own[node * size];
     if (inlineeAt[node] >= 0) add(sumOf(inlinees, inlineeAt[node]), 0, own, node, size);
     if (label[innermost.node] & 1) add(inlined, 0, own, node, size);
   }
-  return { total, self, inlined, callers, callees, inlinees, lines: [...lines.values()] };
+  return { total, self, inlined, callers, entries, callees, inlinees, lines: [...lines.values()] };
 }

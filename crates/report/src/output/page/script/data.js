@@ -9,6 +9,8 @@
  * @property {number | null} began Local time at zero, as milliseconds of UTC.
  * @property {string} headline
  * @property {string} stacks
+ * @property {Span[]} pauses
+ * @property {boolean} hasAllCpus
  * @property {number | null} interval
  * @property {boolean} isClock
  * @property {boolean} isLossless
@@ -19,6 +21,7 @@
  * @property {number} pid
  * @property {number} tid
  * @property {string} name
+ * @property {string[]} otherNames
  * @property {string} process
  * @property {boolean} isIdle It only waits for work.
  * @property {boolean} isMain
@@ -46,6 +49,7 @@
  * @property {string | null} note
  * @property {Record<string, string>} text By line.
  * @property {Record<string, number[]>} excerpts The lines to show, by name.
+ * @property {number[]} strangers The names that it does not have where it should.
  *
  * @typedef {"wall" | "cpu" | "waits" | "path"} View
  * @typedef {"sample" | "event" | "ns"} Unit
@@ -60,6 +64,7 @@
  * @property {boolean} byShare
  * @property {boolean} hasWakers
  * @property {string | null} arguments
+ * @property {string} filters
  * @property {[number, number]} margins How far from a range a merged wait's stack may be: plain, and estimated.
  * @property {number} step Of a coarse timeline, or 0.
  * @property {[string, string[], string, string][]} names Each with its shorter forms, its binary and its category.
@@ -78,7 +83,7 @@ const BYTES = /** @type {const} */ (["rowRole", "rowFlags", "eventFlags"]);
  * beyond the lanes. Events are in the order of their tracks and their starts.
  *
  * @typedef {"nodeUp" | "nodeSite" | "siteLabel" | "siteFile" | "siteLine" | "rowTrack" | "rowLeaf" | "rowCountedUp"
- *   | "rowGroup" | "rowKey" | "eventRow" | "eventCount" | "eventWaker"} Narrow
+ *   | "rowGroup" | "rowKey" | "rowSight" | "eventRow" | "eventCount" | "eventWaker"} Narrow
  * @typedef {Record<Narrow, Int32Array> & Record<(typeof WIDE)[number], Float64Array>
  *   & Record<(typeof BYTES)[number], Uint8Array>} Columns
  * @typedef {Header & Columns & ReturnType<typeof index>} Data

@@ -1,13 +1,14 @@
 // The panel of a chosen function: its callers, its callees and its source.
 
 import { around } from "prec/around.js";
-import { empty, make } from "prec/dom.js";
+import { button, empty, make } from "prec/dom.js";
 import { amount, percent, phrase } from "prec/format.js";
 import { changeLook } from "prec/functions.js";
 import { Part, SIDE_SIZE } from "prec/sums.js";
 import { makeTable } from "prec/table.js";
 
 /** @import { Line } from "prec/around.js" */
+/** @import { SourceFile } from "prec/data.js" */
 /** @import { Child } from "prec/dom.js" */
 /** @import { Judge } from "prec/noise.js" */
 /** @import { Context } from "prec/selection.js" */
@@ -20,7 +21,7 @@ import { makeTable } from "prec/table.js";
  */
 export function functionDetails(context, name) {
   const { data, selection } = context;
-  const { total, self, inlined, callers, callees, inlinees, lines } = around(selection, name);
+  const { total, self, inlined, callers, entries, callees, inlinees, lines } = around(selection, name);
   const heading = [make("h2", {}, data.names[name][0]), make("p", { class: "faint" }, data.names[name][2])];
   if (total[0] === 0) return [...heading, empty("It is in no stack of this view, range and threads.")];
   const judge = data.isComparison ? selection.judge(selection.keys()) : null;
@@ -35,6 +36,7 @@ export function functionDetails(context, name) {
     [total[Part.INFERRED], "in inferred stacks"],
     [total[Part.ESTIMATED], "estimated"],
   ];
+  const sourceHeading = make("h3", {}, data.isComparison ? "Source, with the time after" : "Source");
   const doubts = parts.flatMap(([part, what]) => (part > 0 ? [`${percent(part, total[0])} of it ${what}`] : []));
   return [
     ...heading,
@@ -48,15 +50,19 @@ export function functionDetails(context, name) {
       text(total),
     ),
     doubts.length > 0 && make("p", { class: "faint" }, doubts.join(", ")),
+    lines.some((it) => it.file >= 0) &&
+      button("to-source", "Source ↓", () => sourceHeading.scrollIntoView(), { class: "more" }),
     make("h3", {}, "Callers"),
     neighbours(context, "callers", callers, total[0], judge),
+    entries.size > 0 && make("h3", {}, "Where its recursion began"),
+    entries.size > 0 && neighbours(context, "entries", entries, total[0], judge),
     make("h3", {}, "Callees"),
     callees.size > 0
       ? neighbours(context, "callees", callees, total[0], judge)
       : empty("All of its time is its own, or in code inlined into it."),
     inlinees.size > 0 && make("h3", {}, "Inlined into it"),
     inlinees.size > 0 && neighbours(context, "inlinees", inlinees, total[0], judge),
-    make("h3", {}, data.isComparison ? "Source, with the time after" : "Source"),
+    sourceHeading,
     ...source(context, name, lines),
   ];
 }
@@ -116,7 +122,11 @@ function source({ data, selection }, name, lines) {
   const whole = data.isComparison ? selection.total[after] + selection.total[after + 2] : selection.total[0];
   const hottest = placed.reduce((most, it) => Math.max(most, it.total), 0);
   const listings = [...new Set(placed.map((it) => it.file))].flatMap((file) => {
-    const { path, note, text, excerpts } = data.files[file];
+    const { path, excerpts, strangers } = data.files[file];
+    /** @type {Pick<SourceFile, "note" | "text">} */
+    const { note, text } = strangers.includes(name)
+      ? { note: "The source is not shown: the file does not have the function's name there.", text: {} }
+      : data.files[file];
     const byNumber = new Map(placed.filter((it) => it.file === file).map((it) => [it.line, it]));
     const numbers = excerpts[name].filter((it) => it in text || byNumber.has(it));
     const rows = numbers.flatMap((number, at) => {

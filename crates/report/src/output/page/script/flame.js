@@ -26,8 +26,7 @@ const CATEGORIES = {
   JIT: [115, "JIT"],
   kernel: [0, "kernel"],
   wait: [212, "mostly waiting"],
-  missing: [268, "cut or unknown"],
-  marker: [268, "next thread"],
+  missing: [285, "cut or unknown"],
 };
 
 /**
@@ -86,7 +85,6 @@ export class Flame {
 
     const present = new Set(data.names.map((it) => it[3]));
     if (state.view === "cpu") present.delete("wait");
-    if (state.view !== "path") present.delete("marker");
     /** @type {[string, string][]} */
     const entries = data.isComparison
       ? [
@@ -97,12 +95,19 @@ export class Flame {
       : Object.entries(CATEGORIES).flatMap(([name, it]) =>
           it && present.has(name) ? [[tint(it[0], 0.15), it[1]]] : [],
         );
+    if (!data.isComparison && state.view !== "cpu" && present.has("kernel") && state.tab === "flame")
+      entries.push([tint(WAITING_KERNEL, 0.15), "waiting in the kernel"]);
     if (selection.total[Part.INFERRED] > 0) entries.push([colourOf("inferred"), "top edge: inferred"]);
+    boxes.openTo(2);
+    const drawn = boxes.zoomed.depth > 0 ? Infinity : (boxes.levels[1] ?? []).reduce((sum, it) => sum + it.sum[0], 0);
+    const thin = selection.total[0] - drawn;
     const isLost = boxes.zoomed.depth < state.frame.length;
     fill(
       this.#footer,
       legend(entries),
       make("span", { class: "faint" }, data.isComparison ? "Width: before + after" : "Paler: inlined"),
+      thin > selection.total[0] / 50 &&
+        make("span", { class: "faint" }, `Blank: ${percent(thin, selection.total[0])} in frames too thin to draw`),
       make(
         "span",
         { id: "matched" },
@@ -113,6 +118,16 @@ export class Flame {
     );
     this.#draw();
     if (!old) this.#reveal(boxes.zoomed.depth, 4);
+  }
+
+  /**
+   * The root's is that of the total.
+   * @param {Box} box
+   * @param {Judge} judge
+   */
+  #changeOf(box, judge) {
+    const selection = box.depth === 0 && !judge.byShare ? this.#shown?.context.selection : null;
+    return selection?.judge(selection.keys())?.totalChange() ?? judge.change(box.sum);
   }
 
   /** @param {Uint8Array} matches */
@@ -176,10 +191,10 @@ export class Flame {
       const isCode = category !== "marker" && data.isFrame[box.label >> 1];
       const paleness = (((box.label >> 1) * 7) % 5) / 20 + (box.label > 0 && box.label & 1 ? 0.55 : 0);
       const hues = [CATEGORIES[category]?.[0], category === "kernel" ? WAITING_KERNEL : CATEGORIES.wait?.[0]];
-      const [own, other] = hues.map((it) => tint(it, category === "group" ? 0.7 : paleness));
+      const [own, other] = hues.map((it) => tint(it, category === "group" || category === "marker" ? 0.7 : paleness));
       const mostlyWaits = isCode && 2 * waiting > weight;
       context.globalAlpha = box.depth < boxes.zoomed.depth || (matches && !matches[box.label >> 1]) ? 0.45 : 1;
-      context.fillStyle = judge ? changeColour(judge.change(box.sum)) : mostlyWaits ? other : own;
+      context.fillStyle = judge ? changeColour(this.#changeOf(box, judge)) : mostlyWaits ? other : own;
       context.fillRect(x, y, width, ROW - 1);
       if (isCode && !judge) {
         context.fillStyle = mostlyWaits ? own : other;
@@ -226,7 +241,9 @@ export class Flame {
     return [
       name.slice(0, 400),
       binary && (box.label & 1 ? `inlined, in ${binary}` : binary),
-      judge ? judge.sentence(judge.change(box.sum)) : `${phrase(selection.unit, weight)}, ${percent(weight, whole)}`,
+      judge
+        ? judge.sentence(this.#changeOf(box, judge))
+        : `${phrase(selection.unit, weight)}, ${percent(weight, whole)}`,
       parts
         .flatMap(([part, what]) => (box.sum[part] > 0 ? [`${percent(box.sum[part], weight)} ${what}`] : []))
         .join(", "),

@@ -123,7 +123,11 @@ export function changeTable(context) {
   return make(
     "div",
     {},
-    make("p", { class: "hint" }, `${verdict}~ is within sampling noise. = has changed no more than the rest of the program.`),
+    make(
+      "p",
+      { class: "hint" },
+      `${verdict}~ is within sampling noise. = has changed no more than the rest of the program.`,
+    ),
     table,
   );
 }

@@ -1,14 +1,14 @@
 // Puts the page together, and draws it again whenever the fragment changes.
 
+import { Bar } from "prec/bar.js";
 import { load } from "prec/data.js";
 import { functionDetails } from "prec/details.js";
-import { button, colourOf, empty, fill, legend, make, showTip } from "prec/dom.js";
+import { button, empty, fill, make, showTip } from "prec/dom.js";
 import { Flame } from "prec/flame.js";
-import { duration, number, seconds } from "prec/format.js";
 import { changeTable, functionTable } from "prec/functions.js";
 import { Selection } from "prec/selection.js";
-import { fragmentOf, parse, spanOf } from "prec/state.js";
-import { summary, title, totals } from "prec/summary.js";
+import { fragmentOf, parse } from "prec/state.js";
+import { summary, title } from "prec/summary.js";
 import { Timeline } from "prec/timeline.js";
 import { longestWaits, routeTable, waitDetails, waitTable } from "prec/waits.js";
 
@@ -41,68 +41,9 @@ function tabsOf({ data, state }) {
   return all.flatMap(([tab, text]) => (text ? [[tab, text]] : []));
 }
 
-/** @param {Context} context */
-function controls({ data, state, selection, go }) {
-  const inputs = ["from", "to"].map((id, at) => {
-    const value = state.range ? seconds(state.range[at]) : "";
-    return make("input", {
-      id,
-      value,
-      placeholder: (Math.max(data.extent[at], 0) / 1e9).toFixed(3),
-      inputmode: "decimal",
-      "aria-label": `${id}, in seconds`,
-    });
-  });
-  for (const input of inputs) {
-    input.addEventListener("change", () => {
-      const [from, to] = inputs.map((it) => it.value.trim());
-      const range = spanOf(data, from, to);
-      input.setCustomValidity(
-        range || !(from || to) ? "" : "Give seconds, such as 1.5, with the first before the second.",
-      );
-      // Tab is about to move the focus, which is kept by its id.
-      if (input.reportValidity()) setTimeout(() => go({ range }));
-    });
-  }
-  const isDefault = state.lanes === null && state.view !== "path";
-  const hasWaits = data.hasSwitches.some(Boolean) || data.views[0] !== "cpu";
-  const marks = [
-    "running",
-    ...(hasWaits ? ["runnable", "blocked"] : []),
-    ...(state.name === null || state.view === "path" ? [] : ["function"]),
-  ];
-  return [
-    make(
-      "span",
-      { class: "range" },
-      inputs[0],
-      "to",
-      inputs[1],
-      state.range ? `s (${duration(state.range[1] - state.range[0])})` : "s",
-    ),
-    state.range &&
-      String(state.range) !== String(state.zoom) &&
-      button("zoom", "Zoom in", () => go({ zoom: state.range })),
-    (state.range || state.zoom) && button("all-time", "All time", () => go({ range: null, zoom: null })),
-    make("span", { id: "threads" }, `${number(selection.lanes.length)} of ${number(data.lanes.length)} threads`),
-    selection.lanes.length < data.lanes.length &&
-      (isDefault
-        ? button("all-threads", "Add the idle", () => go({ lanes: [...data.lanes.keys()] }), {
-            title: "They only wait for work",
-          })
-        : state.lanes && button("all-threads", "Reset", () => go({ lanes: null }))),
-    make("span", { class: "totals" }, ...totals(selection)),
-    legend(marks.map((it) => [colourOf(it === "function" ? "match" : it), it])),
-  ];
-}
-
 /** @param {Data} data */
 function start(data) {
-  const [views, bar, tabs] = [
-    make("nav", { "aria-label": "View" }),
-    make("div", { class: "bar" }),
-    make("nav", { "aria-label": "Panel" }),
-  ];
+  const [views, tabs] = ["View", "Panel"].map((it) => make("nav", { "aria-label": it }));
   const [panel, details] = [make("div", { id: "panel" }), make("aside", { id: "details", "aria-label": "Details" })];
   const search = make("input", {
     id: "search",
@@ -130,7 +71,9 @@ function start(data) {
   };
   /** @type {Context} */
   let context = contextOf(location.hash);
-  const [timeline, flame] = [new Timeline(context), new Flame()];
+  const [timeline, bar, flame] = [new Timeline(context), new Bar(context), new Flame()];
+  /** What had the focus before it went into the details. */
+  let lastOutside = "";
   let panelKey = "";
 
   const showPanel = () => {
@@ -165,12 +108,13 @@ function start(data) {
     const parts = [...(wait === null ? [] : waitDetails(context, wait)), ...(hasRow ? longestWaits(context, key) : [])];
     if (parts.length === 0 && name !== null) parts.push(...functionDetails(context, name));
     details.hidden = parts.length === 0;
-    fill(details, button("close", "×", close, { "aria-label": "Close the details" }), ...parts);
+    fill(details, !details.hidden && button("close", "×", close, { "aria-label": "Close the details" }), ...parts);
     details.scrollTop = 0;
   };
 
   const render = (/** @type {string} */ fragment) => {
     const focused = document.activeElement?.id;
+    if (focused && !details.contains(document.activeElement)) lastOutside = focused;
     context = contextOf(fragment);
     const { state } = context;
     const theme = (document.documentElement.dataset.theme = state.theme ?? (prefersDark.matches ? "dark" : "light"));
@@ -195,12 +139,16 @@ function start(data) {
     );
     if (search.value !== state.search) search.value = state.search;
     showTip([]);
-    fill(bar, ...controls(context));
+    bar.update(context);
     showDetails();
     timeline.update(context);
     showPanel();
     if (focused && document.activeElement?.id !== focused)
-      (document.getElementById(focused) ?? details.querySelector("tbody tr"))?.focus({ preventScroll: true });
+      (
+        document.getElementById(focused) ??
+        details.querySelector("tbody tr") ??
+        document.getElementById(lastOutside)
+      )?.focus({ preventScroll: true });
   };
 
   const press = (/** @type {KeyboardEvent} */ event) => {
@@ -228,7 +176,7 @@ function start(data) {
     document.body,
     make("header", {}, ...title(data), views),
     timeline.element,
-    bar,
+    bar.element,
     make("main", {}, make("div", { class: "left" }, make("div", { class: "tabs" }, tabs, search), panel), details),
   );
   search.addEventListener("input", () => go({ search: search.value }, context.state.search !== ""));

@@ -73,7 +73,7 @@ function sightings(data, track, [from, to]) {
   const seen = new Map();
   for (const event of waitsOf(data, track)) {
     const [row, flags] = [data.eventRow[event], data.eventFlags[event]];
-    if (flags & EventFlag.BORROWED) continue;
+    if (flags & EventFlag.BORROWED || data.rowSight[row] < 0) continue;
     let [start, end] = [data.eventStart[event], data.eventStart[event] + data.eventLength[event]];
     if (flags & EventFlag.MERGED) {
       const margin = data.margins[flags & EventFlag.ESTIMATED ? 1 : 0];
@@ -82,7 +82,7 @@ function sightings(data, track, [from, to]) {
       [start, end] = [Math.max(start, from), Math.min(end, to)];
       if (start >= end) continue;
     }
-    const stack = data.parent[data.rowLeaf[row]];
+    const stack = data.rowSight[row];
     const known = seen.get(stack) ?? [start, end];
     seen.set(stack, [Math.min(start, known[0]), Math.max(end, known[1])]);
   }
@@ -135,13 +135,14 @@ export function placeMerged(data, track, range, merged, { weight, count, estimat
       group && crosses && group.time > 0
         ? Math.min(Math.max(group.time - group.inside, 0) / group.crossing || 0, 1)
         : 1;
-    const near = seen?.get(data.parent[data.rowLeaf[own]]);
+    const near = seen?.get(data.rowSight[own]);
     const isFar = !near || Boolean(data.eventFlags[event] & EventFlag.BORROWED && (end <= near[0] || near[1] <= start));
     const row = isFar && group ? unknownRow(data, own) : own;
     weight[row] += amount * room;
     count[row] += Math.round(waits * room);
     if (isEstimated && data.isFrame[data.label[data.rowCounted[row]] >> 1]) estimated[row] += amount * room;
   }
+  if (!data.sides[data.lanes[track % data.lanes.length].side].hasAllCpus) return;
   for (const [row, group] of groups) {
     const rest = group.time - group.inside - group.crossing;
     if (rest < ROUNDING) continue;

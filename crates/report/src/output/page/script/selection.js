@@ -103,6 +103,12 @@ export class Selection {
     if (this.view === "path" && !this.lanes.some((it) => lanes[it].hasPath)) {
       return `The page has no room for this critical path. \`prec report --view critical-path --tid ${lanes[this.lanes[0]].tid}\` shows it.`;
     }
+    const { extent, sides, filters } = this.data;
+    const [from, to] = this.range ?? extent;
+    if (to <= extent[0] || from >= extent[1])
+      return `The page has only the time from ${seconds(Math.max(extent[0], 0))} to ${seconds(extent[1])} s.`;
+    if (sides.every(({ pauses }) => pauses.some((it) => it[0] <= from && to <= it[1])))
+      return "The recording was paused throughout this range.";
     const who = this.lanes.length === 1 ? "The chosen thread has" : "The chosen threads have";
     const what = {
       cpu: `no samples of ${event}`,
@@ -112,7 +118,7 @@ export class Selection {
     }[this.view];
     const hint =
       this.view === "cpu" && this.data.views.includes("waits") ? " The Waits view shows what went on instead." : "";
-    return `${who} ${what}${this.range ? " in this range" : ""}.${hint}`;
+    return `${who} ${what}${this.range ? " in this range" : ""}${filters && ` that ${filters} keeps`}.${hint}`;
   }
 
   /** The command that prints the same numbers, if there is one. */

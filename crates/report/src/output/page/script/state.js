@@ -120,6 +120,8 @@ export function fragmentOf(data, state) {
 export function matcher(text) {
   const isLower = text === text.toLowerCase();
   const has = (/** @type {string} */ name) => (isLower ? name.toLowerCase() : name).includes(text);
+  // Repeats of repeats can take forever, and a link would bring them back with each reload.
+  if (/\)[*+{]/.test(text) || text.replace(/[^*+{]/g, "").length > 2) return has;
   try {
     const pattern = new RegExp(text, isLower ? "i" : "");
     return (name) => has(name) || pattern.test(name);

@@ -21,11 +21,13 @@ const KEYS = [
 ];
 
 /** @param {Data} data */
-export function title({ sides, event, isComparison }) {
+export function title({ sides, event, filters, isComparison }) {
   const side = sides[sides.length - 1];
   const about = isComparison ? `${sides[0].name} → ${side.name}` : side.date;
   return [
     make("h1", { title: side.command }, side.command ?? event),
+    filters !== "" &&
+      make("span", { id: "filters", class: "doubt", title: "The page has only what these keep" }, filters),
     make("span", { class: "faint about" }, [about, side.machine].filter(Boolean).join(" · ")),
   ];
 }
@@ -61,17 +63,26 @@ export function summary({ data, selection }) {
   const list = (/** @type {(string | null)[][]} */ entries) =>
     make("dl", {}, ...entries.flatMap(([term, text]) => (text ? [make("dt", {}, term), make("dd", {}, text)] : [])));
   const sides = data.sides.flatMap((side, at) => [
-    make("h3", {}, data.isComparison ? `${["Before", "After"][at]}: ${side.name}` : "The whole recording"),
+    make(
+      "h3",
+      {},
+      data.isComparison
+        ? `${["Before", "After"][at]}: ${side.name}`
+        : data.filters
+          ? "All that the filters have kept"
+          : "The whole recording",
+    ),
     list([
       ["Command", side.command],
       ["Machine", side.machine],
       ["Date", side.date],
+      ["Filters", data.filters],
       ["Profile", side.headline],
       ["Stacks", side.stacks],
     ]),
   ]);
   const command = selection.command();
-  const isLossless = !data.notes.some((it) => it.includes(" lost "));
+  const isLossless = !data.notes.some((it) => /\b(lost|throttled|truncated|unfinished)\b/.test(it));
   return make(
     "div",
     { id: "summary" },
@@ -80,7 +91,8 @@ export function summary({ data, selection }) {
     make(
       "ul",
       {},
-      isLossless && make("li", {}, "The recorder lost nothing."),
+      isLossless &&
+        make("li", {}, "No samples or records were lost. Stacks that are cut or unknown are counted above."),
       ...data.notes.map((it) => make("li", {}, it)),
     ),
     command && make("h3", {}, "The same numbers as text"),

@@ -122,7 +122,9 @@ export class Timeline {
     const { lanes } = this.#context.data;
     const matches = matcher(this.#filter.value);
     this.#listed = [...lanes.keys()].filter(
-      (it) => matches(laneName(lanes[it])) || matches(`${lanes[it].process}-${lanes[it].pid}`),
+      (it) =>
+        [laneName(lanes[it]), ...lanes[it].otherNames].some(matches) ||
+        matches(`${lanes[it].process}-${lanes[it].pid}`),
     );
     this.#cursor = 0;
     this.#spacer.style.height = `${TOP + (Math.max(this.#listed.length, 1) + 0.25) * LANE}px`;
@@ -182,6 +184,14 @@ export class Timeline {
     const [from, to] = this.#span;
     const step = roundStep(((to - from) * 110) / this.#width);
     const [line, text] = ["line", "faint"].map(colourOf);
+    for (const [start, end] of this.#context.data.sides
+      .flatMap((it) => it.pauses)
+      .map((it) => it.map((time) => this.#xOf(time)))) {
+      context.fillStyle = colourOf("raised");
+      context.fillRect(start, AXIS, end - start, height);
+      context.fillStyle = text;
+      if (end - start > 50) context.fillText("paused", (start + end) / 2 - 20, (AXIS + TOP) / 2);
+    }
     for (let time = Math.ceil(from / step) * step; time < to; time += step) {
       context.fillStyle = line;
       context.fillRect(Math.floor(this.#xOf(time)), 0, 1, height);
@@ -267,7 +277,7 @@ export class Timeline {
     const tags = [data.isComparison && ["before", "after"][it.side], it.isMain && "main", it.isIdle && "idle"]
       .filter(Boolean)
       .join(", ");
-    const title = `Thread ${it.tid} of ${it.process} (pid ${it.pid})${it.isIdle ? ". It only waits for work" : ""}`;
+    const title = `Thread ${it.tid} of ${it.process} (pid ${it.pid})${it.otherNames.length > 0 ? `, also named ${it.otherNames.join(", ")}` : ""}${it.isIdle ? ". It only waits for work" : ""}`;
     const box = make("span", { class: "tick" }, isChosen ? "✓" : "");
     const attributes = {
       id: `lane-${lane}`,

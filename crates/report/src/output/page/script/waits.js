@@ -69,8 +69,9 @@ function sumSingleWaits(selection) {
  * @param {Data} data
  * @param {Map<number, number> | null} times By waker.
  * @param {number} total
+ * @param {string} tilde For a share that is estimated.
  */
-function mainWaker({ wakers }, times, total) {
+function mainWaker({ wakers }, times, total, tilde) {
   /** @type {Map<string, number>} */
   const byName = new Map();
   for (const [waker, time] of times ?? []) {
@@ -78,7 +79,7 @@ function mainWaker({ wakers }, times, total) {
     byName.set(name, (byName.get(name) ?? 0) + time);
   }
   const [name, time] = [...byName].sort((a, b) => b[1] - a[1])[0] ?? ["", total];
-  return name + (time < 0.9 * total ? ` (${percent(time, total)})` : "");
+  return name + (time < 0.9 * total ? ` (${tilde}${percent(time, total)})` : "");
 }
 
 /** @param {Context} context */
@@ -92,8 +93,10 @@ export function waitTable(context) {
   const singles = sumSingleWaits(selection);
   const hasRoom = state.key === null && state.wait === null && state.name === null;
   // Of merged waits only the sums are kept, so the longest may be among them.
-  const longest = (/** @type {(typeof rows)[number]} */ { index, time }) =>
-    singles[index].time === 0 ? "" : (singles[index].time < time - 1 ? "≥ " : "") + duration(singles[index].longest);
+  const longest = (/** @type {(typeof rows)[number]} */ { index, time, count }) =>
+    singles[index].time < time - 1 && count > 1
+      ? `≥ ${duration(Math.max(singles[index].longest, time / count))}`
+      : duration(singles[index].longest || time);
   const tilde = (/** @type {(typeof rows)[number]} */ it) => (it.estimated > 0 ? "~" : "");
   /** @type {(Column<(typeof rows)[number]> | false)[]} */
   const columns = [
@@ -118,7 +121,7 @@ export function waitTable(context) {
       hasRoom && {
         title: "Main waker",
         kind: "text",
-        cell: (it) => mainWaker(data, singles[it.index].wakers, it.time - it.estimated),
+        cell: (it) => mainWaker(data, singles[it.index].wakers, it.time - it.estimated, tilde(it)),
       },
   ];
   const table = makeTable(
