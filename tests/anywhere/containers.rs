@@ -86,7 +86,7 @@ fn a_program_in_a_memfd_is_unwound_and_named() {
 }
 
 #[test]
-fn the_cache_gets_the_kernel_and_the_vdso_but_no_binary_that_stays() {
+fn the_cache_gets_the_kernel_the_vdso_and_the_sampled_binaries() {
     require!(Need::Root, Need::Tool("gcc"));
     let dir = Scratch::new();
     let source = dir.write(
@@ -102,7 +102,9 @@ fn the_cache_gets_the_kernel_and_the_vdso_but_no_binary_that_stays() {
         .stdout;
     let kept: Vec<_> = kept.lines().collect();
     assert!(
-        kept.contains(&"kallsyms") && kept.contains(&"vdso") && !kept.contains(&"elf"),
+        ["kallsyms", "vdso", "elf"]
+            .iter()
+            .all(|it| kept.contains(it)),
         "{kept:?}"
     );
 }

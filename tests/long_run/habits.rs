@@ -127,14 +127,7 @@ fn the_others_name_their_equivalent_and_no_tip_misleads() {
 #[test]
 fn a_picture_or_a_document_is_not_filled_with_a_recording() {
     let dir = Scratch::new();
-    for name in [
-        "flame.png",
-        "Report.PDF",
-        "a.jpg",
-        "a.html",
-        "a.svg.gz",
-        "a.csv",
-    ] {
+    for name in ["flame.png", "Report.PDF", "a.jpg", "a.svg.gz", "a.csv"] {
         prec(&dir, &format!("record -o {name} -- touch ran"))
             .run()
             .failure()

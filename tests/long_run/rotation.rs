@@ -76,7 +76,7 @@ fn every_request_is_in_one_file_with_its_names_and_a_long_wait_in_all() {
     prec(&dir, "report")
         .run()
         .failure()
-        .says("prec report perf.data.*");
+        .says("prec report perf.data.[0-9]*");
 }
 
 #[test]
