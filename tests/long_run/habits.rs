@@ -131,7 +131,7 @@ fn a_picture_or_a_document_is_not_filled_with_a_recording() {
         prec(&dir, &format!("record -o {name} -- touch ran"))
             .run()
             .failure()
-            .says("use .svg");
+            .says(".svg for a flame graph");
         assert!(!dir.join(name).exists() && !dir.join("ran").exists());
     }
     for output in ["a.svg", "-", "/dev/null"] {
