@@ -205,6 +205,38 @@ fn a_frame_larger_than_the_dump_is_crossed() {
 }
 
 #[test]
+fn with_bpf_untouched_pages_cut_no_stack_of_a_brief_thread() {
+    require!(
+        Need::Root,
+        Need::Perf,
+        Need::Tool("gcc"),
+        Need::Tool("musl-gcc")
+    );
+    if !has_bpf() {
+        return;
+    }
+    let dir = Scratch::alone();
+    let flags = [
+        "-O2",
+        "-fomit-frame-pointer",
+        "-fno-stack-clash-protection",
+        "-pthread",
+    ];
+    // Elsewhere only the top of a main thread's stack is recognised.
+    let modes = ["processes", "threads"]
+        .into_iter()
+        .filter(|&it| it == "processes" || cfg!(target_arch = "x86_64"));
+    for compiler in ["gcc", "musl-gcc"] {
+        dir.compile_as(compiler, compiler, "record/holes.c", &flags);
+        for mode in modes.clone() {
+            let mut prec = record(&dir, &["-e", "cpu-clock", "--"]);
+            prec.arg(dir.join(compiler)).arg(mode).run().success();
+            Score::of(&samples(&dir), &["job", "plan", "search", "spin"]).assert_whole(97);
+        }
+    }
+}
+
+#[test]
 fn an_alternate_signal_stack_leads_back_to_the_threads_own() {
     require!(Need::Root, Need::Perf, Need::Tool("gcc"));
     for flags in [&[][..], &["--no-bpf"]] {

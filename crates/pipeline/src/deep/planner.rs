@@ -1,8 +1,8 @@
 //! Telling the BPF program what to copy for each thread.
 //!
-//! With no plan, it copies from the end of the dump until memory cannot be read. That is right for
-//! most stacks, from their first deep sample. It wastes time where other memory follows a stack,
-//! and it cannot afford to cross very large frames. Walks show both, and the plan corrects them.
+//! With no plan, it copies from the end of the dump to the stack's top, or until memory cannot be read.
+//! That is right for most stacks, from their first deep sample. It wastes time where other memory
+//! follows a stack, and it cannot afford to cross very large frames for long. Walks show both, and the plan corrects them.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use crate::walk::Extent;
 
 /// The ends of ranges are rounded to this, so that they seldom change. It is a whole number of pages.
 const BLOCK: u64 = 16 << 10;
+const PAGE: u64 = 4096;
 /// Up to this much beyond the dump is copied whole, which suits callers that were never seen.
 const MAX_CONTIGUOUS: u64 = 256 << 10;
 /// How far below its top a stack is taken to reach, unless it was seen to go further.
@@ -64,7 +65,7 @@ impl Thread {
     }
 
     fn need(&mut self, range: Range<u64>) {
-        let (mut start, mut end) = (page_of_frame(range.start), round_up(range.end));
+        let (mut start, mut end) = (page_of_frame(range.start), round_up(range.end, BLOCK));
         self.needed.retain(|it| {
             let is_apart = it.end < start || end < it.start;
             if !is_apart {
@@ -85,7 +86,10 @@ impl Thread {
     fn replan(&mut self, live: &dyn Live) {
         let mut ranges = match self.top {
             Some(_) if self.skips_gaps => self.needed.clone(),
-            top => top.map(|top| top..round_up(top)).into_iter().collect(),
+            top => top
+                .map(|top| top..round_up(top, BLOCK))
+                .into_iter()
+                .collect(),
         };
         if let (Some(first), Some(top)) = (ranges.first_mut(), self.top) {
             let deepest = self.needed.first().map_or(top, |it| it.start).min(top);
@@ -96,6 +100,10 @@ impl Thread {
             };
             first.start = (deepest / room * room).saturating_sub(room);
         }
+        // Each page beyond the top could be taken for a hole, and be probed at every sample.
+        if let (Some(last), Some(top)) = (ranges.last_mut(), self.top) {
+            last.end = (round_up(top, PAGE)).clamp(last.start, last.end);
+        }
         let max_guess = self.has_many_stacks.then_some(self.depth);
         let plan = Plan { ranges, max_guess };
         if plan != self.plan {
@@ -105,9 +113,9 @@ impl Thread {
     }
 }
 
-/// The end of the block, with room for what a first frame reads above its stack pointer.
-fn round_up(address: u64) -> u64 {
-    address.saturating_add(BLOCK + 256) / BLOCK * BLOCK
+/// The next multiple of `unit`, with room for what a first frame reads above its stack pointer.
+fn round_up(address: u64, unit: u64) -> u64 {
+    address.saturating_add(unit + 64) / unit * unit
 }
 
 #[derive(Default)]

@@ -34,15 +34,19 @@ const DUMP_SLACK: u64 = 4096;
 const MAX_COPY: u64 = 2 << 20;
 /// For each CPU. Copying this much takes the sampled thread up to a quarter of its time.
 const MAX_BYTES_PER_SECOND: u64 = 400 << 20;
+/// Enough to copy all of a new thread's stack, such as rustc's 600 KiB, until a plan skips most of it.
+const MAX_BURST: u64 = 32 << 20;
 /// How often a second the copies may fill a ring.
-const MAX_RING_FILLS_PER_SECOND: u64 = 48;
+const MAX_RING_FILLS_PER_SECOND: u64 = 96;
+/// The programs, with their places in the array through which they call each other.
+const PROGRAMS: [(&str, u32); 3] = [("extend_stack", 4), ("find_top", 5), ("copy_stack", 6)];
 /// As in the program.
 const MAX_RANGES: usize = 8;
 
 /// The loaded program, which gives samples the part of their stack that no dump has room for.
 ///
-/// By itself it copies on from the end of the dump until memory cannot be read. A
-/// [plan](Self::plan) makes that cheaper, and carries it across very large frames.
+/// By itself it copies on from the end of the dump to the top of the stack, or if it finds none, until
+/// memory cannot be read. A [plan](Self::plan) makes that cheaper, and carries it across very large frames.
 #[derive(Debug)]
 pub struct BpfProgram {
     plans: Map,
@@ -96,6 +100,7 @@ impl BpfProgram {
         let create = |name| create_map(&object, name, cpus);
         // The kernel runs one such program at a time on a CPU, so all can share the scratch space.
         let (plans, scratch, samples) = (create("plans")?, create("cpus")?, create("samples")?);
+        let tops = create("tops")?;
         let (mut outputs, mut ring_maps) = (Vec::new(), Vec::new());
         for kind in [RingKind::Samples, RingKind::Switches] {
             let rings = || rings.iter().filter_map(|it| Some((it.cpu, it.get(kind)?)));
@@ -113,11 +118,20 @@ impl BpfProgram {
             let own = [
                 ("plans", &plans),
                 ("cpus", &scratch),
+                ("tops", &tops),
                 ("limits", &limits),
                 ("samples", &samples),
             ];
             let linked = link(&object, own.into_iter().chain(maps.named()))?;
-            let program = Arc::new(load(&linked, "extend_stack")?);
+            let enter = |(name, place)| {
+                let program = load(&linked, name)?;
+                (maps.programs)
+                    .set(place, &program.as_fd().as_raw_fd().to_ne_bytes())
+                    .map(|()| program)
+            };
+            let [first, others @ ..] = PROGRAMS;
+            others.into_iter().try_for_each(|it| enter(it).map(drop))?;
+            let program = Arc::new(enter(first)?);
             for (cpu, ring) in rings() {
                 let shared = (&maps.outputs, &maps.refused, &program);
                 outputs.push(Output::open((kind, cpu), ring, shared)?);
@@ -233,9 +247,9 @@ fn events_with_dumps<'a>(
 
 /// The program's `struct limits`. The drain wakes when a ring is half full, and a burst with the
 /// copy that ends it must fit into the other half.
-fn limits_for(attr: &Attr, ring: &Ring, copies_stacks: bool) -> [u64; 4] {
+fn limits_for(attr: &Attr, ring: &Ring, copies_stacks: bool) -> [u64; 6] {
     let ring = ring.size() as u64;
-    let per_second = MAX_BYTES_PER_SECOND.min(ring * MAX_RING_FILLS_PER_SECOND);
+    let per_1024_ns = |per_second: u64| per_second * 1024 / 1_000_000_000;
     [
         u64::from(attr.sample_stack_user).saturating_sub(DUMP_SLACK),
         if copies_stacks {
@@ -243,7 +257,9 @@ fn limits_for(attr: &Attr, ring: &Ring, copies_stacks: bool) -> [u64; 4] {
         } else {
             0
         },
-        per_second * 1024 / 1_000_000_000,
+        per_1024_ns(MAX_BYTES_PER_SECOND),
+        MAX_BURST,
+        per_1024_ns(ring * MAX_RING_FILLS_PER_SECOND),
         MAX_COPY.min(ring / 8),
     ]
 }

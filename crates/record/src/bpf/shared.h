@@ -46,8 +46,8 @@ struct map samples SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct sample),
 struct map outputs SECTION("maps") = {PERF_EVENT_ARRAY, sizeof(u32), sizeof(u32), 0, 0};
 // The records that found no room, which the kernel counts among the ring's lost ones.
 struct map refused SECTION("maps") = {ARRAY, sizeof(u32), sizeof(u64), 0, 0};
-// The programs of python.bpf.c, in their order there. It stays empty until a Python is seen.
-struct map programs SECTION("maps") = {PROG_ARRAY, sizeof(u32), sizeof(u32), 4, 0};
+// The programs of python.bpf.c and then those of stack.bpf.c. The former are missing until a Python is seen.
+struct map programs SECTION("maps") = {PROG_ARRAY, sizeof(u32), sizeof(u32), 7, 0};
 
 // Writes `size` bytes from `head` on into the sample's ring, and returns whether they fit.
 INLINE int output(void *context, volatile struct head *head, u64 size) {

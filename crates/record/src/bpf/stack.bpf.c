@@ -1,7 +1,8 @@
 // Runs at each sample, and copies the part of the user stack that the sample's dump has no room for.
 //
 // The thread stands still in the interrupt, so the copy is from the sample's own moment. It goes into the sample's
-// ring, just ahead of the sample. scripts/build-bpf makes the objects beside this file. mod.rs has the other side of
+// ring, just ahead of the sample. The programs call each other and themselves, since the verifier walks every turn of
+// a loop at each start of prec. scripts/build-bpf makes the objects beside this file. mod.rs has the other side of
 // each structure.
 #include "shared.h"
 
@@ -11,9 +12,21 @@ static long (*const probe_read_kernel)(void *to, u32 size, u64 from) = (void *)1
 
 #define CHUNK (32ULL << 10)
 #define MAX_RANGES 8
-// The verifier walks every turn of the loop at each start of prec.
-#define MAX_STEPS 56
+#define STEPS_PER_CALL 32
+#define PAGES_PER_CALL 64
+// Of the kernel's 33 calls. Python's programs have the rest.
+#define MAX_CALLS 12
+#define MAX_SEARCH_CALLS 8
+#define MAX_DUMP_PAGES 16
 #define KERNEL_STACK (16ULL << 10)
+#define USUAL_STACK_LIMIT (8ULL << 20)
+#define TOPS 4096
+// In nanoseconds. A search that fails has probed hundreds of pages, so its thread and its CPU wait with the next.
+#define THREAD_BACKOFF 1000000000ULL
+#define CPU_BACKOFF 50000000ULL
+
+// Their places in `programs`.
+enum { FIND_PYTHON = 0, EXTEND_STACK = 4, FIND_TOP, COPY_STACK };
 
 struct range {
     u64 start, end;
@@ -34,14 +47,27 @@ struct limits {
     u64 dump;
     // The most that one sample copies.
     u64 max_copy;
-    // A token bucket, which bounds the cost to the target and the load on the ring.
-    u64 bytes_per_1024_ns, burst;
+    // Token buckets: one bounds the cost to the target, and one the load on the ring.
+    struct {
+        u64 bytes_per_1024_ns, burst;
+    } buckets[2];
 };
 
-// The loop keeps its variables here, where the verifier does not follow their values, so that its paths merge.
+// Where a thread's own stack ends. Threads may share a slot: a wrong top can cut a stack, but cannot falsify it.
+struct top {
+    u64 tid, address, next_search;
+};
+
+// The loops keep their variables here, where the verifier does not follow their values, so that their paths merge.
 struct cpu {
-    s64 tokens;
+    s64 tokens[2];
+    u64 next_search;
+    // The calls that this sample has taken; 0 between samples.
+    u64 calls;
     u64 cursor, step, range, left;
+    // A page that cannot be read is a hole if it lies below this address, and else the end of the stack.
+    u64 top;
+    u64 may_be_top;
     struct range ranges[MAX_RANGES];
     // Its time is also when the bucket was last filled.
     struct head head;
@@ -49,6 +75,7 @@ struct cpu {
 };
 
 struct map plans SECTION("maps") = {LRU_HASH, sizeof(u32), sizeof(struct plan), 4096, 0};
+struct map tops SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct top), TOPS, 0};
 struct map limits SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct limits), 1, 0};
 struct map cpus SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct cpu), 0, 0};
 
@@ -78,91 +105,196 @@ INLINE u64 user_sp(const u64 *registers) {
 }
 #endif
 
-// Says what to copy, and returns whether there is anything.
-INLINE int choose(volatile struct cpu *cpu, const struct limits *limit, u32 tid, u64 sp) {
+#define LOOK_UP_STATE                                              \
+    u32 zero = 0, number = get_smp_processor_id();                 \
+    const struct limits *limit = map_lookup_elem(&limits, &zero);  \
+    volatile struct cpu *cpu = map_lookup_elem(&cpus, &number);    \
+    struct sample *sample = map_lookup_elem(&samples, &number);    \
+    if (!limit || !cpu || !sample) return 1;
+
+INLINE volatile struct top *top_of(const struct sample *sample) {
+    u32 slot = sample->tid % TOPS;
+    return map_lookup_elem(&tops, &slot);
+}
+
+INLINE int is_readable(u64 address) {
+    char byte;
+    return !probe_read_user(&byte, 1, address);
+}
+
+// Returns only if the sample has had `max_calls`.
+INLINE void go_on(void *context, volatile struct cpu *cpu, u32 program, u64 max_calls) {
+    if (cpu->calls++ < max_calls) tail_call(context, &programs, program);
+}
+
+// A sample is dropped unless its last program returns 1.
+INLINE int finish(void *context, volatile struct cpu *cpu) {
+    cpu->calls = 0;
+    tail_call(context, &programs, FIND_PYTHON);
+    return 1;
+}
+
+// The kernel's dump stops at the first page that was never touched, as in the middle of a codec's large frames.
+INLINE void find_hole(volatile struct cpu *cpu, u64 sp, u64 dump_end) {
+    cpu->cursor = sp & -PAGE;
+#pragma nounroll
+    for (int i = 0; i < MAX_DUMP_PAGES; i++) {
+        if (cpu->cursor >= dump_end || cpu->cursor >= cpu->top || !is_readable(cpu->cursor)) break;
+        cpu->cursor += PAGE;
+    }
+}
+
+// Says what to copy, and returns whether there is anything. `top` is 0 if that is not known.
+INLINE int choose(volatile struct cpu *cpu, const struct limits *limit, u32 tid, u64 sp, u64 top) {
     const struct plan *plan = map_lookup_elem(&plans, &tid);
     u64 dump_end = (sp + limit->dump) & -PAGE;
-    cpu->cursor = dump_end;
     if (plan && plan->stack.start <= sp && sp < plan->stack.end) {
 #pragma unroll
         for (int i = 0; i < MAX_RANGES; i++) {
             cpu->ranges[i].start = plan->ranges[i].start;
             cpu->ranges[i].end = plan->ranges[i].end;
         }
-        return dump_end < plan->stack.end;
+        cpu->top = plan->stack.end;
+    } else {
+        u64 guess = plan ? plan->max_guess : limit->max_copy;
+        if (!guess) return 0;
+        cpu->ranges[0].start = cpu->ranges[1].end = 0;
+        cpu->ranges[0].end = top && top < dump_end + guess ? top : dump_end + guess;
+        cpu->top = top;
+        cpu->cursor = dump_end;
+        // Most stacks end at memory that cannot be read, long before the dump does.
+        if (!top) return is_readable(dump_end);
     }
-    u64 guess = plan ? plan->max_guess : limit->max_copy;
-    if (!guess) return 0;
-    // Most stacks end at memory that cannot be read, long before the dump does.
-    cpu->ranges[0].start = dump_end;
-    cpu->ranges[0].end = dump_end + guess;
-    cpu->ranges[1].end = 0;
-    char byte;
-    return !probe_read_user(&byte, 1, dump_end);
+    find_hole(cpu, sp, dump_end);
+    return cpu->cursor < cpu->top;
 }
 
 INLINE int has_tokens(volatile struct cpu *cpu, const struct limits *limit, u64 now) {
-    s64 tokens = cpu->tokens + (s64)(((now - cpu->head.time) >> 10) * limit->bytes_per_1024_ns);
-    if (tokens > (s64)limit->burst) tokens = limit->burst;
-    cpu->tokens = tokens;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        s64 tokens = cpu->tokens[i] + (s64)(((now - cpu->head.time) >> 10) * limit->buckets[i].bytes_per_1024_ns);
+        cpu->tokens[i] = tokens < (s64)limit->buckets[i].burst ? tokens : (s64)limit->buckets[i].burst;
+    }
     cpu->head.time = now;
-    return tokens > 0;
+    return cpu->tokens[0] > 0 && cpu->tokens[1] > 0;
 }
 
-INLINE void copy_stack(void *context, volatile struct cpu *cpu, const struct limits *limit) {
-    cpu->range = 0;
-    cpu->step = CHUNK;
-    cpu->left = limit->max_copy;
+SECTION("perf_event") int extend_stack(void *context) {
+    LOOK_UP_STATE
+    u64 ids = get_current_pid_tgid();
+    *sample = (struct sample){.tid = (u32)ids, .pid = ids >> 32, .time = ktime_get_ns(), .sp = user_sp(context)};
+    volatile struct top *top = top_of(sample);
+    if (!limit->max_copy || !sample->sp || !top) return finish(context, cpu);
+
+    if (top->tid != sample->tid) *top = (struct top){.tid = sample->tid};
+    int is_known = top->address - sample->sp < USUAL_STACK_LIMIT;
+    // In exec, the stack pointer is still the old program's, and leads nowhere.
+    if (!is_known && !cpu->calls && sample->time >= top->next_search && sample->time >= cpu->next_search &&
+        (is_readable(sample->sp) || is_readable(sample->sp + PAGE))) {
+        cpu->cursor = sample->sp & -PAGE;
+        cpu->may_be_top = 0;
+        go_on(context, cpu, FIND_TOP, MAX_CALLS);
+    }
+    if (choose(cpu, limit, ids, sample->sp, is_known ? top->address : 0) && has_tokens(cpu, limit, sample->time)) {
+        cpu->head.tid = ids;
+        cpu->range = 0;
+        cpu->step = CHUNK;
+        cpu->left = limit->max_copy;
+        go_on(context, cpu, COPY_STACK, MAX_CALLS);
+    }
+    return finish(context, cpu);
+}
+
+// On x86-64, glibc and musl put a thread's control block into the last page of its stack. It starts with its own
+// address. So does an empty list, but that repeats it.
+INLINE u64 holds_control_block(const volatile u64 *words, u64 first, u64 page) {
+#if defined(TARGET_X86_64)
+    const u64 offsets[] = {0x5c0, 0x600, 0x640, 0x680, 0x6c0, 0x700, 0x740, 0xb20, 0xb30, 0xb38, 0xf30, 0xf38};
+    // Without branches, each of which the verifier would follow for every page. Addresses have no top bit.
+    u64 found = 0;
+#pragma unroll
+    for (u32 i = 0; i < sizeof offsets / sizeof *offsets; i++) {
+        const volatile u64 *block = words + (offsets[i] - first) / 8;
+        u64 own = block[0] ^ (page + offsets[i]), next = block[1] ^ (page + offsets[i]);
+        found |= (own - 1) & ~own & -next;
+    }
+    return found >> 63;
+#else
+    (void)words, (void)first, (void)page;
+    return 0;
+#endif
+}
+
+// The kernel ends a main thread's stack with the program's path and a word of zeros.
+INLINE int ends_with_path(const volatile u64 *end) { return !end[-1] && end[-2] >> 48 && !(end[-2] >> 56); }
+
+// Nothing else tells a hole in a stack from the memory beyond its top, and a thread's first samples have no plan yet.
+SECTION("perf_event") int find_top(void *context) {
+    enum { FIRST = 0x5c0, SIZE = PAGE - FIRST };
+    LOOK_UP_STATE
+    volatile struct top *top = top_of(sample);
+    if (!top) return finish(context, cpu);
+    const volatile u64 *words = (const volatile u64 *)cpu->bytes;
 #pragma nounroll
-    for (int i = 0; i < MAX_STEPS; i++) {
+    for (int i = 0; i < PAGES_PER_CALL; i++) {
+        u64 page = cpu->cursor;
+        if (probe_read_user((void *)words, SIZE, page + FIRST)) {
+            if (cpu->may_be_top) goto found;
+            cpu->cursor += PAGE;
+            continue;
+        }
+        cpu->cursor += PAGE;
+        if (holds_control_block(words, FIRST, page)) goto found;
+        cpu->may_be_top = ends_with_path(words + SIZE / 8);
+    }
+    go_on(context, cpu, FIND_TOP, MAX_SEARCH_CALLS);
+    top->next_search = sample->time + THREAD_BACKOFF;
+    cpu->next_search = sample->time + CPU_BACKOFF;
+    goto done;
+found:
+    top->address = cpu->cursor;
+done:
+    go_on(context, cpu, EXTEND_STACK, MAX_CALLS);
+    return finish(context, cpu);
+}
+
+SECTION("perf_event") int copy_stack(void *context) {
+    LOOK_UP_STATE
+#pragma nounroll
+    for (int i = 0; i < STEPS_PER_CALL; i++) {
         u64 index = cpu->range;
-        if (index >= MAX_RANGES) break;
+        if (index >= MAX_RANGES) goto done;
         u64 start = cpu->ranges[index].start, end = cpu->ranges[index].end;
-        if (!end) break;
+        if (!end) goto done;
         if (start < cpu->cursor) start = cpu->cursor;
         if (start >= end) {
+            cpu->step = CHUNK;
             cpu->range++;
             continue;
         }
         cpu->head.address = start;
         if (cpu->step > end - start) cpu->step = end - start;
         u64 size = cpu->step;
-        if (size > CHUNK || size > cpu->left) break;
+        if (size > CHUNK || size > cpu->left) goto done;
 
         if (probe_read_user((void *)cpu->bytes, size, cpu->head.address)) {
-            // One page that cannot be read fails them all, so smaller steps look for the edge.
-            cpu->step = cpu->step / 2 & -PAGE;
-            if (!cpu->step) {
-                cpu->step = CHUNK;
-                cpu->range++;
+            // One page that cannot be read fails them all. Its fault takes less time than copying it would.
+            cpu->tokens[0] -= PAGE;
+            if (cpu->step <= PAGE) {
+                if (cpu->head.address >= cpu->top) goto done;
+                cpu->cursor = cpu->head.address + PAGE;
             }
+            cpu->step = PAGE;
             continue;
         }
-        if (!output(context, &cpu->head, sizeof cpu->head + size)) break;
-        cpu->tokens -= size;
+        if (!output(context, &cpu->head, sizeof cpu->head + size)) goto done;
+        cpu->tokens[0] -= size;
+        cpu->tokens[1] -= size;
         cpu->left -= size;
         cpu->cursor = cpu->head.address + size;
-        if (cpu->cursor == cpu->ranges[cpu->range & (MAX_RANGES - 1)].end) {
-            cpu->step = CHUNK;
-            cpu->range++;
-        }
+        if (cpu->step <= CHUNK / 2) cpu->step *= 2;
     }
-}
-
-// A sample is dropped unless this returns 1.
-SECTION("perf_event") int extend_stack(void *context) {
-    u32 zero = 0, number = get_smp_processor_id();
-    const struct limits *limit = map_lookup_elem(&limits, &zero);
-    volatile struct cpu *cpu = map_lookup_elem(&cpus, &number);
-    struct sample *sample = map_lookup_elem(&samples, &number);
-    if (!limit || !cpu || !sample) return 1;
-    u64 ids = get_current_pid_tgid();
-    *sample = (struct sample){.tid = (u32)ids, .pid = ids >> 32, .time = ktime_get_ns(), .sp = user_sp(context)};
-
-    if (limit->max_copy && sample->sp && choose(cpu, limit, ids, sample->sp) && has_tokens(cpu, limit, sample->time)) {
-        cpu->head.tid = ids;
-        copy_stack(context, cpu, limit);
-    }
-    tail_call(context, &programs, 0);
-    return 1;
+    go_on(context, cpu, COPY_STACK, MAX_CALLS);
+done:
+    return finish(context, cpu);
 }
