@@ -52,9 +52,10 @@ impl Live for LiveSystem {
         if len == 0 {
             return self.code.read(tid, address, time, buffer);
         }
-        self.code.refresh(tid, address, time, |start, bytes| {
-            read_memory(tid, start, bytes)
-        });
+        self.code
+            .refresh(tid, (address, buffer.len()), time, |start, bytes| {
+                read_memory(tid, start, bytes)
+            });
         len
     }
 

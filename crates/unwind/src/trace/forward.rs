@@ -11,8 +11,8 @@ use crate::arch::Arch;
 use crate::row::{Cfa, Row, Rule};
 use crate::value::Value;
 
-/// Unrolled assembly runs for a few thousand instructions without a branch.
-const BUDGET: usize = 8192;
+/// Unrolled assembly runs for up to 20,000 instructions without a branch, as in x265.
+const BUDGET: usize = 32768;
 const MAX_CALLEES: usize = 16;
 /// JIT code is traced anew for each sample, and only to get clear of a prologue or an epilogue.
 const JIT_BUDGET: usize = 48;

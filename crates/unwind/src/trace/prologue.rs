@@ -62,6 +62,20 @@ pub(crate) fn state_at(
     })
 }
 
+/// The row of the frame that the code at the start of `text` makes, if that is an entry stub: it
+/// saves registers, and with no branch or call jumps through one.
+pub(crate) fn entry_stub(text: &Text) -> Option<Row> {
+    let end = Search::new(text, text.start, BUDGET).run(|path, _, flow| match flow {
+        Flow::Next | Flow::Padding => ControlFlow::Continue(()),
+        _ => ControlFlow::Break((flow == Flow::Indirect).then(|| path.machine.clone())),
+    });
+    let (machine, fixed_sp) = (end??, true);
+    let is_saved = |&register: &Reg| machine.slots_of(Value::of(register)).next().is_some();
+    let saves = text.arch.callee_saved().iter().any(is_saved);
+    let state = FrameState { machine, fixed_sp };
+    state.row().filter(|_| saves && state.depth() > Some(0))
+}
+
 impl FrameState {
     /// How many bytes the stack has grown by, unless it was switched, realigned or `alloca`ted.
     pub(crate) fn depth(&self) -> Option<i32> {

@@ -1,6 +1,7 @@
 //! Steps out of code that was made at run time, by its runtime or its frame pointer.
 
 use super::general::Caller;
+use super::infer::CallSite;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::arch::Arch;
@@ -9,8 +10,8 @@ use crate::registers::Registers;
 use crate::row::Row;
 use crate::space::{JitFrame, JitStep};
 use crate::stack::Stack;
-use crate::trace::Text;
 use crate::trace::forward::{self, Exit};
+use crate::trace::{Text, prologue};
 
 /// Enough code to get from any instruction of a prologue or an epilogue to its end.
 const CODE_AHEAD: usize = 192;
@@ -35,7 +36,8 @@ impl Walker<'_> {
             Err(stop @ (Stop::NoUnwindInfo | Stop::UnknownRegister))
                 if self.exact || !self.regions.space.holds_hotspot() =>
             {
-                self.by_tracing_jit_code().ok_or(stop)
+                let caller = self.by_tracing_jit_code().or_else(|| self.by_entry_stub());
+                caller.ok_or(stop)
             }
             result => result,
         }
@@ -146,6 +148,17 @@ impl Walker<'_> {
         };
         let caller = self.try_row(&row, &self.registers.clone()).ok()?;
         self.may_follow_jit_call(caller.address).then_some(caller)
+    }
+
+    /// Guile and QEMU begin their code with a stub that makes the only frame, and all the rest is
+    /// reached by jumps.
+    fn by_entry_stub(&mut self) -> Option<Caller> {
+        let start = self.regions.find(self.address)?.start;
+        let mut code = [0; CODE_AHEAD];
+        let row = prologue::entry_stub(&self.jit_text(start, &mut code)?)?;
+        let caller = self.try_row(&row, &self.registers.clone()).ok()?;
+        let is_from_c = self.regions.locate(caller.address).is_some();
+        (is_from_c && self.call_site(caller.address) == CallSite::Plausible).then_some(caller)
     }
 
     fn by_jit_frame_pointer(&mut self) -> Result<Caller, Stop> {
