@@ -119,6 +119,7 @@ fn the_example_prints_folded_stacks_and_leaves_no_file() {
     let without_id = dir.compile("gcc", "session/vanish.c", &["-O2", "-Wl,--build-id=none"]);
     let lost = dir
         .command(&example)
+        .env("PERF_BUILDID_DIR", "/dev/null/cache")
         .args([without_id.as_os_str(), "200".as_ref()])
         .run()
         .success();

@@ -62,7 +62,7 @@ async function byMouse(page) {
   await page.goBack();
   await page.goBack();
   await page.goBack();
-  await page.waitForFunction((it) => document.getElementById("total").textContent === it, whole);
+  await page.locator("#total").and(page.getByText(whole, { exact: true })).waitFor();
 
   // The workers wake each other in turn, and the first of them is woken by the checkpoint.
   await page.mouse.click(...to);
@@ -136,7 +136,7 @@ async function looks(page) {
   const background = () => page.evaluate("getComputedStyle(document.body).backgroundColor");
   assert.equal(await background(), "rgb(255, 255, 255)");
   await page.emulateMedia({ colorScheme: "dark" });
-  await page.waitForFunction("document.documentElement.dataset.theme === 'dark'");
+  await page.waitForSelector("html[data-theme=dark]");
   assert.equal(await background(), "rgb(22, 24, 29)");
   await page.setViewportSize({ width: 1024, height: 560 });
   await visit(page, "function=9");

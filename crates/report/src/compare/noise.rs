@@ -170,12 +170,24 @@ impl Judge {
         }
     }
 
+    /// Of two different rates, the lower gives counts with a longer tail. This is the Cornish-Fisher
+    /// term for it.
+    fn skew(&self) -> f64 {
+        let [before, after] = self.totals;
+        let factor = match self.by_share {
+            true => before.weight().max(1.0) / after.weight().max(1.0),
+            false => 1.0,
+        };
+        let steps = before.step().zip(after.step());
+        steps.map_or(0.0, |(a, b)| (a - b * factor).abs()) * (self.limit.powi(2) - 1.0) / 6.0
+    }
+
     pub fn change(&self, part: [Sum; 2]) -> Change {
         let (amount, deviation) = match self.by_share {
             true => between_shares(part, self.totals),
             false => between(part, self.totals),
         };
-        let noise = deviation * self.limit;
+        let noise = deviation * self.limit + self.skew();
         // A machine that is slower, or more input, makes everything grow.
         let is_even = || {
             let (own, all) = (

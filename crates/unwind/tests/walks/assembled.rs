@@ -554,6 +554,29 @@ fn jit_code_without_a_frame_pointer_is_traced_if_it_can_be_read() {
 }
 
 #[test]
+fn jit_code_that_never_returns_has_the_frame_of_its_entry_stub() {
+    // push %rbx; push %r12; sub $8, %rsp
+    let (saves, jump, endless) = (b"\x53\x41\x54\x48\x83\xec\x08", b"\xff\xe6", b"\xeb\xfe");
+    let from = |stub: &[&[u8]], caller| {
+        let (stub, stack) = (stub.concat(), [INTO_MIDDLE, 7, 7, caller]);
+        let mut process = (module(&[], &[]).set(BP, 1)).at(JIT + stub.len() as u64, &stack);
+        process.jit_code = [&stub, &endless[..]].concat();
+        process
+    };
+    let stub: &[&[u8]] = &[saves, jump];
+    check(from(stub, INTO_ROOT), &[INTO_ROOT], Stop::Root, true);
+    // Its caller must be a call in a binary, and a function that calls or returns is no stub.
+    for process in [
+        from(stub, INTO_ROOT + 3),
+        from(stub, JIT + 2),
+        from(&[saves, b"\xff\xd0", jump], INTO_ROOT),
+        from(&[saves, b"\xc3"], INTO_ROOT),
+    ] {
+        check(process, &[], Stop::NoUnwindInfo, false);
+    }
+}
+
+#[test]
 fn assembly_may_keep_its_stack_pointer_in_a_scratch_register_over_a_call() {
     // call *%rax; mov %rcx, %rsp; ret
     let elf = functions(Arch::X86_64, &[], &[]).code(b"\xff\xd0\x48\x89\xcc\xc3");

@@ -98,6 +98,12 @@ export class Judge {
     this.unit = unit;
   }
 
+  skew() {
+    const [before, after] = this.totals.map((it) => Math.max(weightOf(it), 1));
+    const [a, b] = this.totals.map(stepOf);
+    return a && b ? (Math.abs(a - b * (this.byShare ? before / after : 1)) * (this.limit ** 2 - 1)) / 6 : 0;
+  }
+
   /** @returns {Change} */
   totalChange() {
     const running = this.totals.map(onlyRunning);
@@ -118,7 +124,7 @@ export class Judge {
     const part = sidesOf(sum);
     const [change, deviation] = (this.byShare ? betweenShares : between)(part, this.totals);
     const [before, after] = part.map(weightOf);
-    const noise = deviation * this.limit;
+    const noise = deviation * this.limit + this.skew();
     const isEven = () => {
       const [own, all] = [part.map(onlyRunning), this.totals.map(onlyRunning)];
       const others = all.map((it, side) => ({
