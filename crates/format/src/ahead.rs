@@ -10,6 +10,9 @@ use crate::{Codec, ReadError, Reader, SortedRecords, Sorter};
 
 /// Enough to make up for waking a thread, and little enough to stay in the CPU's last-level cache.
 const STEP_BYTES: usize = 8 << 20;
+/// A step goes on to the end of its round, up to this size. Records are released round by round, so
+/// then each step has as much to work on as to read.
+const MAX_STEP_BYTES: usize = 4 * STEP_BYTES;
 /// A batch counts as at least this much of a step, since a round can be empty.
 const MIN_BATCH_BYTES: usize = 1024;
 
@@ -141,11 +144,14 @@ fn sort_batches(
 
 fn read_step(reader: &mut Reader, spare: &mut Vec<Vec<u8>>, batches: &mut Batches) {
     let mut total = 0;
-    while total < STEP_BYTES {
+    while total < MAX_STEP_BYTES {
         let mut bytes = spare.pop().unwrap_or_default();
         let end = read_batch(reader, &mut bytes);
-        let has_more = matches!(end, Ok(BatchEnd::EndOfRound | BatchEnd::BufferFull));
         total += bytes.len().max(MIN_BATCH_BYTES);
+        let has_more = match end {
+            Ok(BatchEnd::EndOfRound) => total < STEP_BYTES,
+            _ => matches!(end, Ok(BatchEnd::BufferFull)),
+        };
         batches.push_back((bytes, end));
         if !has_more {
             return;

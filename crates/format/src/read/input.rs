@@ -142,6 +142,11 @@ impl Input {
     pub(super) fn skip(&mut self, count: usize, expected: usize) {
         (self.start, self.filled) = (0, 0);
         self.offset += count as u64;
+        self.expect(expected);
+    }
+
+    /// Has the next read take about so many bytes.
+    pub(super) fn expect(&mut self, expected: usize) {
         self.read_size = expected.min(MAX_READ);
     }
 

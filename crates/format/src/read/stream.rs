@@ -117,6 +117,7 @@ impl Stream {
         let payload = header.payload_size(order, record);
         let payload = payload.ok_or(corrupt(Malformed::TooShort { kind, size }))?;
         limits::check("trace data", payload, limits::PAYLOAD, offset)?;
+        let start = out.len();
         append(codec, record, trim, out).map_err(corrupt)?;
         if kind.is_compressed() {
             let decompressor = match &mut self.decompressor {
@@ -126,6 +127,11 @@ impl Stream {
             let record = RawRecord::parse(order, record).map_err(corrupt)?;
             decompressor.feed(record).map_err(corrupt)?;
             self.compressed_at = offset;
+        }
+        // Long reads may always end near the end of a record, and so never give way to skipping.
+        let kept = out.len() - start;
+        if kept + 2 * MIN_SKIP_BYTES < size && self.input.can_skip() {
+            self.input.expect(kept + READ_MARGIN);
         }
         self.input.consume(size);
         Ok(outcome(self.input.take(payload, out)?))
@@ -140,6 +146,7 @@ impl Stream {
         out: &mut Vec<u8>,
     ) -> Result<Option<bool>, ReadError> {
         let (offset, input) = (self.input.offset(), &mut self.input);
+        // The buffer is about to be refilled, and what it holds of the dump is needed afterwards.
         self.head.clear();
         self.head.extend_from_slice(input.peek(512)?);
         let Ok(Some(layout)) = codec.locate_dump(&self.head) else {

@@ -264,3 +264,40 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_unused_room_of_dumps_is_not_read() {
+    let bytes_read = || {
+        let io = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        io.split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
+    let events = [event("a", 1, SampleType::STACK_USER)];
+    let codec = Codec::new(ByteOrder::Little, &events);
+    // Some sizes nearly divide that of a long read.
+    for room in [32 << 10, 40_000, 65_000] {
+        let (mut records, stack) = (Vec::new(), vec![0; room]);
+        for _ in 0..300 {
+            let sample = Sample {
+                stack_user: &stack,
+                ..Sample::default()
+            };
+            codec.encode_sample(&sample, &mut records).unwrap();
+            let at = records.len() - 8;
+            records[at..].copy_from_slice(&4000_u64.to_le_bytes());
+        }
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            FILE.write(&events, &Features::new(ByteOrder::Little), &records),
+        )
+        .unwrap();
+        let (before, mut reader) = (bytes_read(), Reader::open(&file).unwrap());
+        while reader.read_into(&mut Vec::new()).unwrap() {}
+        let read = bytes_read() - before;
+        assert!(read < 300 * 8000, "{read} bytes with room for {room}");
+    }
+}
