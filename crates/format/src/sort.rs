@@ -1,5 +1,7 @@
 //! Putting records from several rings into time order.
 
+use prec_util::prefetch::prefetch;
+
 use crate::{ByteOrder, Codec, RawRecord, RawRecords, ReadError, Reader, RecordKind};
 
 /// How much [`Sorter::next_from`] reads into one buffer.
@@ -67,6 +69,19 @@ impl<'a> SortedRecords<'a> {
         let entry = self.entries.get(index)?;
         let bytes = self.batches[entry.batch].bytes.get(entry.offset..)?;
         Some((entry.time, RawRecord::parse(self.order, bytes).ok()?))
+    }
+
+    /// Starts loading the first `len` bytes of a record into the CPU's cache.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetch(self, index: usize, len: usize) {
+        if let Some(entry) = self.entries.get(index) {
+            // The fields that follow a dump lie just before the next record.
+            let bytes = self.batches[entry.batch]
+                .bytes
+                .get(entry.offset.saturating_sub(1)..);
+            prefetch(bytes.map_or(&[], |it| &it[..len.min(it.len())]));
+        }
     }
 
     /// The times and the records.
@@ -288,6 +303,10 @@ fn fill(reader: &mut Reader, bytes: &mut Vec<u8>) -> Result<BatchEnd, ReadError>
     // Stopping a record short of the size keeps the buffer from doubling once more.
     while bytes.len() + usize::from(u16::MAX) < BATCH_SIZE {
         let start = bytes.len();
+        // Doubling all the way would copy each byte once more.
+        if start > BATCH_SIZE / 16 {
+            bytes.reserve_exact(BATCH_SIZE - start);
+        }
         if !reader.read_into(bytes)? {
             return Ok(BatchEnd::EndOfInput);
         }

@@ -6,6 +6,8 @@ use crate::walk::{Job, Run, Walker};
 
 /// Waking a thread, with its cold caches, costs about as much as this many walks.
 const MIN_WALKS_PER_THREAD: usize = 256;
+/// The registers and the innermost frames of the next sample load while this one is walked.
+const PREFETCHED_BYTES: usize = 2560;
 
 /// The walkers, and threads for all but the first. Threads start only when the load needs them.
 pub(crate) struct Pool {
@@ -30,7 +32,14 @@ impl Pool {
     pub fn walk(&mut self, run: Run<'_>, jobs: &mut [Job]) {
         self.walkers.iter_mut().for_each(|it| it.frames.clear());
         let walks = jobs.len();
-        self.jobs_per_walker = self.for_each(jobs, walks, |walker, job| walker.run_job(run, job));
+        self.jobs_per_walker = self.for_each_share(jobs, walks, |walker, jobs| {
+            for number in 0..jobs.len() {
+                if let Some(next) = jobs.get(number + 1) {
+                    run.records.prefetch(next.index, PREFETCHED_BYTES);
+                }
+                walker.run_job(run, &mut jobs[number]);
+            }
+        });
     }
 
     /// The user frames of the `number`th job of the last [`walk`](Self::walk).
@@ -38,21 +47,30 @@ impl Pool {
         &self.walkers[number / self.jobs_per_walker].frames[job.outcome.frames.clone()]
     }
 
-    /// Does `work` on every item, which in all costs about as much as that many `walks`. Each walker
-    /// takes consecutive items, and this returns how many.
+    /// Does `work` on every item, which in all costs about as much as that many `walks`.
     pub fn for_each<T: Send>(
         &mut self,
         items: &mut [T],
         walks: usize,
         work: impl Fn(&mut Walker, &mut T) + Sync,
+    ) {
+        self.for_each_share(items, walks, |walker, share| {
+            share.iter_mut().for_each(|item| work(walker, item))
+        });
+    }
+
+    /// Each walker takes a share of consecutive items, and this returns how many.
+    fn for_each_share<T: Send>(
+        &mut self,
+        items: &mut [T],
+        walks: usize,
+        work: impl Fn(&mut Walker, &mut [T]) + Sync,
     ) -> usize {
         let wanted = (walks / MIN_WALKS_PER_THREAD).min(items.len());
         let threads = self.grow(wanted.clamp(1, self.max_threads));
         let share_size = items.len().div_ceil(threads).max(1);
         let mut shares = self.walkers.iter_mut().zip(items.chunks_mut(share_size));
-        let run = |(walker, share): (&mut Walker, &mut [T])| {
-            share.iter_mut().for_each(|item| work(walker, item))
-        };
+        let run = |(walker, share): (&mut Walker, &mut [T])| work(walker, share);
         match &self.threads {
             Some(pool) if threads > 1 => pool.in_place_scope(|scope| {
                 let own = shares.next();

@@ -1,7 +1,5 @@
 //! Plumbing that several of prec's crates need. It is for them alone, and has no stable API.
 
-#![forbid(unsafe_code)]
-
 #[doc(hidden)]
 pub mod human;
 pub mod language;
@@ -9,6 +7,8 @@ pub mod language;
 pub mod maps;
 #[doc(hidden)]
 pub mod pattern;
+#[doc(hidden)]
+pub mod prefetch;
 #[doc(hidden)]
 pub mod symbol;
 #[doc(hidden)]

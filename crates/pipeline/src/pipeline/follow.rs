@@ -23,6 +23,9 @@ use crate::tasks::range_of;
 use crate::walk::{Job, Outcome};
 use crate::{Live, Summary, Tasks};
 
+/// Records were written long ago and by another CPU, so the fields before a dump are fetched early.
+const RECORDS_AHEAD: usize = 4;
+const SAMPLE_HEAD: usize = 384;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// A process is read again from /proc no more often than this.
 const RECOVERY_INTERVAL: Duration = Duration::from_millis(500);
@@ -138,6 +141,7 @@ impl Follower {
             if raw.kind.is_switch() && !self.follows_switches {
                 continue;
             }
+            records.prefetch(index + RECORDS_AHEAD, SAMPLE_HEAD);
             match codec.decode(raw) {
                 // These come from any task on the machine, and bring none into the recording.
                 Ok(Record::Sample(sample)) if self.scheduler.covers(&sample) => {
