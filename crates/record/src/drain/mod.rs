@@ -6,6 +6,7 @@ mod copy;
 mod duplicates;
 mod extensions;
 mod lost;
+mod placement;
 mod quiet_wakeups;
 mod ring_state;
 mod sampler;
@@ -36,6 +37,7 @@ pub use context::DumpHint;
 pub(crate) use context::{CpuUpdate, DrainContext};
 use copy::Copier;
 use lost::read_lost_counts;
+use placement::Placement;
 use ring_state::RingState;
 pub(crate) use sampler::SharedSampler;
 use sampler::SwitchSampler;
@@ -219,11 +221,17 @@ impl Drain {
         self.sources.iter().flat_map(|source| &source.sampler)
     }
 
+    fn stormy_cpus(&self) -> Vec<u32> {
+        let is_stormy = |it: &&Source| it.sampler.as_ref().is_some_and(|it| it.lock().is_storm());
+        let sources = self.sources.iter().filter(is_stormy);
+        sources.map(|it| it.state.cpu).collect()
+    }
+
     pub fn run(mut self) {
         raise_thread_priority();
         let started = now();
         let mut ready = Vec::with_capacity(self.sources.len() + 1);
-        let mut active_until = 0;
+        let (mut active_until, mut placement) = (0, Placement::default());
         while !ready
             .iter()
             .any(|event: &epoll::Event| event.data.u64() == STOP_TOKEN)
@@ -236,6 +244,7 @@ impl Drain {
             }
             self.rotate_events();
             self.budget_tracepoints();
+            placement.avoid(self.stormy_cpus());
             if std::mem::take(&mut self.copier.saw_urgent) {
                 active_until = time.plus(ACTIVE_DURATION);
             }

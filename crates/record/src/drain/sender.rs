@@ -7,6 +7,8 @@ use crossbeam_channel::{Receiver, Sender, TrySendError};
 use crate::Batch;
 
 const BATCH_SIZE: usize = 256 << 10;
+/// A pass holds back this many, so that at a low rate the pipeline wakes only once for it.
+const HELD_BATCHES: usize = 4;
 
 /// What to give up while the pipeline is behind, the cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +25,8 @@ pub(super) struct BatchSender {
     channel: Sender<Batch>,
     free_buffers: Receiver<Vec<u8>>,
     backlog: VecDeque<Batch>,
+    /// The channel had no room for the first of the backlog.
+    is_behind: bool,
     /// Goes out with the next batch.
     progress: Option<(usize, u64)>,
     /// The batches of backlog from one level of pressure to the next.
@@ -41,13 +45,14 @@ impl BatchSender {
             channel,
             free_buffers,
             backlog: VecDeque::new(),
+            is_behind: false,
             progress: None,
             batches_per_level,
         }
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        self.is_behind
     }
 
     pub fn pressure(&self) -> Pressure {
@@ -64,7 +69,9 @@ impl BatchSender {
     pub fn reserve(&mut self, size: usize) {
         if self.bytes.len() + size > self.bytes.capacity() {
             self.seal();
-            self.send();
+            if self.is_behind || self.backlog.len() >= HELD_BATCHES.min(self.batches_per_level) {
+                self.send();
+            }
             self.bytes = self.free_buffers.try_recv().unwrap_or_default();
             self.bytes.reserve(BATCH_SIZE);
         }
@@ -107,8 +114,10 @@ impl BatchSender {
     fn send(&mut self) {
         while let Some(batch) = self.backlog.pop_front() {
             if let Err(TrySendError::Full(batch)) = self.channel.try_send(batch) {
-                return self.backlog.push_front(batch);
+                self.backlog.push_front(batch);
+                break;
             }
         }
+        self.is_behind = !self.backlog.is_empty();
     }
 }
