@@ -1,7 +1,7 @@
 //! Measures prec beside its peers: `cargo bench --bench peers [-- NAME...]`, as root.
 //!
 //! The profilers take turns, so that each sees the same noise, and a result is a ratio of medians.
-//! `SAMPLY` and `PY_SPY` name programs that are not in `PATH`.
+//! `SAMPLY` and `PY_SPY` name programs that are not in `PATH`, and `STACKPULSE` the one in `benches/stackpulse`.
 
 mod critical_path;
 mod frames;
@@ -15,9 +15,10 @@ use measure::Bench;
 
 type Measure = fn(&Bench);
 
-const MEASURES: [(&str, Measure); 15] = [
+const MEASURES: [(&str, Measure); 16] = [
     ("recorder-cpu", recording::recorder_cpu),
     ("slowdown", recording::slowdown),
+    ("small-dumps", recording::small_dumps),
     ("python", python::slowdown),
     ("python-shares", python::shares_beside_py_spy),
     ("start-up", recording::start_up),

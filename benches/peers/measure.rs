@@ -71,7 +71,7 @@ impl Bench {
             .map_or((&*line, None), |(words, script)| (words, Some(script)));
         let mut words = words.split(' ').map(|word| match word {
             "prec" => env!("CARGO_BIN_EXE_prec").into(),
-            "samply" => std::env::var("SAMPLY").unwrap_or_else(|_| word.into()),
+            "samply" | "stackpulse" => std::env::var(word.to_uppercase()).unwrap_or(word.into()),
             _ => word.into(),
         });
         let mut command = self.dir.command(words.next().unwrap());

@@ -37,9 +37,16 @@ fn remark(bench: &Bench, recorder: &str) -> String {
 pub fn recorder_cpu(bench: &Bench) {
     let python = bench.command(&format!("{PYWORK} 1000000")).start();
     sleep(Duration::from_millis(300));
-    let recorders = ["prec record --no-runtimes", "prec record", PERF_DWARF];
+    let mut recorders = vec!["prec record --no-runtimes", "prec record", PERF_DWARF];
+    match std::env::var_os("STACKPULSE") {
+        Some(_) => recorders.push("stackpulse"),
+        None => println!("stackpulse is left out: build benches/stackpulse, and set STACKPULSE"),
+    }
     compare("s CPU", 9, &recorders, |recorder| {
-        let cost = bench.run(&format!("{recorder} -p {} -- sleep 5", python.pid()));
+        let cost = bench.run(&match recorder {
+            "stackpulse" => format!("stackpulse {} 5", python.pid()),
+            _ => format!("{recorder} -p {} -- sleep 5", python.pid()),
+        });
         (cost.cpu, remark(bench, recorder))
     });
 }
@@ -59,6 +66,22 @@ pub fn slowdown(bench: &Bench) {
         )
     });
     for (label, more, less) in [("perf", 1, 0), ("prec", 2, 0), ("prec beyond perf", 2, 1)] {
+        print_paired(label, &times[more], &times[less]);
+    }
+}
+
+/// What a small dump would save, if BPF copied the rest of each stack.
+pub fn small_dumps(bench: &Bench) {
+    let names = [
+        "env",
+        "prec record --no-runtimes --",
+        "prec record --no-runtimes --call-graph dwarf,4096 --",
+    ];
+    let times = compare("s", 151, &names, |recorder| {
+        let cost = bench.run(&format!("{recorder} {PYWORK} 2"));
+        (cost.printed(), remark(bench, recorder))
+    });
+    for (label, more, less) in [("64 KiB", 1, 0), ("4 KiB", 2, 0), ("4 KiB beyond 64", 2, 1)] {
         print_paired(label, &times[more], &times[less]);
     }
 }
@@ -140,8 +163,15 @@ pub fn off_cpu(bench: &Bench) {
     let perf = "perf record -N -B -e context-switches -c 1 --call-graph dwarf --";
     compare(
         "s",
-        7,
-        &["env", "prec record --", "prec record --off-cpu --", perf],
+        15,
+        &[
+            "env",
+            "prec record --no-switch-events --",
+            "prec record --",
+            "prec record --off-cpu --no-wakeups --",
+            "prec record --off-cpu --",
+            perf,
+        ],
         |recorder| {
             let time = bench
                 .run(&format!("{recorder} taskset -c 0 ./pingpong 50000"))
