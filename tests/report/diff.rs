@@ -176,6 +176,24 @@ fn waits_are_compared_by_their_callers_and_kinds() {
 }
 
 #[test]
+fn an_idle_thread_is_left_out_under_all_of_its_names() {
+    let dir = Scratch::new();
+    for name in ["a", "b"] {
+        let (mut file, spare) = (MadeUp::new(&dir, Some(3)), PID + 1);
+        file.chain(NAMES);
+        file.name_thread(spare, b"app");
+        file.wait(spare, 0..2, &["main"], true);
+        file.name_thread_at(spare, b"spare", 3);
+        file.wait(PID, 0..100, &["main", "parse"], true);
+        file.wait(spare, 4..1000, &["main", "save", "nanosleep"], false);
+        file.finish("app");
+        fs::rename(dir.join("perf.data"), dir.join(name)).unwrap();
+    }
+    let text = diff(&dir, "--view waits").success().stdout;
+    assert!(text.contains("100.0 ms to 100.0 ms"), "{text}");
+}
+
+#[test]
 fn a_function_is_the_same_when_only_its_label_has_changed() {
     let dir = Scratch::new();
     record(

@@ -88,12 +88,16 @@ impl<'a> MadeUp<'a> {
     }
 
     pub fn name_thread(&mut self, tid: i32, name: &[u8]) {
+        self.name_thread_at(tid, name, 0);
+    }
+
+    pub fn name_thread_at(&mut self, tid: i32, name: &[u8], ms: u64) {
         self.add(Record::Comm(Comm {
             misc: 0,
             pid: PID,
             tid,
             name,
-            trailer: trailer(tid, 0),
+            trailer: trailer(tid, ms),
         }));
     }
 

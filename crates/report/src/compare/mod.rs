@@ -6,7 +6,7 @@ pub(crate) mod noise;
 use std::collections::{BTreeMap, BTreeSet};
 
 use prec_util::human::percent;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Error;
 use crate::hotspot::Hotspot;
@@ -81,23 +81,28 @@ impl Comparison {
     /// A thread may be just idle enough on one side and not on the other, which would look like a
     /// great change. So it is left out only if hardly any busy thread waits where it does.
     fn keep_comparable_threads(&mut self) {
-        let mut places = FxHashMap::<_, ([u128; 2], FxHashMap<u32, u128>)>::default();
-        let mut by_thread = vec![0; self.is_idle.len()];
+        // The profile has a thread once for each of its names.
+        let id_of = |thread: u32| {
+            let tid = self.profile.threads[thread as usize].tid;
+            (self.side_of(thread), tid)
+        };
+        let mut places = FxHashMap::<_, ([u128; 2], FxHashMap<_, u128>)>::default();
+        let mut by_thread = FxHashMap::<_, u128>::default();
         for stack in self.profile.query().stacks().filter(|it| it.is_waiting()) {
             let (thread, weight) = (stack.entry.thread, u128::from(stack.weight().total));
             let (sums, threads) = places.entry(Hotspot::of(stack)).or_default();
             sums[usize::from(self.is_idle[thread as usize])] += weight;
-            *threads.entry(thread).or_default() += weight;
-            by_thread[thread as usize] += weight;
+            *threads.entry(id_of(thread)).or_default() += weight;
+            *by_thread.entry(id_of(thread)).or_default() += weight;
         }
-        for (_, threads) in places
-            .into_values()
+        let kept: FxHashSet<_> = (places.into_values())
             .filter(|([busy, idle], _)| busy * 100 > *idle)
-        {
-            for (thread, weight) in threads {
-                self.is_idle[thread as usize] &= weight * 100 < by_thread[thread as usize];
-            }
-        }
+            .flat_map(|(_, threads)| threads)
+            .filter_map(|(id, weight)| (weight * 100 >= by_thread[&id]).then_some(id))
+            .collect();
+        let threads = (0..).zip(&self.is_idle);
+        self.is_idle =
+            Vec::from_iter(threads.map(|(it, &idle)| idle && !kept.contains(&id_of(it))));
     }
 
     pub(crate) fn side_of(&self, thread: u32) -> usize {
