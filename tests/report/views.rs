@@ -7,7 +7,7 @@ use prec_format::{Comm, Lost, Record, Sample, Task, misc};
 use prec_testkit::{Need, Run, Scratch, require};
 
 use crate::made_up::{MS, MadeUp, PID, WHOLE, sample, trailer, two_threads};
-use crate::{Folded, PREC, perf_record, prec};
+use crate::{Folded, PREC, build_shop, perf_record, prec};
 
 /// The text with single spaces between its words.
 fn squeezed(text: &str) -> String {
@@ -310,4 +310,19 @@ fn a_thread_that_execs_keeps_its_running_time_under_both_ids() {
     file.finish("app");
     let wall = Folded::of(&dir, "--symfs .");
     assert_eq!([wall.with("worker;"), wall.with("new;")], [21_000, 39_000]);
+}
+
+#[test]
+fn a_thread_that_sleeps_with_a_lock_is_not_idle() {
+    require!(Need::Root, Need::Tool("gcc"));
+    let dir = Scratch::new();
+    // The naps make the run over ten times as long as the stall.
+    build_shop(&dir, "-DNAP=15000");
+    prec(&dir, "record --off-cpu -- ./shop 150").success();
+    let table = prec(&dir, "report --view waits").success().stdout;
+    let (busy, idle) = table.split_once("Threads that only wait for work").unwrap();
+    assert!(
+        busy.contains(" flush_to_disk ") && idle.contains(" stand_by "),
+        "{table}"
+    );
 }

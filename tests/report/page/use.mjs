@@ -62,7 +62,10 @@ async function byMouse(page) {
   await page.goBack();
   await page.goBack();
   await page.goBack();
-  await page.locator("#total").and(page.getByText(whole, { exact: true })).waitFor();
+  await page
+    .locator("#total")
+    .and(page.getByText(whole, { exact: true }))
+    .waitFor();
 
   // The workers wake each other in turn, and the first of them is woken by the checkpoint.
   await page.mouse.click(...to);

@@ -14,6 +14,8 @@ use crate::wait_stack::caller_and_call;
 const MAX_BUSY_PART: u64 = 100;
 /// A thread that ends one part in this many of a busy thread's time is working for it.
 const MIN_NEEDED_PART: u64 = 10;
+/// A wait for a lock counts this many times, since its holder is not waiting for work even while it sleeps.
+const LOCK_FACTOR: u64 = 10;
 
 /// The tids of the idle threads. `ran` has each tid's time on a CPU.
 pub(super) fn find(
@@ -38,7 +40,11 @@ pub(super) fn find(
         if waker.kind == WakerKind::Thread {
             let wakers = waited_for.entry(tid(wait.thread)).or_default();
             let time = wakers.entry(tid(waker.at.thread)).or_default();
-            *time = time.saturating_add(wait.weight);
+            let factor = match wait.state {
+                State::Waiting(WaitKind::Lock) => LOCK_FACTOR,
+                _ => 1,
+            };
+            *time = time.saturating_add(wait.weight.saturating_mul(factor));
         }
     }
     let mut busy: Vec<_> = elapsed
