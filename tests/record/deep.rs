@@ -154,7 +154,7 @@ fn without_bpf_a_steady_stack_is_joined_and_called_inferred() {
         (record(&dir, &["--no-bpf"]), "leave out --no-bpf"),
         (refused, "CAP_BPF"),
     ] {
-        let (said, all) = recorded(prec, &dir, "programs/deep.c", &["200"]);
+        let (said, all) = recorded(prec, &dir, "programs/deep.c", &["200", "5"]);
         // A stall of the machine cuts stacks, so `scripts/accuracy` has the exact target.
         Score::of_both_sides(&all, "main", 201).assert_whole(90);
         assert!(
@@ -223,7 +223,7 @@ fn with_bpf_untouched_pages_cut_no_stack_of_a_brief_thread() {
         "-pthread",
     ];
     // Elsewhere only the top of a main thread's stack is recognised.
-    let modes = ["processes", "threads"]
+    let modes = ["processes", "threads", "decoys"]
         .into_iter()
         .filter(|&it| it == "processes" || cfg!(target_arch = "x86_64"));
     for compiler in ["gcc", "musl-gcc"] {
@@ -231,7 +231,8 @@ fn with_bpf_untouched_pages_cut_no_stack_of_a_brief_thread() {
         for mode in modes.clone() {
             let mut prec = record(&dir, &["-e", "cpu-clock", "--"]);
             prec.arg(dir.join(compiler)).arg(mode).run().success();
-            Score::of(&samples(&dir), &["job", "plan", "search", "spin"]).assert_whole(97);
+            let leaf = if mode == "decoys" { "leaf" } else { "spin" };
+            Score::of(&samples(&dir), &["job", "plan", "search", leaf]).assert_whole(97);
         }
     }
 }

@@ -67,7 +67,8 @@ struct cpu {
     u64 cursor, step, range, left;
     // A page that cannot be read is a hole if it lies below this address, and else the end of the stack.
     u64 top;
-    u64 may_be_top;
+    // In a search: the end of the last page with a control block, and whether the page just read ends with a path.
+    u64 block_end, has_path;
     struct range ranges[MAX_RANGES];
     // Its time is also when the bucket was last filled.
     struct head head;
@@ -82,22 +83,28 @@ struct map cpus SECTION("maps") = {ARRAY, sizeof(u32), sizeof(struct cpu), 0, 0}
 // In the kernel, a task's user registers lie at the top of its kernel stack. A sample on another stack, as in a soft
 // interrupt, finds none there and gives 0. A wrong answer would cost only a useless copy.
 #if defined(TARGET_X86_64)
+enum { CS = 17, SP = 19, USER_DATA_SEGMENT = 0x2b };
+
+INLINE int is_in_user_code(const u64 *registers) { return registers[CS] & 3; }
+
 INLINE u64 user_sp(const u64 *registers) {
-    enum { CS = 17, SP = 19, USER_DATA_SEGMENT = 0x2b };
     u64 sp = registers[SP], top[4];
-    if (registers[CS] & 3) return sp;
+    if (is_in_user_code(registers)) return sp;
     if (probe_read_kernel(top, sizeof top, (sp | (KERNEL_STACK - 1)) + 1 - sizeof top)) return 0;
     // They end with sp and ss. A kernel that supports FRED leaves two words above them.
     if ((top[1] & 0xffff) == USER_DATA_SEGMENT) return top[0];
     return (top[3] & 0xffff) == USER_DATA_SEGMENT ? top[2] : 0;
 }
 #elif defined(TARGET_AARCH64)
+enum { SP = 31, PSTATE = 33, SP_BELOW_TOP = 336 - 8 * SP };
+
 INLINE int is_user_state(u64 pstate) { return !(pstate & 0xffffffc00000000fULL); }
 
+INLINE int is_in_user_code(const u64 *registers) { return is_user_state(registers[PSTATE]); }
+
 INLINE u64 user_sp(const u64 *registers) {
-    enum { SP = 31, PSTATE = 33, SP_BELOW_TOP = 336 - 8 * SP };
     u64 sp = registers[SP], saved[5];
-    if (is_user_state(registers[PSTATE])) return sp;
+    if (is_in_user_code(registers)) return sp;
     if (probe_read_kernel(saved, sizeof saved, (sp | (KERNEL_STACK - 1)) + 1 - SP_BELOW_TOP)) return 0;
     // They take 336 bytes or, in some releases, 320. sp, pc and pstate follow each other.
     if (is_user_state(saved[2]) && saved[0]) return saved[0];
@@ -190,9 +197,9 @@ SECTION("perf_event") int extend_stack(void *context) {
     int is_known = top->address - sample->sp < USUAL_STACK_LIMIT;
     // In exec, the stack pointer is still the old program's, and leads nowhere.
     if (!is_known && !cpu->calls && sample->time >= top->next_search && sample->time >= cpu->next_search &&
-        (is_readable(sample->sp) || is_readable(sample->sp + PAGE))) {
+        (is_in_user_code(context) || is_readable(sample->sp) || is_readable(sample->sp + PAGE))) {
         cpu->cursor = sample->sp & -PAGE;
-        cpu->may_be_top = 0;
+        cpu->block_end = cpu->has_path = 0;
         go_on(context, cpu, FIND_TOP, MAX_CALLS);
     }
     if (choose(cpu, limit, ids, sample->sp, is_known ? top->address : 0) && has_tokens(cpu, limit, sample->time)) {
@@ -206,17 +213,19 @@ SECTION("perf_event") int extend_stack(void *context) {
 }
 
 // On x86-64, glibc and musl put a thread's control block into the last page of its stack. It starts with its own
-// address. So does an empty list, but that repeats it.
+// address, as some nodes of lists do. glibc has that again in the third word, and an empty list in the second.
 INLINE u64 holds_control_block(const volatile u64 *words, u64 first, u64 page) {
 #if defined(TARGET_X86_64)
+    enum { LAST_OF_GLIBC = 0x740 };
     const u64 offsets[] = {0x5c0, 0x600, 0x640, 0x680, 0x6c0, 0x700, 0x740, 0xb20, 0xb30, 0xb38, 0xf30, 0xf38};
-    // Without branches, each of which the verifier would follow for every page. Addresses have no top bit.
+    // Without branches on the words, each of which the verifier would follow for every page.
     u64 found = 0;
 #pragma unroll
     for (u32 i = 0; i < sizeof offsets / sizeof *offsets; i++) {
         const volatile u64 *block = words + (offsets[i] - first) / 8;
         u64 own = block[0] ^ (page + offsets[i]), next = block[1] ^ (page + offsets[i]);
-        found |= (own - 1) & ~own & -next;
+        if (offsets[i] <= LAST_OF_GLIBC) own |= block[2] ^ (page + offsets[i]);
+        found |= (own - 1) & ~own & (next | -next);
     }
     return found >> 63;
 #else
@@ -229,6 +238,7 @@ INLINE u64 holds_control_block(const volatile u64 *words, u64 first, u64 page) {
 INLINE int ends_with_path(const volatile u64 *end) { return !end[-1] && end[-2] >> 48 && !(end[-2] >> 56); }
 
 // Nothing else tells a hole in a stack from the memory beyond its top, and a thread's first samples have no plan yet.
+// A local variable can look like a control block, so the last one ahead of an unreadable page counts.
 SECTION("perf_event") int find_top(void *context) {
     enum { FIRST = 0x5c0, SIZE = PAGE - FIRST };
     LOOK_UP_STATE
@@ -239,20 +249,22 @@ SECTION("perf_event") int find_top(void *context) {
     for (int i = 0; i < PAGES_PER_CALL; i++) {
         u64 page = cpu->cursor;
         if (probe_read_user((void *)words, SIZE, page + FIRST)) {
-            if (cpu->may_be_top) goto found;
+            if (cpu->has_path) cpu->block_end = page;
+            if (cpu->block_end) goto found;
             cpu->cursor += PAGE;
             continue;
         }
         cpu->cursor += PAGE;
-        if (holds_control_block(words, FIRST, page)) goto found;
-        cpu->may_be_top = ends_with_path(words + SIZE / 8);
+        if (holds_control_block(words, FIRST, page)) cpu->block_end = cpu->cursor;
+        cpu->has_path = ends_with_path(words + SIZE / 8);
     }
     go_on(context, cpu, FIND_TOP, MAX_SEARCH_CALLS);
+    if (cpu->block_end) goto found;
     top->next_search = sample->time + THREAD_BACKOFF;
     cpu->next_search = sample->time + CPU_BACKOFF;
     goto done;
 found:
-    top->address = cpu->cursor;
+    top->address = cpu->block_end;
 done:
     go_on(context, cpu, EXTEND_STACK, MAX_CALLS);
     return finish(context, cpu);
