@@ -21,8 +21,9 @@ pub trait AddressSpace {
 
     /// Copies JIT code from `address` into `buffer`, and returns how many bytes there were.
     ///
-    /// Asked for a few bytes for each sample taken in JIT code, and for more if that keeps no frame pointer. Without the code, a sample in a
-    /// function that has no frame at that moment may lack that function's caller.
+    /// Asked for a few bytes for each sample taken in JIT code. If that keeps no frame pointer, also for more, and for
+    /// the variable through which it was called. Without the code, a sample in a function that has no frame at that
+    /// moment may lack that function's caller.
     fn read_jit_code(&mut self, address: u64, buffer: &mut [u8]) -> usize {
         let _ = (address, buffer);
         0

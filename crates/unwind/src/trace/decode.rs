@@ -36,6 +36,16 @@ impl Text<'_> {
         }
     }
 
+    /// If x86-64's `call *pointer(%rip)` ends at `address`: how far the pointer is from there.
+    pub(crate) fn pointer_called_before(&self, address: u64) -> Option<i64> {
+        match (self.arch, self.before(address)) {
+            (Arch::X86_64, &[.., 0xff, 0x15, a, b, c, d]) => {
+                Some(i32::from_le_bytes([a, b, c, d]).into())
+            }
+            _ => None,
+        }
+    }
+
     /// Whether what ends at `address` is a call that leaves the stack unaligned and always returns:
     /// one of 32-bit code's ways to learn its address or to enter the kernel.
     pub(crate) fn pseudo_call_before(&self, address: u64) -> bool {

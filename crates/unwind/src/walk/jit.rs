@@ -1,7 +1,6 @@
 //! Steps out of code that was made at run time, by its runtime or its frame pointer.
 
 use super::general::Caller;
-use super::infer::CallSite;
 use super::regions::Content;
 use super::{Stop, Walker};
 use crate::arch::Arch;
@@ -10,8 +9,8 @@ use crate::registers::Registers;
 use crate::row::Row;
 use crate::space::{JitFrame, JitStep};
 use crate::stack::Stack;
+use crate::trace::Text;
 use crate::trace::forward::{self, Exit};
-use crate::trace::{Text, prologue};
 
 /// Enough code to get from any instruction of a prologue or an epilogue to its end.
 const CODE_AHEAD: usize = 192;
@@ -100,7 +99,7 @@ impl Walker<'_> {
             .ok()
     }
 
-    fn is_jit_code(&mut self, address: u64) -> bool {
+    pub(super) fn is_jit_code(&mut self, address: u64) -> bool {
         let region = self.regions.find(address);
         region.is_some_and(|region| matches!(region.content, Content::Jit))
     }
@@ -148,17 +147,6 @@ impl Walker<'_> {
         };
         let caller = self.try_row(&row, &self.registers.clone()).ok()?;
         self.may_follow_jit_call(caller.address).then_some(caller)
-    }
-
-    /// Guile and QEMU begin their code with a stub that makes the only frame, and all the rest is
-    /// reached by jumps.
-    fn by_entry_stub(&mut self) -> Option<Caller> {
-        let start = self.regions.find(self.address)?.start;
-        let mut code = [0; CODE_AHEAD];
-        let row = prologue::entry_stub(&self.jit_text(start, &mut code)?)?;
-        let caller = self.try_row(&row, &self.registers.clone()).ok()?;
-        let is_from_c = self.regions.locate(caller.address).is_some();
-        (is_from_c && self.call_site(caller.address) == CallSite::Plausible).then_some(caller)
     }
 
     fn by_jit_frame_pointer(&mut self) -> Result<Caller, Stop> {
@@ -215,7 +203,7 @@ impl Walker<'_> {
         text.is_some_and(|text| text.call_before(pc, is_code).is_some())
     }
 
-    fn jit_text<'b>(&mut self, start: u64, buffer: &'b mut [u8]) -> Option<Text<'b>> {
+    pub(super) fn jit_text<'b>(&mut self, start: u64, buffer: &'b mut [u8]) -> Option<Text<'b>> {
         let size = self.regions.space.read_jit_code(start, buffer);
         let bytes = buffer.get(..size).filter(|bytes| !bytes.is_empty())?;
         let arch = self.registers.arch();

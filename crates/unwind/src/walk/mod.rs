@@ -4,6 +4,7 @@
 //! another register of a caller, as in the dynamic loader and in OpenSSL, make the walk start
 //! again with every frame on the general path, which follows them all.
 
+mod entry_stub;
 mod fast;
 mod general;
 mod goroutine;

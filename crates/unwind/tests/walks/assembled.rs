@@ -557,20 +557,34 @@ fn jit_code_without_a_frame_pointer_is_traced_if_it_can_be_read() {
 fn jit_code_that_never_returns_has_the_frame_of_its_entry_stub() {
     // push %rbx; push %r12; sub $8, %rsp
     let (saves, jump, endless) = (b"\x53\x41\x54\x48\x83\xec\x08", b"\xff\xe6", b"\xeb\xfe");
-    let from = |stub: &[&[u8]], caller| {
-        let (stub, stack) = (stub.concat(), [INTO_MIDDLE, 7, 7, caller]);
-        let mut process = (module(&[], &[]).set(BP, 1)).at(JIT + stub.len() as u64, &stack);
-        process.jit_code = [&stub, &endless[..]].concat();
+    // call *pointer(%rip), in a root. The pointer is at the start of the JIT region, ahead of the code.
+    let after_call = TEXT + 0x36;
+    let call = [
+        &b"\xff\x15"[..],
+        &((JIT - after_call) as u32).to_le_bytes(),
+        b"\xf4",
+    ]
+    .concat();
+    let elf = functions(Arch::X86_64, &[], &[])
+        .code(&call)
+        .function(0x30, 7, &[0x07, 16])
+        .bytes();
+    let from = |stub: &[&[u8]], stack: &[u64]| {
+        let mut process = FakeProcess::new(elf.clone()).set(BP, 1).at(JIT + 8, stack);
+        process.jit_code = [&(JIT + 10).to_le_bytes()[..], endless, &stub.concat()].concat();
         process
     };
-    let stub: &[&[u8]] = &[saves, jump];
-    check(from(stub, INTO_ROOT), &[INTO_ROOT], Stop::Root, true);
-    // Its caller must be a call in a binary, and a function that calls or returns is no stub.
+    let (stub, stack): (&[&[u8]], _) = (&[saves, jump], [INTO_MIDDLE, 7, 7, after_call]);
+    check(from(stub, &stack), &[after_call], Stop::Root, true);
     for process in [
-        from(stub, INTO_ROOT + 3),
-        from(stub, JIT + 2),
-        from(&[saves, b"\xff\xd0", jump], INTO_ROOT),
-        from(&[saves, b"\xc3"], INTO_ROOT),
+        // A call that may have gone anywhere.
+        from(stub, &[INTO_MIDDLE, 7, 7, INTO_ROOT]),
+        // The stack pointer is not where the stub left it.
+        from(stub, &[7, 7, after_call, INTO_ROOT]),
+        from(stub, &[7, 7, 7, INTO_ROOT, after_call]),
+        // A function that calls or returns is no stub.
+        from(&[saves, b"\xff\xd0", jump], &stack),
+        from(&[saves, b"\xc3"], &stack),
     ] {
         check(process, &[], Stop::NoUnwindInfo, false);
     }
