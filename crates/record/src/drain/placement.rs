@@ -10,6 +10,8 @@ pub(super) struct Placement {
     avoided: Vec<u32>,
     /// The affinity from before the storm.
     allowed: CpuSet,
+    /// The affinity after the last move. Any other is the user's doing.
+    placed: Option<CpuSet>,
 }
 
 impl Placement {
@@ -18,8 +20,9 @@ impl Placement {
         if stormy == self.avoided {
             return;
         }
-        if self.avoided.is_empty() {
-            self.allowed = sched_getaffinity(None).unwrap_or_default();
+        let current = sched_getaffinity(None).unwrap_or_default();
+        if self.placed != Some(current) {
+            self.allowed = current;
         }
         let mut calm = self.allowed;
         let cpus = stormy.iter().map(|&it| it as usize);
@@ -27,7 +30,7 @@ impl Placement {
             .for_each(|it| calm.unset(it));
         // The kernel refuses a set with no usable CPU.
         let _ = sched_setaffinity(None, &calm).or_else(|_| sched_setaffinity(None, &self.allowed));
-        self.avoided = stormy;
+        (self.avoided, self.placed) = (stormy, sched_getaffinity(None).ok());
     }
 }
 
@@ -51,5 +54,12 @@ mod tests {
         assert_eq!(affinity(), all[..1]);
         placement.avoid(Vec::new());
         assert_eq!(affinity(), all);
+
+        placement.avoid(all[1..].into());
+        let (mut chosen, last) = (CpuSet::new(), all[all.len() - 1]);
+        chosen.set(last as usize);
+        sched_setaffinity(None, &chosen).unwrap();
+        placement.avoid(Vec::new());
+        assert_eq!(affinity(), [last], "a taskset during a storm holds");
     }
 }
