@@ -115,7 +115,7 @@ fn its_numbers_are_those_of_text_in_a_storm_and_under_filters_and_for_perf() {
 fn a_comparison_has_the_rows_of_text() {
     require!(Need::Recording, Need::Tool("gcc"));
     let dir = Scratch::new();
-    for flags in ["", "-DEXTRA=60 -DNAP=1000"] {
+    for flags in ["", "-DEXTRA=140 -DNAP=1000"] {
         build_shop(&dir, flags);
         prec(&dir, "record --off-cpu -e cpu-clock -- ./shop 100").success();
     }
