@@ -44,15 +44,10 @@ fn each_caller_gets_its_time_whatever_the_cycle() {
         waits(";few;") / expected - 1.0
     };
     for cycle in ["30 0 1 90", "60 5 1 85", "49 5 12 5"] {
-        // A pause of a virtual machine can stretch one unsampled wait. A bias would show again.
-        let first = error(cycle);
-        if first.abs() > 0.15 || first.is_nan() {
-            let second = error(cycle);
-            assert!(
-                second.abs() <= 0.15,
-                "{cycle}: off by {first}, then {second}"
-            );
-        }
+        // Waits of one length have the error of a random sample, about 5% here.
+        let mut errors = [(); 3].map(|()| error(cycle));
+        errors.sort_by(f64::total_cmp);
+        assert!(errors[1].abs() <= 0.15, "{cycle}: off by {errors:?}");
     }
 }
 

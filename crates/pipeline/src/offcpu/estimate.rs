@@ -14,43 +14,12 @@ use std::time::Duration;
 use prec_format::WaitNote;
 use prec_util::time::Timestamp;
 
+use super::class::{Bin, Class};
 use super::emit::WaitStack;
 use super::merge::{Attribution, Merged, Total, Wait};
 
 /// How long waits are held back for an example, and examples kept for waits.
 const MAX_HOLD: Duration = Duration::from_secs(2);
-
-/// Waits of one kind whose lengths differ by less than about a fifth.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
-    preempted: bool,
-    step: u32,
-}
-
-impl Class {
-    const STEPS_PER_DOUBLING: u32 = 4;
-    /// Added to each length, so that no class is narrower than the 2 µs by which cold caches
-    /// lengthen a sampled wait.
-    const OFFSET: u64 = 8192;
-
-    fn of(length: u64, preempted: bool) -> Self {
-        let length = length + Self::OFFSET;
-        let shift = length.ilog2() - Self::STEPS_PER_DOUBLING.ilog2();
-        let step = shift * Self::STEPS_PER_DOUBLING + (length >> shift) as u32;
-        Self { preempted, step }
-    }
-
-    /// The nanoseconds from its shortest wait to its longest.
-    fn width(self) -> u64 {
-        1 << (self.step / Self::STEPS_PER_DOUBLING - 1)
-    }
-
-    /// The classes from half its length to twice.
-    fn neighbours(self) -> std::ops::RangeInclusive<Self> {
-        let at = |step| Self { step, ..self };
-        at(self.step - Self::STEPS_PER_DOUBLING)..=at(self.step + Self::STEPS_PER_DOUBLING)
-    }
-}
 
 #[derive(Clone)]
 struct Example {
@@ -66,6 +35,14 @@ impl Example {
     }
 }
 
+/// The example that is nearest in time to `span`.
+fn nearest_to<'a>(
+    span: &Range<u64>,
+    examples: impl Iterator<Item = &'a Example>,
+) -> Option<Example> {
+    examples.min_by_key(|it| it.distance(span)).cloned()
+}
+
 /// The waits of one span whose classes had no example in it, each with the nearest so far.
 struct Held {
     span: Range<u64>,
@@ -74,18 +51,18 @@ struct Held {
 
 #[derive(Default)]
 pub(super) struct Estimator {
-    unsampled: BTreeMap<Class, Total>,
+    unsampled: BTreeMap<Bin, Total>,
     examples: Vec<Example>,
     held: VecDeque<Held>,
-    latest: BTreeMap<Class, Example>,
+    latest: BTreeMap<Bin, Example>,
     /// For blocked and for preempted waits: the log-likelihood that sampling shortens them.
     shortened: [f64; 2],
 }
 
 impl Estimator {
     pub fn add_unsampled(&mut self, wait: Wait) {
-        let class = Class::of(wait.length(), wait.preempted);
-        *self.unsampled.entry(class).or_default() += wait.into();
+        let bin = Bin::of(wait.length(), wait.preempted);
+        *self.unsampled.entry(bin).or_default() += wait.into();
     }
 
     pub fn add_example(&mut self, wait: Wait, stack: Arc<WaitStack>, cost: u64) {
@@ -112,29 +89,44 @@ impl Estimator {
 
     /// Adds to `merged` the waits that have examples in their own `span`, and holds back the rest.
     pub fn close_span(&mut self, span: Range<u64>, merged: &mut Merged) {
-        let examples = self.classify();
+        let examples = self.bin_examples();
         for Held { span, pools } in self.held.iter_mut().filter(|_| !examples.is_empty()) {
             for (class, _, nearest) in pools {
-                if let Some((_, next)) = examples.get(class).and_then(|it| it.first())
-                    && nearest
-                        .as_ref()
-                        .is_none_or(|it| next.distance(span) < it.distance(span))
-                {
-                    *nearest = Some(next.clone());
-                }
+                let next = examples.range(class.bins()).map(|(_, it)| &it[0].1);
+                *nearest = nearest_to(span, nearest.iter().chain(next));
             }
         }
+        let unsampled = std::mem::take(&mut self.unsampled);
+        // The examples count too, or whether a wait was sampled would decide its class.
+        let mut counts = BTreeMap::from_iter(
+            unsampled
+                .iter()
+                .map(|(bin, it)| (*bin, u64::from(it.count))),
+        );
+        for (bin, all) in &examples {
+            *counts.entry(*bin).or_default() += all.len() as u64;
+        }
         let mut pools = Vec::new();
-        for (class, total) in std::mem::take(&mut self.unsampled) {
-            match examples.get(&class) {
-                Some(examples) => share_out(total, examples, merged),
-                None => pools.push((class, total, self.latest.get(&class).cloned())),
+        for class in Class::partition(&counts) {
+            let mut total = Total::default();
+            unsampled
+                .range(class.bins())
+                .for_each(|(_, it)| total += *it);
+            if total.count == 0 {
+                continue;
+            }
+            let own: Vec<_> = examples.range(class.bins()).flat_map(|it| it.1).collect();
+            if own.is_empty() {
+                let earlier = self.latest.range(class.bins()).map(|it| it.1);
+                pools.push((class, total, nearest_to(&span, earlier)));
+            } else {
+                share_out(total, &own, merged);
             }
         }
         if !pools.is_empty() {
             self.held.push_back(Held { span, pools });
         }
-        let last = |(class, mut all): (Class, Vec<(u64, Example)>)| Some((class, all.pop()?.1));
+        let last = |(bin, mut all): (Bin, Vec<(u64, Example)>)| Some((bin, all.pop()?.1));
         self.latest.extend(examples.into_iter().filter_map(last));
     }
 
@@ -143,14 +135,15 @@ impl Estimator {
     /// A sample delays its switch. If the thread waits for this CPU's next task, the wait is just as
     /// long. If it waits for a timer or another CPU, the delay comes off the wait. No record says
     /// which, so the lengths are taken that better match the unsampled waits.
-    fn classify(&mut self) -> BTreeMap<Class, Vec<(u64, Example)>> {
+    fn bin_examples(&mut self) -> BTreeMap<Bin, Vec<(u64, Example)>> {
         /// An example's weight halves over some 70 later ones.
         const DECAY: f64 = 0.99;
         for Example { wait, cost, .. } in &self.examples {
             let density = |length| {
-                let class = Class::of(length, wait.preempted);
-                let count = self.unsampled.get(&class).map_or(0, |it| it.count);
-                (count > 0).then(|| f64::from(count) / class.width() as f64)
+                let bin = Bin::of(length, wait.preempted);
+                let near = self.unsampled.range(bin.vicinity());
+                let count: f64 = near.map(|(_, it)| f64::from(it.count)).sum();
+                (count > 0.0).then(|| count / bin.width() as f64)
             };
             let ratio = match (density(wait.length() + cost), density(wait.length())) {
                 (None, None) => continue,
@@ -159,15 +152,15 @@ impl Estimator {
             let score = &mut self.shortened[usize::from(wait.preempted)];
             *score = *score * DECAY + ratio.ln().clamp(-3.0, 3.0);
         }
-        let mut classes = BTreeMap::<_, Vec<_>>::new();
+        let mut bins = BTreeMap::<_, Vec<_>>::new();
         for example in self.examples.drain(..) {
             let Example { wait, cost, .. } = example;
             let is_shortened = self.shortened[usize::from(wait.preempted)] > 0.0;
             let length = wait.length() + if is_shortened { cost } else { 0 };
-            let class = Class::of(length, wait.preempted);
-            classes.entry(class).or_default().push((length, example));
+            let bin = Bin::of(length, wait.preempted);
+            bins.entry(bin).or_default().push((length, example));
         }
-        classes
+        bins
     }
 
     /// The oldest span that was held back, once no nearer example can come or it has waited enough.
@@ -184,7 +177,7 @@ impl Estimator {
         for (class, total, nearest) in pools {
             let of_another_class = || {
                 let others = self.latest.range(class.neighbours());
-                let closest = others.min_by_key(|(other, _)| other.step.abs_diff(class.step));
+                let closest = others.min_by_key(|(bin, _)| class.distance(**bin));
                 closest.map(|(_, example)| example.clone())
             };
             let attribution = match nearest.or_else(of_another_class) {
@@ -194,7 +187,7 @@ impl Estimator {
                 Some(it) => Attribution::Borrowed(it.stack),
                 None => Attribution::Unknown,
             };
-            merged.add(attribution, class.preempted, total);
+            merged.add(attribution, class.first.preempted, total);
         }
         Some((span, merged))
     }
@@ -207,7 +200,7 @@ impl Estimator {
 }
 
 /// Divides `total` among the examples in proportion to their lengths.
-fn share_out(total: Total, examples: &[(u64, Example)], merged: &mut Merged) {
+fn share_out(total: Total, examples: &[&(u64, Example)], merged: &mut Merged) {
     let weight = |length: u64| u128::from(length.max(1));
     let whole: u128 = examples.iter().map(|(length, _)| weight(*length)).sum();
     let (mut so_far, mut given) = (0, Total::default());

@@ -4,6 +4,7 @@
 //! from a reading of the thread while it was blocked, or else is unknown. Where wake-ups are
 //! recorded, each is tied to the wait that it ends.
 
+mod class;
 mod emit;
 mod estimate;
 mod merge;

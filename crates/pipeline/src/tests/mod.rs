@@ -339,13 +339,14 @@ fn in_a_storm_the_total_is_exact_and_the_shares_are_right() {
 }
 
 /// A thread that waits in `cycle`, given as place, length and repeats, until `end`. Each wait is
-/// sampled if `is_sampled` says so of its number, and then loses `shortened_by` to its sample.
+/// sampled if `is_sampled` says so of its number, and then loses `shortened_by` to its sample,
+/// or gains it if that is negative.
 /// Returns the true time of each place.
 fn storm(
     stream: &mut Stream,
     during: std::ops::Range<u64>,
     cycle: &[(u64, u64, usize)],
-    shortened_by: u64,
+    shortened_by: i64,
     mut is_sampled: impl FnMut(u64) -> bool,
 ) -> BTreeMap<u64, u64> {
     let waits = cycle
@@ -356,14 +357,15 @@ fn storm(
         if time + length >= during.end {
             break;
         }
-        let mut from = time + 1;
+        let (mut from, mut to) = (time + 1, time + length);
         if is_sampled(number) {
             stream.sample(SOME_SWITCHES, PID, time, place);
-            from += shortened_by;
+            from += shortened_by.max(0).unsigned_abs();
+            to += shortened_by.min(0).unsigned_abs();
         }
-        stream.wait(from, time + length - from, &[], 0);
-        *truth.entry(place).or_default() += time + length - from;
-        time += length + 2000;
+        stream.wait(from, to - from, &[], 0);
+        *truth.entry(place).or_default() += to - from;
+        time = to + 2000;
     }
     truth
 }
@@ -422,6 +424,26 @@ fn a_wait_that_its_sample_shortened_stands_for_its_own_caller() {
         by_chance(23),
     );
     assert_shares(&stream.waits(500 * MS), &truth, 0.001);
+}
+
+#[test]
+fn waits_that_their_samples_lengthened_keep_their_shares_at_any_length() {
+    // Each is just below a multiple of 1,024 ns, where a boundary could part waits from their samples.
+    for length in (4..=32).map(|it| it * 1024 - 100) {
+        for (other, lengthened_by) in [(length, 300), (length, 1500), (11_000, 300)] {
+            let cycle = [(1, other, 49), (2, length, 12)];
+            let mut stream = Stream::new();
+            let during = MS..MS + 10_000 * (other + 2000);
+            let truth = storm(
+                stream.present(PID),
+                during.clone(),
+                &cycle,
+                -lengthened_by,
+                |it| it % 7 == 0,
+            );
+            assert_shares(&stream.waits(during.end), &truth, 0.05);
+        }
+    }
 }
 
 #[test]
