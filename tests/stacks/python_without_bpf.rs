@@ -257,10 +257,13 @@ fn stacks_are_those_that_python_tells_or_say_what_they_lack() {
             };
             frames.truncate(leaf + 1);
             let is_cut = stack[1].starts_with("[cut");
+            // The dump can end within a frame, between its code and its place in that code.
+            let lacks_line =
+                |ours: &str, its: &str| frames.len() > 100 && its.split(':').next() == Some(ours);
             let fits = |told: &Vec<String>| {
                 let mut pairs = frames.iter().rev().zip(told.iter().rev());
                 (frames.len() == told.len() || (is_cut && frames.len() < told.len()))
-                    && pairs.all(|(ours, its)| ours == its || ours == "?")
+                    && pairs.all(|(ours, its)| ours == its || ours == "?" || lacks_line(ours, its))
             };
             assert!(told.iter().any(fits), "{python:?}: {frames:?}");
             found.insert(frames);
