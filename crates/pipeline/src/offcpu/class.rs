@@ -43,7 +43,7 @@ impl Bin {
     }
 }
 
-/// Adjacent bins, whose waits differ in length by about a fifth.
+/// Adjacent bins, whose waits differ in length by about a fifth, and by a half at most.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Class {
     pub first: Bin,

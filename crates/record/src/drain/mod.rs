@@ -231,7 +231,7 @@ impl Drain {
         raise_thread_priority();
         let started = now();
         let mut ready = Vec::with_capacity(self.sources.len() + 1);
-        let (mut active_until, mut placement) = (0, Placement::default());
+        let (mut active_until, mut placement) = (0, Placement::new(rustix::process::getpid()));
         while !ready
             .iter()
             .any(|event: &epoll::Event| event.data.u64() == STOP_TOKEN)

@@ -3,26 +3,40 @@
 //! A real-time thread wakes where it last ran, whatever runs there. In a storm the drain has much to
 //! copy, and would take that time from the very threads whose waits it measures.
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 
-#[derive(Default)]
 pub(super) struct Placement {
+    /// A thread that is never moved. It shows a `taskset` to the very CPUs that the drain is on.
+    witness: Pid,
     avoided: Vec<u32>,
     /// The affinity from before the storm.
     allowed: CpuSet,
-    /// The affinity after the last move. Any other is the user's doing.
-    placed: Option<CpuSet>,
+    /// The drain's and the witness's affinity after the last move. Any other is the user's doing.
+    placed: Option<[CpuSet; 2]>,
 }
 
 impl Placement {
+    pub fn new(witness: Pid) -> Self {
+        Self {
+            witness,
+            avoided: Vec::new(),
+            allowed: CpuSet::new(),
+            placed: None,
+        }
+    }
+
+    fn affinities(&self) -> [CpuSet; 2] {
+        [None, Some(self.witness)].map(|it| sched_getaffinity(it).unwrap_or_default())
+    }
+
     /// Moves the calling thread away from `stormy`, unless that leaves it no CPU.
     pub fn avoid(&mut self, stormy: Vec<u32>) {
         if stormy == self.avoided {
             return;
         }
-        let current = sched_getaffinity(None).unwrap_or_default();
+        let current = self.affinities();
         if self.placed != Some(current) {
-            self.allowed = current;
+            self.allowed = current[0];
         }
         let mut calm = self.allowed;
         let cpus = stormy.iter().map(|&it| it as usize);
@@ -30,12 +44,14 @@ impl Placement {
             .for_each(|it| calm.unset(it));
         // The kernel refuses a set with no usable CPU.
         let _ = sched_setaffinity(None, &calm).or_else(|_| sched_setaffinity(None, &self.allowed));
-        (self.avoided, self.placed) = (stormy, sched_getaffinity(None).ok());
+        (self.avoided, self.placed) = (stormy, Some(self.affinities()));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::process::{Command, Stdio};
+
     use super::*;
 
     #[test]
@@ -45,7 +61,9 @@ mod tests {
             let cpus = (0..CpuSet::MAX_CPU).filter(|&it| set.is_set(it));
             cpus.map(|it| it as u32).collect::<Vec<_>>()
         };
-        let (all, mut placement) = (affinity(), Placement::default());
+        let mut witness = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let (all, pid) = (affinity(), Pid::from_child(&witness));
+        let (whole, mut placement) = (sched_getaffinity(None).unwrap(), Placement::new(pid));
         placement.avoid(vec![all[0], 99_999]);
         assert_eq!(affinity(), all[usize::from(all.len() > 1)..]);
         placement.avoid(all.clone());
@@ -61,5 +79,12 @@ mod tests {
         sched_setaffinity(None, &chosen).unwrap();
         placement.avoid(Vec::new());
         assert_eq!(affinity(), [last], "a taskset during a storm holds");
+
+        sched_setaffinity(None, &whole).unwrap();
+        placement.avoid(all[..all.len() - 1].into());
+        sched_setaffinity(Some(pid), &chosen).unwrap();
+        placement.avoid(Vec::new());
+        assert_eq!(affinity(), [last], "also one to where the drain already is");
+        witness.wait().unwrap();
     }
 }
