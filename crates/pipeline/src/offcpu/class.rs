@@ -43,7 +43,7 @@ impl Bin {
     }
 }
 
-/// Adjacent bins, whose waits differ in length by about a fifth, and by a half at most.
+/// Adjacent bins, whose waits usually differ in length by about a fifth.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Class {
     pub first: Bin,

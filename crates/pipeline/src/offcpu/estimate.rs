@@ -61,7 +61,7 @@ pub(super) struct Estimator {
 
 impl Estimator {
     pub fn add_unsampled(&mut self, wait: Wait) {
-        let bin = Bin::of(wait.length(), wait.preempted);
+        let bin = Bin::of(wait.undelayed_length(), wait.preempted);
         *self.unsampled.entry(bin).or_default() += wait.into();
     }
 
@@ -145,7 +145,10 @@ impl Estimator {
                 let count: f64 = near.map(|(_, it)| f64::from(it.count)).sum();
                 (count > 0.0).then(|| count / bin.width() as f64)
             };
-            let ratio = match (density(wait.length() + cost), density(wait.length())) {
+            let ratio = match (
+                density(wait.undelayed_length() + cost),
+                density(wait.undelayed_length()),
+            ) {
                 (None, None) => continue,
                 (delayed, plain) => delayed.unwrap_or(0.0) / plain.unwrap_or(0.0),
             };
@@ -156,7 +159,7 @@ impl Estimator {
         for example in self.examples.drain(..) {
             let Example { wait, cost, .. } = example;
             let is_shortened = self.shortened[usize::from(wait.preempted)] > 0.0;
-            let length = wait.length() + if is_shortened { cost } else { 0 };
+            let length = wait.undelayed_length() + if is_shortened { cost } else { 0 };
             let bin = Bin::of(length, wait.preempted);
             bins.entry(bin).or_default().push((length, example));
         }

@@ -15,9 +15,16 @@ pub(super) struct Wait {
     pub preempted: bool,
     /// The part after its wake-up.
     pub runnable: u64,
+    /// The part in which the thread that gave it the CPU was being sampled.
+    pub delay: u64,
 }
 
 impl Wait {
+    /// The length that it would have had without that sample.
+    pub fn undelayed_length(self) -> u64 {
+        self.length().saturating_sub(self.delay)
+    }
+
     pub fn length(self) -> u64 {
         self.end - self.start
     }

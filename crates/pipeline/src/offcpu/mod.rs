@@ -39,6 +39,8 @@ const MERGE_BELOW: Duration = Duration::from_millis(1);
 pub(crate) const ESTIMATE_BELOW: Duration = Duration::from_millis(8);
 /// How often merged waits are written. With one wait's length, a span stays under 50 ms.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(40);
+/// The two records of one switch are no further apart.
+const MAX_SWITCH: Duration = Duration::from_micros(10);
 /// At each flush the run delay of this many threads is read, which takes about 0.5% of a CPU.
 const READINGS_PER_FLUSH: usize = 16;
 
@@ -96,8 +98,8 @@ impl Thread {
         }
     }
 
-    /// Ends the current wait at a switch, and merges or writes it.
-    fn wake(&mut self, time: u64, out: &mut Emitter<'_>) {
+    /// Ends the current wait at a switch, which a sample has put off by `delay`, and merges or writes it.
+    fn wake(&mut self, time: u64, delay: u64, out: &mut Emitter<'_>) {
         self.adopt_later_stack(time);
         if let (
             State::Waiting {
@@ -118,6 +120,7 @@ impl Thread {
                 end: time,
                 preempted,
                 runnable: self.queued.runnable(&(start..time)),
+                delay,
             };
             if let (Some(stack), Source::Chance { time }) = (&self.stack, self.source) {
                 let cost = since.saturating_sub(time);
@@ -204,6 +207,8 @@ pub(crate) struct OffCpu {
     /// The threads whose run delay is to be read, in turn.
     unread: VecDeque<i32>,
     next_flush: u64,
+    /// By CPU: from the start of a sample to the switch that it was taken at, until a thread comes in.
+    sampled_switches: FxHashMap<u32, Range<u64>>,
     /// How many rings are losing records.
     gaps: u32,
 }
@@ -219,6 +224,7 @@ impl OffCpu {
             unflushed: FxHashSet::default(),
             unread: VecDeque::new(),
             next_flush: 0,
+            sampled_switches: FxHashMap::default(),
             gaps: 0,
         }
     }
@@ -298,6 +304,7 @@ impl OffCpu {
             return;
         }
         self.tick(at.time, out);
+        let sampled = self.sampled_switches.remove(&at.cpu);
         let thread = self.thread(at.pid, at.tid);
         if switch.is_out() {
             if thread.is_waiting() {
@@ -310,6 +317,10 @@ impl OffCpu {
                 since: at.time,
                 preempted: switch.is_preempted(),
             };
+            if let (Some(_), Source::Chance { time }) = (&thread.stack, thread.source) {
+                self.sampled_switches
+                    .insert(at.cpu, time.min(at.time)..at.time);
+            }
             return;
         }
         thread.queued.cpu = at.cpu;
@@ -324,7 +335,8 @@ impl OffCpu {
             }
             out.single(thread.waiter, wait, false, &thread.queued, None);
         }
-        thread.wake(at.time, out);
+        let sampled = sampled.filter(|it| at.time.since(it.end) < MAX_SWITCH);
+        thread.wake(at.time, sampled.map_or(0, |it| it.end - it.start), out);
         if !std::mem::replace(&mut thread.run_delay.is_due, true) {
             self.unread.push_back(at.tid);
         }

@@ -427,6 +427,43 @@ fn a_wait_that_its_sample_shortened_stands_for_its_own_caller() {
 }
 
 #[test]
+fn a_wait_that_its_peers_sample_lengthened_is_not_taken_for_a_longer_callers() {
+    // The two threads share a count of switches, so a wait never has both of their samples.
+    const COST: u64 = 8000;
+    let (mut stream, is_sampled, peer) = (Stream::new(), by_chance(23), PID + 1);
+    stream.present(PID).present(peer);
+    let (mut time, mut truth) = (MS, BTreeMap::new());
+    for number in 0..20_000 {
+        let (place, length) = match number % 20 {
+            0 => (2, 16_000 + COST),
+            _ => (1, 16_000),
+        };
+        let mut end = time + length;
+        if is_sampled(number) {
+            stream.sample(SOME_SWITCHES, PID, time - 1, place);
+        }
+        stream
+            .switch(PID, time, misc::SWITCH_OUT)
+            .switch(peer, time + 500, 0);
+        if !is_sampled(number) && is_sampled(number + 1_000_000) {
+            stream.sample(SOME_SWITCHES, peer, end - 500, 9);
+            end += COST;
+        }
+        stream
+            .switch(peer, end - 500, misc::SWITCH_OUT)
+            .switch(PID, end, 0);
+        *truth.entry(place).or_insert(0) += end - time;
+        time = end + 2000;
+    }
+    let waits = stream.waits(time);
+    let found: u64 = waits.iter().filter(|it| it.0 == 2).map(|it| it.1).sum();
+    assert!(
+        found.abs_diff(truth[&2]) * 100 <= truth[&2],
+        "{found} of {truth:?}"
+    );
+}
+
+#[test]
 fn waits_that_their_samples_lengthened_keep_their_shares_at_any_length() {
     // Each is just below a multiple of 1,024 ns, where a boundary could part waits from their samples.
     for length in (4..=32).map(|it| it * 1024 - 100) {
