@@ -14,6 +14,8 @@ use crate::sys::EventFd;
 /// Where the kernel's and our position stand in the header page. Both count up without wrapping.
 const HEAD: usize = 1024;
 const TAIL: usize = 1032;
+/// A ring of stacks at switches wakes its reader this many times in each lap.
+pub(crate) const SWITCH_RING_WAKEUPS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct Ring {
@@ -47,10 +49,15 @@ impl Ring {
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
+    /// How many bytes have been consumed.
+    pub fn tail(&self) -> u64 {
+        self.position(TAIL).load(Ordering::Relaxed)
+    }
+
     /// Shows `read` the unread bytes, in two parts if they wrap around, and then frees them.
     pub fn consume(&mut self, read: impl FnOnce(&[u8], &[u8])) {
         let head = self.position(HEAD).load(Ordering::Acquire);
-        let tail = self.position(TAIL).load(Ordering::Relaxed);
+        let tail = self.tail();
         if head == tail {
             return;
         }

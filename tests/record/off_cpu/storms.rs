@@ -43,11 +43,11 @@ fn each_caller_gets_its_time_whatever_the_cycle() {
         };
         waits(";few;") / expected - 1.0
     };
-    // Waits of one length have the error of a random sample, about 7% here.
-    for (cycle, tolerance) in [("30 0 1 90", 0.15), ("60 5 1 85", 0.15), ("49 5 12 5", 0.2)] {
+    for cycle in ["30 0 1 90", "60 5 1 85", "49 5 12 5"] {
+        // A run has about a thousand samples, and as few as 15 of `few`.
         let mut errors = [(); 3].map(|()| error(cycle));
         errors.sort_by(f64::total_cmp);
-        assert!(errors[1].abs() <= tolerance, "{cycle}: off by {errors:?}");
+        assert!(errors[1].abs() <= 0.2, "{cycle}: off by {errors:?}");
     }
 }
 

@@ -102,6 +102,8 @@ impl Copier {
         let mut relabelled = Vec::new();
         while let Ok(raw) = RawRecord::parse(ByteOrder::NATIVE, bytes) {
             bytes = &bytes[raw.bytes.len()..];
+            let place = state.position..state.position + raw.bytes.len() as u64;
+            state.position = place.end;
             if state.extensions.as_mut().is_some_and(|it| it.hold(raw)) {
                 continue;
             }
@@ -118,6 +120,12 @@ impl Copier {
                     .as_mut()
                     .is_some_and(|it| it.is_duplicate(&self.codec, state, (raw, own_id), time)) => {
                 }
+                // Its wait is then one of the many that were not sampled.
+                RecordKind::SAMPLE
+                    if state.sparse.as_ref().is_some_and(|sparse| {
+                        (self.codec.event_index(raw))
+                            .is_some_and(|it| sparse.is_atypical(it, place))
+                    }) => {}
                 RecordKind::SAMPLE => self.sample(state, raw, time),
                 _ => self.other(state, raw),
             }

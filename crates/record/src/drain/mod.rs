@@ -30,7 +30,7 @@ use rustix::event::epoll;
 use rustix::time::Timespec;
 
 use crate::activity::Activity;
-use crate::ring::{CpuRings, Ring, RingKind, SchedulerRing};
+use crate::ring::{CpuRings, Ring, RingKind, SWITCH_RING_WAKEUPS, SchedulerRing};
 use crate::sys::raise_thread_priority;
 use crate::{Losses, now};
 pub use context::DumpHint;
@@ -38,7 +38,7 @@ pub(crate) use context::{CpuUpdate, DrainContext};
 use copy::Copier;
 use lost::read_lost_counts;
 use placement::Placement;
-use ring_state::RingState;
+use ring_state::{RingState, SparseEvents};
 pub(crate) use sampler::SharedSampler;
 use sampler::SwitchSampler;
 use sender::{BatchSender, Pressure};
@@ -154,6 +154,10 @@ impl Drain {
             .extend(sampler.clone());
             let mut state = RingState::new(kind, cpu);
             state.expect_bpf(self.context.bpf.as_deref());
+            state.sparse = sampler.as_ref().map(|it| SparseEvents {
+                indexes: it.lock().sparse_events(),
+                wake_at: (ring.size() / SWITCH_RING_WAKEUPS) as u64,
+            });
             self.add_source(ring, state, sampler)?;
         }
         rings
@@ -346,6 +350,7 @@ impl Drain {
         {
             let size = ring.size();
             if has_room || state.kind != RingKind::Sideband {
+                state.position = ring.tail();
                 ring.consume(|first, second| {
                     let is_sideband = state.kind == RingKind::Sideband;
                     let max_size = if is_sideband {
@@ -381,8 +386,7 @@ impl Drain {
                 let mut sampler = sampler.lock();
                 let was_storm = sampler.is_storm();
                 sampler.observe(switches, counts, ring, time);
-                // A sample that woke the drain would lengthen the very wait that it stands for,
-                // and then be taken as an example of long waits. In a storm polling is enough.
+                // Waking the drain would lengthen a wait. In a storm polling is enough.
                 if sampler.is_storm() != was_storm {
                     let mut flags = epoll::EventFlags::empty();
                     flags.set(epoll::EventFlags::IN, was_storm);

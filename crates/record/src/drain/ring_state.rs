@@ -1,14 +1,36 @@
 //! What a drain keeps track of for each ring.
 
+use std::ops::Range;
+
 use super::extensions::Extensions;
 use super::wakeups::Tracepoints;
 use crate::BpfProgram;
 use crate::ring::RingKind;
 
+/// The events that sample only some of a ring's switches.
+pub(super) struct SparseEvents {
+    pub indexes: Vec<usize>,
+    /// The kernel raises an interrupt for each record that passes a multiple of this position.
+    pub wake_at: u64,
+}
+
+impl SparseEvents {
+    /// Whether that interrupt has lengthened the wait of the sample at `place`. Few other waits
+    /// have one, so this sample would be taken for that of a caller with longer waits.
+    pub fn is_atypical(&self, event: usize, place: Range<u64>) -> bool {
+        let wakeups = |position: u64| position.saturating_sub(1) / self.wake_at;
+        wakeups(place.start) != wakeups(place.end) && self.indexes.contains(&event)
+    }
+}
+
 pub(super) struct RingState {
     pub kind: RingKind,
     pub cpu: u32,
     pub last_time: u64,
+    /// Where in the ring the next record starts, without wrapping.
+    pub position: u64,
+    /// For a ring of stacks at switches.
+    pub sparse: Option<SparseEvents>,
     /// Whether its last records left no room for more.
     pub was_full: bool,
     /// The sum of the LOST records.
@@ -30,6 +52,8 @@ impl RingState {
             kind,
             cpu,
             last_time: 0,
+            position: 0,
+            sparse: None,
             was_full: false,
             lost_with_bpf: 0,
             lost_reported: 0,

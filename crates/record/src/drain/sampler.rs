@@ -95,6 +95,12 @@ impl SwitchSampler {
         })
     }
 
+    /// The indexes of the events that are rotated in a storm.
+    pub fn sparse_events(&self) -> Vec<usize> {
+        let sparse = self.events.iter().filter(|it| it.period > 1);
+        sparse.map(|it| it.index).collect()
+    }
+
     pub fn is_storm(&self) -> bool {
         self.storm.level > 0
     }

@@ -10,7 +10,7 @@ use prec_format::{
 
 use super::copy::Copier;
 use super::extensions::Extensions;
-use super::ring_state::RingState;
+use super::ring_state::{RingState, SparseEvents};
 use super::sender::BatchSender;
 use crate::Batch;
 use crate::ring::RingKind;
@@ -128,6 +128,30 @@ fn only_real_bytes_are_copied_wherever_the_ring_wraps() {
             decoded(&bytes).iter().map(dump_len).collect::<Vec<_>>(),
             [Some(100), None, Some(0), Some(ROOM)]
         );
+    }
+}
+
+#[test]
+fn a_sparse_events_sample_that_raised_the_rings_interrupt_is_left_out() {
+    let ring: Vec<_> = (1..=7).flat_map(|time| sample(1, time, 8)).collect();
+    let size = ring.len() as u64 / 7;
+    for (indexes, position, expected) in [
+        // A record that ends at the mark has not passed it.
+        (vec![0], 0, &[1, 2, 3, 5, 6][..]),
+        (vec![0], 8, &[1, 2, 4, 5, 7]),
+        (vec![1], 8, &[1, 2, 3, 4, 5, 6, 7]),
+    ] {
+        let (mut copier, receiver) = copier(4);
+        let mut state = RingState::new(RingKind::Switches, 0);
+        let wake_at = 3 * size;
+        (state.position, state.sparse) = (position, Some(SparseEvents { indexes, wake_at }));
+        copier.copy(&mut state, &ring[..4096], &ring[4096..]);
+        let bytes = sent_bytes(copier, receiver);
+        let times = decoded(&bytes).into_iter().map(|record| match record {
+            Record::Sample(it) => it.time,
+            _ => 0,
+        });
+        assert_eq!(times.collect::<Vec<_>>(), expected);
     }
 }
 

@@ -11,7 +11,7 @@ use super::attrs::rate_of;
 use crate::dummy::dummy_attr;
 use crate::events::Rate;
 use crate::host::CpuSet;
-use crate::ring::{CpuRings, Ring};
+use crate::ring::{CpuRings, Ring, SWITCH_RING_WAKEUPS};
 use crate::sys::{EventFd, Subject};
 use crate::{CallGraph, Settings};
 
@@ -127,7 +127,7 @@ pub(super) fn map_all(
                     .transpose()
             };
             let samples = optional(sizes.samples, if sizes.is_full_size { 2 } else { 4 })?;
-            let switches = optional(sizes.switches, 4)?;
+            let switches = optional(sizes.switches, SWITCH_RING_WAKEUPS)?;
             Ok(CpuRings {
                 cpu,
                 sideband: map(
