@@ -11,7 +11,7 @@ pub(super) struct Placement {
     avoided: Vec<u32>,
     /// The affinity from before the storm.
     allowed: CpuSet,
-    /// The drain's and the witness's affinity after the last move. Any other is the user's doing.
+    /// The drain's and the witness's affinity after the last move. A change is the user's doing.
     placed: Option<[CpuSet; 2]>,
 }
 
@@ -34,9 +34,12 @@ impl Placement {
         if stormy == self.avoided {
             return;
         }
-        let current = self.affinities();
-        if self.placed != Some(current) {
-            self.allowed = current[0];
+        let [own, witness] = self.affinities();
+        let is_users = |[was, witness_was]: [CpuSet; 2]| {
+            own != was || (witness != witness_was && witness == own)
+        };
+        if self.placed.is_none_or(is_users) {
+            self.allowed = own;
         }
         let mut calm = self.allowed;
         let cpus = stormy.iter().map(|&it| it as usize);
@@ -85,6 +88,12 @@ mod tests {
         sched_setaffinity(Some(pid), &chosen).unwrap();
         placement.avoid(Vec::new());
         assert_eq!(affinity(), [last], "also one to where the drain already is");
+
+        sched_setaffinity(None, &whole).unwrap();
+        placement.avoid(vec![last]);
+        sched_setaffinity(Some(pid), &whole).unwrap();
+        placement.avoid(Vec::new());
+        assert_eq!(affinity(), all, "but not one of the witness alone");
         witness.wait().unwrap();
     }
 }

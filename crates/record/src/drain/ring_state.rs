@@ -19,7 +19,9 @@ impl SparseEvents {
     /// have one, so this sample would be taken for that of a caller with longer waits.
     pub fn is_atypical(&self, event: usize, place: Range<u64>) -> bool {
         let wakeups = |position: u64| position.saturating_sub(1) / self.wake_at;
-        wakeups(place.start) != wakeups(place.end) && self.indexes.contains(&event)
+        // In a tiny ring most samples have one.
+        let is_rare = self.wake_at >= 2 * (place.end - place.start);
+        is_rare && wakeups(place.start) != wakeups(place.end) && self.indexes.contains(&event)
     }
 }
 

@@ -135,15 +135,16 @@ fn only_real_bytes_are_copied_wherever_the_ring_wraps() {
 fn a_sparse_events_sample_that_raised_the_rings_interrupt_is_left_out() {
     let ring: Vec<_> = (1..=7).flat_map(|time| sample(1, time, 8)).collect();
     let size = ring.len() as u64 / 7;
-    for (indexes, position, expected) in [
+    for (indexes, position, samples, expected) in [
         // A record that ends at the mark has not passed it.
-        (vec![0], 0, &[1, 2, 3, 5, 6][..]),
-        (vec![0], 8, &[1, 2, 4, 5, 7]),
-        (vec![1], 8, &[1, 2, 3, 4, 5, 6, 7]),
+        (vec![0], 0, 3, &[1, 2, 3, 5, 6][..]),
+        (vec![0], 8, 3, &[1, 2, 4, 5, 7]),
+        (vec![1], 8, 3, &[1, 2, 3, 4, 5, 6, 7]),
+        (vec![0], 8, 1, &[1, 2, 3, 4, 5, 6, 7]),
     ] {
         let (mut copier, receiver) = copier(4);
         let mut state = RingState::new(RingKind::Switches, 0);
-        let wake_at = 3 * size;
+        let wake_at = samples * size;
         (state.position, state.sparse) = (position, Some(SparseEvents { indexes, wake_at }));
         copier.copy(&mut state, &ring[..4096], &ring[4096..]);
         let bytes = sent_bytes(copier, receiver);
