@@ -235,7 +235,8 @@ fn an_attached_server_is_named_where_it_runs_and_where_it_waits() {
                 .any(|it| name.starts_with(it))
                 && !is_hidden
         };
-        let stacks = jdk.stacks(&format!("--view off-cpu --comm {thread}"));
+        // A thread that waits for a monitor wakes every second, so its first wait can end unread.
+        let stacks = jdk.stacks(&format!("--view off-cpu --comm {thread} --from 0.5"));
         let found: BTreeSet<_> = stacks.iter().map(|it| it.trace(is_method)).collect();
         assert_eq!(found, [expected.to_owned()].into());
     }
