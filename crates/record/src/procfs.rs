@@ -9,7 +9,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// Whether there is such a thread. This system call needs no permission, and costs less than /proc.
 pub(crate) fn exists(tid: u32) -> bool {
-    Pid::from_raw(tid as i32).is_some_and(|it| getpriority_process(Some(it)).is_ok())
+    // The records of a reaped thread have -1.
+    let id = tid.try_into().ok().and_then(Pid::from_raw);
+    id.is_some_and(|it| getpriority_process(Some(it)).is_ok())
 }
 
 /// The clock on which processes have their starts.
@@ -170,6 +172,12 @@ impl SyscallState {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn neither_the_idle_task_nor_a_reaped_thread_exists() {
+        let ids = [std::process::id(), 0, -1i32 as u32];
+        assert_eq!(ids.map(exists), [true, false, false]);
+    }
 
     #[test]
     fn a_name_cannot_forge_the_fields_after_it() {
