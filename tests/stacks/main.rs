@@ -67,7 +67,8 @@ impl Stacks {
             .collect()
     }
 
-    /// Fails if more than `allowed` of the chosen stacks, as a share, are not whole.
+    /// Fails if more than `allowed` of the chosen stacks, as a share, are not whole. The number is
+    /// rounded up, since one stack among a few dozen says nothing about a share of 1%.
     #[track_caller]
     fn assert_whole(&self, allowed: f64, chosen: impl Fn(&Sample) -> bool) {
         let mut cut = BTreeMap::<_, usize>::new();
@@ -81,7 +82,7 @@ impl Stacks {
         let count: usize = cut.values().sum();
         assert!(total >= 5, "only {total} samples");
         assert!(
-            count as f64 <= allowed * f64::from(total),
+            count as f64 <= (allowed * f64::from(total)).ceil(),
             "of {total}: {cut:#?}"
         );
     }

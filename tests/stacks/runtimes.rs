@@ -2,12 +2,13 @@
 
 use std::process::Command;
 
-use prec_testkit::{Need, Run, Scratch, fixture, require};
+use prec_format::StackEnd;
+use prec_testkit::{Need, Run, Sample, Scratch, fixture, require};
 
 use crate::{Stacks, assert_stacks, record};
 
 /// Builds the Go fixture, and records it stripped. perf names the frames by the full file.
-fn go(dir: &Scratch, flags: &[&str], sources: &[&str]) -> Stacks {
+fn go(dir: &Scratch, flags: &[&str], sources: &[&str], record: &str) -> Stacks {
     let program = dir.join("tour");
     // Not in the scratch home, so that Go's build cache is used.
     let mut build = Command::new("go");
@@ -15,7 +16,9 @@ fn go(dir: &Scratch, flags: &[&str], sources: &[&str]) -> Stacks {
     build.args(sources.iter().map(fixture)).run().success();
     let built = std::fs::read(&program).unwrap();
     dir.command("strip").arg(&program).run().success();
-    record(dir, [program.as_os_str(), "300".as_ref()]);
+    let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
+    prec.args(["record", "-q"]).args(record.split(' '));
+    prec.run().success();
     std::fs::write(&program, built).unwrap();
     let _ = std::fs::remove_dir_all(dir.home().join(".debug"));
     Stacks::read(dir)
@@ -30,19 +33,14 @@ const IN_GO: [&str; 2] = [
     "main.worker;main.outer;main.spin",
 ];
 
-#[test]
-fn go_and_its_collector() {
-    require!(Need::Recording, Need::Perf, Need::Tool("go"));
-    let stacks = go(&Scratch::new(), &[], &["stacks/tour.go"]);
-    assert_stacks(&stacks.ending_in("spin", own_go_function), &IN_GO);
-    stacks.assert_whole(0.01, |_| true);
+fn is_draining(sample: &Sample) -> bool {
+    sample.has("runtime.gcDrain")
+}
 
-    let draining = |sample: &prec_testkit::Sample| sample.has("runtime.gcDrain");
-    stacks.assert_whole(0.01, draining);
-    let whole = stacks
-        .0
-        .iter()
-        .filter(|(sample, note)| draining(sample) && note.end == prec_format::StackEnd::Root);
+#[track_caller]
+fn assert_collector_starts_at_its_goroutine(stacks: &Stacks) {
+    let whole = (stacks.0.iter())
+        .filter(|(sample, note)| is_draining(sample) && note.end == StackEnd::Root);
     for (sample, _) in whole {
         let start = "runtime.goexit;runtime.gcBgMarkWorker;runtime.systemstack;runtime.gcBgMarkWorker.func2;";
         let stack = sample.folded().replace(".abi0", "");
@@ -53,6 +51,27 @@ fn go_and_its_collector() {
             .collect();
         assert!(frames.join(";").starts_with(start), "{stack}");
     }
+}
+
+#[test]
+fn go_and_its_collector() {
+    require!(Need::Recording, Need::Perf, Need::Tool("go"));
+    let stacks = go(&Scratch::new(), &[], &["stacks/tour.go"], "./tour 300");
+    assert_stacks(&stacks.ending_in("spin", own_go_function), &IN_GO);
+    stacks.assert_whole(0.01, |_| true);
+    stacks.assert_whole(0.01, is_draining);
+    assert_collector_starts_at_its_goroutine(&stacks);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn go_in_a_signal_handler_on_top_of_its_collector() {
+    require!(Need::Recording, Need::Perf, Need::Tool("go"));
+    let sources = ["stacks/tour.go", "stacks/tour_signals.go"];
+    let stacks = go(&Scratch::new(), &[], &sources, "-F 4999 ./tour 1000");
+    let is_in_handler = |it: &Sample| it.folded().contains(";runtime.sigtramp");
+    stacks.assert_whole(0.2, |it| is_draining(it) && is_in_handler(it));
+    assert_collector_starts_at_its_goroutine(&stacks);
 }
 
 #[test]
@@ -67,6 +86,7 @@ fn go_calling_c_in_a_position_independent_program() {
         &Scratch::new(),
         &["-buildmode=pie"],
         &["stacks/tour.go", "stacks/tour_cgo.go"],
+        "./tour 300",
     );
     let expected = [IN_GO[0], IN_GO[1], "main.main;main.viaC;spin_in_c"];
     assert_stacks(&stacks.ending_in("spin", own_go_function), &expected);

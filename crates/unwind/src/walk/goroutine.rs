@@ -61,14 +61,14 @@ impl<'a> Walker<'a> {
 
     /// The return addresses that the kernel found from the frame record at `fp` onwards.
     ///
-    /// Its walk is repeated in the dump, to be sure that it came through this record.
+    /// Its walk is repeated in the memory at hand, to be sure that it came through this record.
     fn chain_from(&self, fp: u64) -> Option<&'a [u64]> {
         let stack = self.memory.stack;
         let (mut record, mut chain) = (self.first_fp?, stack.chain.get(1..)?);
         while record != fp {
             let (&first, rest) = chain.split_first()?;
-            (stack.dump.read(record.wrapping_add(8), 8)? == first).then_some(())?;
-            (record, chain) = (stack.dump.read(record, 8)?, rest);
+            (stack.word(record.wrapping_add(8))? == first).then_some(())?;
+            (record, chain) = (stack.word(record)?, rest);
         }
         Some(chain).filter(|chain| !chain.is_empty())
     }
@@ -103,7 +103,7 @@ impl<'a> Walker<'a> {
     }
 
     fn finish_with(&mut self, chain: &[u64], fp: u64) -> Result<Infallible, Stop> {
-        for pc in chain {
+        for (index, pc) in chain.iter().enumerate() {
             let address = pc.wrapping_sub(1);
             let plan = self.plan_at(address, false)?.ok_or(Stop::NoUnwindInfo)?;
             self.push_address(address)?;
@@ -112,6 +112,13 @@ impl<'a> Walker<'a> {
                 Plan::Root => return Err(Stop::Root),
                 // Below an injected call lies a function that may have had no frame yet.
                 Plan::Row(ref row) if !row.interrupts => {}
+                // A signal has interrupted work on the system stack.
+                Plan::GoSwitch(switch) => {
+                    let Some(next) = chain.get(index + 1) else {
+                        break;
+                    };
+                    self.add_hidden_caller(switch, next.wrapping_sub(1))?;
+                }
                 _ => return Err(Stop::NoUnwindInfo),
             }
         }
