@@ -207,7 +207,7 @@ fn a_lock_that_times_out_leads_to_its_holder_and_one_that_never_comes_to_nobody(
 
 #[test]
 fn a_disk_is_no_thread_of_the_program() {
-    require!(Need::Root, Need::Tool("gcc"));
+    require!(Need::Root, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::alone();
     causes(&dir, record(&dir, &["--off-cpu"]), "disk");
     let wakers = Folded::of(&dir, "--view wakers");
@@ -215,11 +215,16 @@ fn a_disk_is_no_thread_of_the_program() {
     // Some drivers complete a request in a kernel thread.
     let ended = ["[woken by disk interrupt]", "[woken by *];[not recorded]"]
         .map(|it| wakers.with(&format!("{reads}*{it}")));
+    let known = wakers.with(reads) - wakers.with(&format!("{reads}*[waker unknown]"));
     assert!(
-        ended[0] + ended[1] > 0.85 * wakers.with(reads),
+        known > 0.0 && ended[0] + ended[1] > 0.99 * known,
         "{:#?}",
         wakers.0
     );
+    // One slow read can take longer than all the others, so the unknown ones go by their number.
+    let samples = dir.samples(&Perf::installed(), "perf.data");
+    let wakeups = samples.iter().filter(|it| it.event == "wakeups").count();
+    assert!(wakeups >= 170, "{wakeups} for 100 reads and 100 sleeps");
     assert_eq!(
         wakers.with("[woken by bystander") + wakers.with(";spin"),
         0.0
