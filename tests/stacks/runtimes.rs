@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use prec_format::StackEnd;
-use prec_testkit::{Need, Run, Sample, Scratch, fixture, require};
+use prec_testkit::{Go, Need, Run, Sample, Scratch, fixture, require};
 
 use crate::{Stacks, assert_stacks, record};
 
@@ -72,6 +72,26 @@ fn go_in_a_signal_handler_on_top_of_its_collector() {
     let is_in_handler = |it: &Sample| it.folded().contains(";runtime.sigtramp");
     stacks.assert_whole(0.2, |it| is_draining(it) && is_in_handler(it));
     assert_collector_starts_at_its_goroutine(&stacks);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn go_skips_no_caller_at_any_instruction_of_a_stack_switch() {
+    require!(Need::Recording, Need::Perf, Need::Tool("go"));
+    for go in Go::all() {
+        let dir = Scratch::new();
+        let sources = ["stacks/tour.go", "stacks/tour_callers.go"];
+        go.build(&dir.join("tour"), &[], &sources);
+        let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
+        prec.args("record -q -F 9999 ./tour 200".split(' '));
+        prec.run().success();
+        let found = Stacks::read(&dir).ending_in("systemstack", |it| Some(it));
+        let traced = found.iter().filter(|it| it.contains("main.trace"));
+        let callers: Vec<_> = traced.flat_map(|it| it.rsplit(';').nth(1)).collect();
+        let skips = |it: &&str| ["main.trace", "runtime.Callers"].contains(it);
+        let is_right = callers.contains(&"runtime.callers") && !callers.iter().any(skips);
+        assert!(is_right, "{found:#?}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::elf::ElfAddress;
 use crate::go::Switch;
 use crate::module::Module;
 use crate::row::{Cfa, Row, Rule};
-use crate::trace::{idioms, prologue};
+use crate::trace::{Flow, idioms, prologue};
 
 /// The plan for `address`, if that is in Go code.
 pub(super) fn plan(module: &Module, address: ElfAddress, exact: bool) -> Option<Plan> {
@@ -39,7 +39,9 @@ pub(super) fn plan(module: &Module, address: ElfAddress, exact: bool) -> Option<
     if name == b"cgocallback" && !exact {
         return Some(Plan::GoCallback(row));
     }
-    if !function.writes_sp() {
+    // At its `ret` a function is back on its caller's stack, and has given up its frame pointer.
+    let returns = || exact && matches!(text.flow(pc), Some((_, Flow::Return)));
+    if !function.writes_sp() || returns() {
         return Some(Plan::Row(row));
     }
     let state = prologue::state_at(&text, function.range.clone(), address.0, exact)?;
