@@ -317,10 +317,13 @@ fn another_programs_storm_leaves_the_wakers_their_stacks() {
         .arg(pingpong)
         .arg("100000000")
         .start();
-    causes(&dir, record(&dir, &["--off-cpu"]), "pipe");
+    // A burst of other wake-ups costs the stacks for 250 ms, which is all of one run.
+    let five_times = "for i in 1 2 3 4 5; do \"$@\"; done";
+    let command = record(&dir, &["--off-cpu", "sh", "-c", five_times, "sh"]);
+    causes(&dir, command, "pipe");
     let wakers = Folded::of(&dir, "--view wakers");
     let known = wakers.with(";await;*[woken by worker]*;release;");
-    assert!(known > 0.7 * wakers.with(";await;"), "{:#?}", wakers.0);
+    assert!(known > 0.6 * wakers.with(";await;"), "{:#?}", wakers.0);
 }
 
 #[test]

@@ -19,6 +19,8 @@ use crate::sys::{EventFd, Subject};
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A thread is left out if it has one in this many of the wake-ups.
 const MAX_THREADS: u64 = 32;
+/// And at least this many. A ring that has filled up holds so few that one may be such a share.
+const MIN_WAKEUPS: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct QuietWakeups {
@@ -67,7 +69,8 @@ impl QuietWakeups {
 
     fn take_busiest(&mut self) -> Vec<u32> {
         let all: u64 = self.counts.values().sum();
-        let busiest = self.counts.iter().filter(|it| it.1 * MAX_THREADS >= all);
+        let least = all.div_ceil(MAX_THREADS).max(MIN_WAKEUPS);
+        let busiest = self.counts.iter().filter(|it| *it.1 >= least);
         let mut busiest: Vec<_> = busiest.map(|it| *it.0).collect();
         busiest.sort_unstable();
         self.counts.retain(|_, count| {
@@ -85,4 +88,20 @@ fn open(attr: &Attr, cpu: u32, ring: &Ring, left_out: &[u32]) -> io::Result<Even
     event.write_into(ring.owner())?;
     event.set_enabled(true)?;
     Ok(event)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rare_thread_is_not_left_out_however_few_wakeups_were_seen() {
+        for (of_storm, of_rare) in [(15, 2), (1000, 30)] {
+            let mut quiet = QuietWakeups::default();
+            for (tid, count) in [(1, of_storm), (2, of_storm), (3, of_rare)] {
+                (0..count).for_each(|_| quiet.count(tid, false));
+            }
+            assert_eq!(quiet.take_busiest(), [1, 2]);
+        }
+    }
 }
