@@ -83,7 +83,7 @@ fn go_skips_no_caller_at_any_instruction_of_a_stack_switch() {
         let sources = ["stacks/tour.go", "stacks/tour_callers.go"];
         go.build(&dir.join("tour"), &[], &sources);
         let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
-        prec.args("record -q -F 9999 ./tour 200".split(' '));
+        prec.args("record -q -F 4999 ./tour 300".split(' '));
         prec.run().success();
         let found = Stacks::read(&dir).ending_in("systemstack", |it| Some(it));
         let traced = found.iter().filter(|it| it.contains("main.trace"));
