@@ -206,6 +206,18 @@ fn a_lock_that_times_out_leads_to_its_holder_and_one_that_never_comes_to_nobody(
 }
 
 #[test]
+fn a_wait_for_a_signal_leads_to_its_sender_though_the_thread_then_exits() {
+    require!(Need::Root, Need::Tool("gcc"));
+    let dir = Scratch::alone();
+    for mode in ["sigsuspend", "sigwait"] {
+        causes(&dir, record(&dir, &["--off-cpu"]), mode);
+        let path = Folded::of(&dir, "--view critical-path");
+        path.assert_most(";await;", ";await;*[woken by worker]*;produce");
+        assert_eq!(path.with(";await;*[killed by"), 0.0, "{:#?}", path.0);
+    }
+}
+
+#[test]
 fn a_disk_is_no_thread_of_the_program() {
     require!(Need::Root, Need::Perf, Need::Tool("gcc"));
     let dir = Scratch::alone();

@@ -44,19 +44,19 @@ impl Waker {
             },
             is_inferred: false,
         };
-        let (at, context, is_outsider, is_last) = match sighting {
+        let (at, context, is_outsider, last_wait) = match sighting {
             Sighting::Unknown => return without_thread(WakerKind::Unknown, PathId::EMPTY),
             Sighting::Unfinished => return without_thread(WakerKind::Unfinished, PathId::EMPTY),
             Sighting::Wakeup {
                 spot,
                 context,
                 is_outsider,
-                is_last,
+                last_wait,
             } => (
                 spots[spot.0 as usize].clone(),
                 context,
                 is_outsider,
-                is_last,
+                last_wait,
             ),
         };
         let (sites, names) = kernel_part(profile, at.stack);
@@ -83,8 +83,15 @@ impl Waker {
         let has = |list| names.iter().any(|it| is_listed(list, it));
         // A child's exit is a signal too.
         let is_signal = has(wait_names::SIGNALS) && !has("do_notify_parent*");
+        let is_fatal = is_signal
+            && last_wait.is_some_and(|it| {
+                let (_, names) = kernel_part(profile, spots[it.0 as usize].stack);
+                !names
+                    .iter()
+                    .any(|it| is_listed(wait_names::SIGNAL_WAITS, it))
+            });
         let kind = match is_outsider {
-            _ if has(wait_names::GROUP_EXITS) || is_last && is_signal => WakerKind::Killer,
+            _ if has(wait_names::GROUP_EXITS) || is_fatal => WakerKind::Killer,
             true => WakerKind::Outsider,
             false => WakerKind::Thread,
         };
