@@ -44,6 +44,8 @@ struct Entry {
     unloaded: Option<u64>,
     /// Samples up to this time may have had another method at the address.
     doubtful_until: u64,
+    /// It has replaced no other, and its loader has lived through an unloading, if there was any.
+    is_lasting: bool,
 }
 
 #[derive(Default)]
@@ -70,7 +72,7 @@ impl View<'_> {
         let entry = match known {
             Some(entry) if is_current(&entry) => entry,
             known => (self.reread_method(address, known.as_ref(), unloaded))
-                .or(known.filter(|it| it.unloaded == unloaded.count))
+                .or(known.filter(|it| it.is_lasting && it.unloaded == unloaded.count))
                 .ok_or(Miss::Unreadable)?,
         };
         let is_sure = sampled > entry.doubtful_until && fits(&entry.method);
@@ -80,18 +82,21 @@ impl View<'_> {
     fn reread_method(self, address: u64, old: Option<&Entry>, unloaded: Unloaded) -> Option<Entry> {
         let (method, class) = self.read_method(address)?;
         let changed_by = self.unloaded_now().changed_by;
+        let alive_since = self.loader_alive_since(class.loader, changed_by);
         let doubtful_until = match old {
             Some(old) if *old.method == method => old.doubtful_until,
             // The change itself is then the only sign.
             Some(_) if !unloaded.counts_all() => self.when.now,
             Some(_) => changed_by,
-            None => changed_by.min(self.loader_alive_since(class.loader, changed_by)),
+            None => changed_by.min(alive_since),
         };
+        let is_first = old.is_none_or(|it| *it.method == method && it.doubtful_until == 0);
         let entry = Entry {
             method: Arc::new(method),
             read_at: self.when.now,
             unloaded: unloaded.count.filter(|_| changed_by < self.when.sampled),
             doubtful_until,
+            is_lasting: is_first && (changed_by == 0 || alive_since < changed_by),
         };
         let mut methods = lock(&self.vm.methods);
         if methods.bytes > MAX_CACHED_BYTES {

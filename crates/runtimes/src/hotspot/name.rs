@@ -74,7 +74,7 @@ impl View<'_> {
                 frames.miss(Language::Java, self.cause(miss));
                 self.placeholder("unknown Java method").into()
             });
-            frames.is_inferred |= named.is_approximate;
+            frames.is_inferred |= named.is_approximate || self.unloaded().is_stale;
             (named.frames.into_iter()).for_each(|it| frames.replace(index, it));
         }
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use prec_testkit::{Need, Run, Scratch, fixture, require};
+use prec_testkit::{Need, Run, Running, Scratch, fixture, require};
 use prec_unwind::{FrameState, Registers, Stack, Window};
 use rustc_hash::FxBuildHasher;
 
@@ -101,45 +101,55 @@ impl Jvm {
         starts
     }
 
-    /// Steps and names each start. Returns the names, and the cause if the JVM was refused.
-    fn read(&self, seed: u64, memory: &dyn Memory) -> (BTreeSet<String>, Option<String>) {
-        let functions = Arc::new(Functions::default());
+    fn attach(&self) -> HotSpot {
         let process = Process {
             pid: 0,
             bias: self.bias,
-            functions: functions.clone(),
+            functions: Arc::new(Functions::default()),
             capturer: None,
         };
-        let hotspot = HotSpot::new(self.library.clone(), process);
-        for (sampled, start) in (1..).step_by(100_000_000).zip(self.starts(seed)) {
-            let (sp, bytes) = &self.stacks[start.stack];
-            let stack = Stack::new(Window { start: *sp, bytes });
-            let new = || step::Frame::new(&start.registers, start.is_exact, &stack).unwrap();
-            let frame = new();
-            let now = sampled + 250_000_000;
-            if let Some(vm) = hotspot.vm(memory) {
-                let when = When { sampled, now };
-                View { vm, memory, when }.step(new());
-            }
-            let walked = Walked {
-                frames: &[FrameState {
-                    address: frame.address(),
-                    is_exact: start.is_exact,
-                    sp: Some(frame.sp),
-                    fp: start.registers.get(RBP),
-                }],
-                registers: std::slice::from_ref(&start.registers),
-                sampled: &start.registers,
-                is_whole: false,
-                stack: &stack,
-                captures: &[],
-                memory,
-                tid: 0,
-                time: sampled,
-                now,
-            };
-            hotspot.name(&walked, &mut Frames::default());
+        HotSpot::new(self.library.clone(), process)
+    }
+
+    fn name(&self, hotspot: &HotSpot, start: &Start, memory: &dyn Memory, sampled: u64) -> Frames {
+        let (sp, bytes) = &self.stacks[start.stack];
+        let stack = Stack::new(Window { start: *sp, bytes });
+        let new = || step::Frame::new(&start.registers, start.is_exact, &stack).unwrap();
+        let frame = new();
+        let now = sampled + 250_000_000;
+        if let Some(vm) = hotspot.vm(memory) {
+            let when = When { sampled, now };
+            View { vm, memory, when }.step(new());
         }
+        let walked = Walked {
+            frames: &[FrameState {
+                address: frame.address(),
+                is_exact: start.is_exact,
+                sp: Some(frame.sp),
+                fp: start.registers.get(RBP),
+            }],
+            registers: std::slice::from_ref(&start.registers),
+            sampled: &start.registers,
+            is_whole: false,
+            stack: &stack,
+            captures: &[],
+            memory,
+            tid: 0,
+            time: sampled,
+            now,
+        };
+        let mut frames = Frames::default();
+        hotspot.name(&walked, &mut frames);
+        frames
+    }
+
+    /// Steps and names each start. Returns the names, and the cause if the JVM was refused.
+    fn read(&self, seed: u64, memory: &dyn Memory) -> (BTreeSet<String>, Option<String>) {
+        let hotspot = self.attach();
+        for (sampled, start) in (1..).step_by(100_000_000).zip(self.starts(seed)) {
+            self.name(&hotspot, &start, memory, sampled);
+        }
+        let functions = &hotspot.process.functions;
         let names = functions.since(0).into_iter().map(|it| it.name.clone());
         let refusal = hotspot.vm.get().and_then(|it| it.as_ref().err().cloned());
         (names.collect(), refusal)
@@ -169,10 +179,8 @@ fn corrupt(seed: u64, rarity: u64, address: u64, bytes: &mut [u8]) {
     }
 }
 
-#[test]
-fn a_corrupt_or_unknown_jvm_costs_only_names() {
-    require!(Need::Tool("javac"));
-    let dir = Scratch::new();
+/// A waiting JVM, and its memory.
+fn start_server(dir: &Scratch) -> (Running, File) {
     let bin = std::env::var_os("PREC_JAVA_HOME").map(|it| PathBuf::from(it).join("bin"));
     let tool = |name| dir.command(bin.clone().unwrap_or_default().join(name));
     let source = fixture("stacks/Server.java");
@@ -185,6 +193,63 @@ fn a_corrupt_or_unknown_jvm_costs_only_names() {
         .start();
     server.wait_for("ready");
     let file = File::open(format!("/proc/{}/mem", server.pid())).unwrap();
+    (server, file)
+}
+
+#[test]
+fn after_the_exit_a_name_is_inferred_and_needs_a_loader_that_lasts() {
+    const SECOND: u64 = 1_000_000_000;
+    require!(Need::Tool("javac"));
+    let dir = Scratch::new();
+    let (server, file) = start_server(&dir);
+    let live = |address, buffer: &mut [u8]| file.read_at(buffer, address).unwrap_or(0);
+    let (memory, gone) = (&Pages::new(&live), |_, _: &mut [u8]| 0);
+    let jvm = Jvm::of(server.pid(), memory);
+    let is_named = |it: &Frames| !it.is_empty() && it.problem.is_none();
+    let is_sure = |start: &Start| {
+        let hotspot = jvm.attach();
+        let frames = jvm.name(&hotspot, start, memory, 1);
+        let functions = hotspot.process.functions.since(0);
+        is_named(&frames) && !frames.is_inferred && functions.iter().any(|it| !it.file.is_empty())
+    };
+    let mut starts = jvm.starts(0);
+    starts.retain(|it| !it.is_exact && it.registers.get(RBP).is_some() && is_sure(it));
+    assert!(!starts.is_empty());
+
+    for start in &starts {
+        for (is_read_before, unloaded) in [(true, 0), (true, 1), (false, 1)] {
+            let hotspot = jvm.attach();
+            let vm = hotspot.vm(memory).unwrap();
+            let at = |memory, now| {
+                let when = When { sampled: now, now };
+                View { vm, memory, when }
+            };
+            let counter = at(memory, 1).find_counter();
+            let later = |address, buffer: &mut [u8]| {
+                let len = memory.read(address, buffer);
+                if Some(address) == counter {
+                    buffer[0] += unloaded;
+                }
+                len
+            };
+            at(memory, 1).unloaded_now();
+            if is_read_before {
+                jvm.name(&hotspot, start, memory, 2);
+            }
+            at(&later, SECOND).unloaded_now();
+            assert!(is_named(&jvm.name(&hotspot, start, &later, 2 * SECOND)));
+            let last = jvm.name(&hotspot, start, &gone, 3 * SECOND);
+            let found = (is_named(&last), last.is_inferred);
+            assert_eq!(found, (is_read_before, true), "{unloaded} unloaded");
+        }
+    }
+}
+
+#[test]
+fn a_corrupt_or_unknown_jvm_costs_only_names() {
+    require!(Need::Tool("javac"));
+    let dir = Scratch::new();
+    let (server, file) = start_server(&dir);
     let live = |address, buffer: &mut [u8]| file.read_at(buffer, address).unwrap_or(0);
     let memory = Pages::new(&live);
     let jvm = Jvm::of(server.pid(), &memory);

@@ -43,17 +43,19 @@ pub(super) struct Unloaded {
     pub changed_by: u64,
     /// An agent may redefine a class. That frees its methods, and no counter tells.
     can_redefine: bool,
+    /// The JVM has exited, and may have unloaded classes since this reading.
+    pub is_stale: bool,
 }
 
 impl Unloaded {
     /// Whether no method is freed while the count stands still.
     pub fn counts_all(self) -> bool {
-        self.count.is_some() && !self.can_redefine
+        self.count.is_some() && !self.can_redefine && !self.is_stale
     }
 }
 
 impl View<'_> {
-    /// A reading from no earlier than the sample.
+    /// A reading from no earlier than the sample, or else a stale one.
     pub fn unloaded(self) -> Unloaded {
         let last = *lock(&self.vm.unloading.last);
         match self.when.sampled <= last.read_at {
@@ -65,7 +67,15 @@ impl View<'_> {
     pub fn unloaded_now(self) -> Unloaded {
         let unloading = &self.vm.unloading;
         let counter = get_or_read(&unloading.counter, || Some(self.find_counter()));
-        let count = counter.and_then(|&it| self.memory.u64(it?));
+        let counter = counter.copied().flatten();
+        let any_word = self.vm.layout.call_stub_return;
+        let Some(word) = self.memory.u64(counter.unwrap_or(any_word)) else {
+            return Unloaded {
+                is_stale: true,
+                ..*lock(&unloading.last)
+            };
+        };
+        let count = counter.map(|_| word);
         let flag = self.vm.layout.can_redefine;
         let can_redefine = flag.is_none_or(|it| self.memory.array(it) == Some([1]));
         let mut last = lock(&unloading.last);
@@ -117,7 +127,7 @@ impl View<'_> {
         })
     }
 
-    fn find_counter(self) -> Option<u64> {
+    pub fn find_counter(self) -> Option<u64> {
         let (layout, memory) = (self.vm.layout.counters.as_ref()?, &Pages::new(self.memory));
         let size = layout.first_entry.end().max(layout.entries.end());
         let prologue = Object::read(memory, pointer_at(memory, layout.prologue)?, size)?;
