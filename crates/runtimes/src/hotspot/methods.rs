@@ -44,8 +44,9 @@ struct Entry {
     unloaded: Option<u64>,
     /// Samples up to this time may have had another method at the address.
     doubtful_until: u64,
-    /// It has replaced no other, and its loader has lived through an unloading, if there was any.
-    is_lasting: bool,
+    has_replaced_another: bool,
+    /// Its loader has lived through an unloading, if there was any.
+    has_lasting_loader: bool,
 }
 
 #[derive(Default)]
@@ -69,10 +70,13 @@ impl View<'_> {
             let is_untouched = unloaded.counts_all() && it.unloaded == unloaded.count;
             sampled <= it.read_at || is_untouched && fits(&it.method)
         };
+        let is_likely_left = |it: &Entry| {
+            it.unloaded == unloaded.count && it.has_lasting_loader && !it.has_replaced_another
+        };
         let entry = match known {
             Some(entry) if is_current(&entry) => entry,
             known => (self.reread_method(address, known.as_ref(), unloaded))
-                .or(known.filter(|it| it.is_lasting && it.unloaded == unloaded.count))
+                .or(known.filter(is_likely_left))
                 .ok_or(Miss::Unreadable)?,
         };
         let is_sure = sampled > entry.doubtful_until && fits(&entry.method);
@@ -90,13 +94,15 @@ impl View<'_> {
             Some(_) => changed_by,
             None => changed_by.min(alive_since),
         };
-        let is_first = old.is_none_or(|it| *it.method == method && it.doubtful_until == 0);
+        let has_replaced_another =
+            old.is_some_and(|it| it.has_replaced_another || *it.method != method);
         let entry = Entry {
             method: Arc::new(method),
             read_at: self.when.now,
             unloaded: unloaded.count.filter(|_| changed_by < self.when.sampled),
             doubtful_until,
-            is_lasting: is_first && (changed_by == 0 || alive_since < changed_by),
+            has_replaced_another,
+            has_lasting_loader: changed_by == 0 || alive_since < changed_by,
         };
         let mut methods = lock(&self.vm.methods);
         if methods.bytes > MAX_CACHED_BYTES {

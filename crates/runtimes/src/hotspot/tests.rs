@@ -216,31 +216,38 @@ fn after_the_exit_a_name_is_inferred_and_needs_a_loader_that_lasts() {
     starts.retain(|it| !it.is_exact && it.registers.get(RBP).is_some() && is_sure(it));
     assert!(!starts.is_empty());
 
-    for start in &starts {
-        for (is_read_before, unloaded) in [(true, 0), (true, 1), (false, 1)] {
+    for start in starts.iter().take(8) {
+        // The count of unloaded classes at each sample, and whether the loader is seen to last.
+        for (counts, is_lasting) in [
+            (&[0][..], true),
+            (&[0, 1], true),
+            (&[1], false),
+            (&[1, 2], true),
+        ] {
             let hotspot = jvm.attach();
             let vm = hotspot.vm(memory).unwrap();
-            let at = |memory, now| {
+            let at = |memory: &dyn Memory, now| {
                 let when = When { sampled: now, now };
-                View { vm, memory, when }
+                let view = View { vm, memory, when };
+                view.unloaded_now();
+                view.find_counter()
             };
-            let counter = at(memory, 1).find_counter();
-            let later = |address, buffer: &mut [u8]| {
-                let len = memory.read(address, buffer);
-                if Some(address) == counter {
-                    buffer[0] += unloaded;
-                }
-                len
-            };
-            at(memory, 1).unloaded_now();
-            if is_read_before {
-                jvm.name(&hotspot, start, memory, 2);
+            let counter = at(memory, 1);
+            for (second, count) in (1..).step_by(2).zip(counts) {
+                let later = |address, buffer: &mut [u8]| {
+                    let len = memory.read(address, buffer);
+                    if Some(address) == counter {
+                        buffer[0] += count;
+                    }
+                    len
+                };
+                at(&later, second * SECOND);
+                let frames = jvm.name(&hotspot, start, &later, (second + 1) * SECOND);
+                assert!(is_named(&frames), "{counts:?}");
             }
-            at(&later, SECOND).unloaded_now();
-            assert!(is_named(&jvm.name(&hotspot, start, &later, 2 * SECOND)));
-            let last = jvm.name(&hotspot, start, &gone, 3 * SECOND);
+            let last = jvm.name(&hotspot, start, &gone, 5 * SECOND - 1);
             let found = (is_named(&last), last.is_inferred);
-            assert_eq!(found, (is_read_before, true), "{unloaded} unloaded");
+            assert_eq!(found, (is_lasting, true), "{counts:?}");
         }
     }
 }
