@@ -198,9 +198,6 @@ pub(crate) const SCHEDULERS: [(&str, &str); 5] = [
 /// Where a signal wakes its thread.
 pub(crate) const SIGNALS: &str = "complete_signal signal_wake_up*";
 
-/// Where a thread waits for nothing but a signal.
-pub(crate) const SIGNAL_WAITS: &str = "sys_pause *sigsuspend *sigtimedwait signalfd_*";
-
 /// Where an exit, an exec or a crash ends the other threads of its process.
 pub(crate) const GROUP_EXITS: &str = "zap_other_threads zap_process coredump_wait";
 

@@ -199,20 +199,22 @@ fn a_lock_that_times_out_leads_to_its_holder_and_one_that_never_comes_to_nobody(
     .success();
     let wakers = Folded::of(&dir, "--view wakers --comm sleep");
     assert!(
-        wakers.with("nanosleep*[killed by sh]") > 0.03,
+        wakers.with("nanosleep*[signalled by sh]") > 0.03,
         "{:#?}",
         wakers.0
     );
 }
 
 #[test]
-fn a_wait_for_a_signal_leads_to_its_sender_though_the_thread_then_exits() {
+fn a_last_signal_is_neither_called_fatal_nor_followed() {
     require!(Need::Root, Need::Tool("gcc"));
     let dir = Scratch::alone();
     for mode in ["sigsuspend", "sigwait"] {
         causes(&dir, record(&dir, &["--off-cpu"]), mode);
         let path = Folded::of(&dir, "--view critical-path");
         path.assert_most(";await;", ";await;*[woken by worker]*;produce");
+        let last = path.with(";await;*[signalled by worker];[off-cpu");
+        assert!(last > 0.0, "{:#?}", path.0);
         assert_eq!(path.with(";await;*[killed by"), 0.0, "{:#?}", path.0);
     }
 }

@@ -85,6 +85,7 @@ impl<'a> Composer<'a> {
             WakerKind::Interrupt(_) => self.marker(&format!("[woken by {name}]")),
             WakerKind::Thread | WakerKind::Outsider => self.thread_marker("woken", waker.at.thread),
             WakerKind::Killer => self.thread_marker("killed", waker.at.thread),
+            WakerKind::Signaller => self.thread_marker("signalled", waker.at.thread),
         }
     }
 
@@ -125,7 +126,7 @@ impl<'a> Composer<'a> {
         let marker = self.waker_marker(waker);
         let (mut composed, mut at) = (self.push(composed, marker), waker.at.clone());
         composed.note.inferred |= waker.is_inferred;
-        if waker.kind == WakerKind::Killer {
+        if matches!(waker.kind, WakerKind::Killer | WakerKind::Signaller) {
             return composed;
         }
         if waker.kind == WakerKind::Outsider {

@@ -46,8 +46,8 @@ pub(crate) enum Sighting {
         spot: Spot,
         context: WakerContext,
         is_outsider: bool,
-        /// Where the woken thread waited, if it has exited without another wait.
-        last_wait: Option<Spot>,
+        /// The thread that was woken has exited without another wait.
+        is_last: bool,
     },
 }
 

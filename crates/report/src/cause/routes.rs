@@ -15,7 +15,8 @@ const MAX_ROUTES: usize = 1000;
 
 pub(super) const RUNNING: &str = "running";
 pub(super) const NOT_STARTED: &str = "not yet started";
-const KILLING: &str = "signal or exit";
+const KILLING: &str = "exit";
+const SIGNALLING: &str = "last signal";
 
 /// What one thread did, in a few words.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,6 +32,7 @@ impl Step {
         match (before.state, self.state) {
             (NOT_STARTED, _) => "started",
             (_, KILLING) => "killed",
+            (_, SIGNALLING) => "signalled",
             _ => "woken",
         }
     }
@@ -93,6 +95,7 @@ impl Routes {
                 }),
             ),
             WakerKind::Killer => (KILLING, String::new()),
+            WakerKind::Signaller => (SIGNALLING, String::new()),
             WakerKind::Outsider => ("not recorded", String::new()),
             _ => ("", String::new()),
         };

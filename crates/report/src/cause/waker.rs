@@ -15,8 +15,10 @@ pub(crate) enum WakerKind {
     Thread,
     /// A thread outside the recording. It has only kernel frames.
     Outsider,
-    /// A thread whose signal, or whose exit, was the end of the waiter. It is not what that waited for.
+    /// A thread whose exit was the end of the waiter. It is not what that waited for.
     Killer,
+    /// A thread whose signal the waiter did not outlive for long. No record tells whether it was fatal or awaited.
+    Signaller,
     /// With its source. It has only the handler's frames.
     Interrupt(&'static str),
 }
@@ -44,19 +46,19 @@ impl Waker {
             },
             is_inferred: false,
         };
-        let (at, context, is_outsider, last_wait) = match sighting {
+        let (at, context, is_outsider, is_last) = match sighting {
             Sighting::Unknown => return without_thread(WakerKind::Unknown, PathId::EMPTY),
             Sighting::Unfinished => return without_thread(WakerKind::Unfinished, PathId::EMPTY),
             Sighting::Wakeup {
                 spot,
                 context,
                 is_outsider,
-                last_wait,
+                is_last,
             } => (
                 spots[spot.0 as usize].clone(),
                 context,
                 is_outsider,
-                last_wait,
+                is_last,
             ),
         };
         let (sites, names) = kernel_part(profile, at.stack);
@@ -83,15 +85,9 @@ impl Waker {
         let has = |list| names.iter().any(|it| is_listed(list, it));
         // A child's exit is a signal too.
         let is_signal = has(wait_names::SIGNALS) && !has("do_notify_parent*");
-        let is_fatal = is_signal
-            && last_wait.is_some_and(|it| {
-                let (_, names) = kernel_part(profile, spots[it.0 as usize].stack);
-                !names
-                    .iter()
-                    .any(|it| is_listed(wait_names::SIGNAL_WAITS, it))
-            });
         let kind = match is_outsider {
-            _ if has(wait_names::GROUP_EXITS) || is_fatal => WakerKind::Killer,
+            _ if has(wait_names::GROUP_EXITS) => WakerKind::Killer,
+            _ if is_last && is_signal => WakerKind::Signaller,
             true => WakerKind::Outsider,
             false => WakerKind::Thread,
         };
@@ -105,7 +101,7 @@ impl Waker {
     pub fn is_thread(&self) -> bool {
         matches!(
             self.kind,
-            WakerKind::Thread | WakerKind::Outsider | WakerKind::Killer
+            WakerKind::Thread | WakerKind::Outsider | WakerKind::Killer | WakerKind::Signaller
         )
     }
 
@@ -115,7 +111,7 @@ impl Waker {
             WakerKind::Unknown => "[waker unknown]",
             WakerKind::Unfinished => "[not woken before the end]",
             WakerKind::Interrupt(source) => source,
-            WakerKind::Thread | WakerKind::Outsider | WakerKind::Killer => {
+            WakerKind::Thread | WakerKind::Outsider | WakerKind::Killer | WakerKind::Signaller => {
                 &profile.threads[self.at.thread as usize].name
             }
         }

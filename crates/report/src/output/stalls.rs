@@ -112,6 +112,7 @@ fn write_stall(
             name(&waker.at)
         )),
         WakerKind::Killer => Some(format!("killed by {}", name(&waker.at))),
+        WakerKind::Signaller => Some(format!("signalled by {}", name(&waker.at))),
         WakerKind::Interrupt(source) => Some(format!("woken by {source}")),
         WakerKind::Unknown | WakerKind::Unfinished => Some(waker.name(profile).into()),
     };

@@ -76,6 +76,7 @@ impl<'a> Wakers<'a> {
                     WakerKind::Thread => function_of(stack),
                     WakerKind::Outsider => "[not recorded]".into(),
                     WakerKind::Killer => "[killed it]".into(),
+                    WakerKind::Signaller => "[signalled it]".into(),
                     _ => String::new(),
                 };
                 (waker.name(profile).to_owned(), function)

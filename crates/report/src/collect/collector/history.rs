@@ -53,7 +53,7 @@ impl Collector {
             spot: Spot(history.spots.intern(key)),
             context: note.context,
             is_outsider: note.outsider.is_some(),
-            last_wait: None,
+            is_last: false,
         };
         let waker = WakerId(history.wakers.intern(sighting));
         let is_recorded = note.outsider.is_none() && sample.tid > 0;
@@ -309,12 +309,12 @@ impl Collector {
         self.end_wait(life);
         let history = self.history.as_mut()?;
         history[life].has_exited = true;
-        let last = history[life].blocked.last().map(|it| it.own);
-        let mut sighting = history.wakers[last.map_or(WakerId::UNKNOWN, |it| it.waker).0];
-        if let Sighting::Wakeup { last_wait, .. } = &mut sighting
+        let waker = history[life].blocked.last().map(|it| it.own.waker);
+        let mut sighting = history.wakers[waker.unwrap_or(WakerId::UNKNOWN).0];
+        if let Sighting::Wakeup { is_last, .. } = &mut sighting
             && history[life].ran <= nanos(MAX_RUN_BEFORE_DEATH)
         {
-            *last_wait = last.map(|it| it.spot);
+            *is_last = true;
             let waker = WakerId(history.wakers.intern(sighting));
             history[life].blocked.last_mut()?.own.waker = waker;
         }

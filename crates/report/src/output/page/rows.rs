@@ -350,6 +350,7 @@ impl<'a> Builder<'a> {
             WakerKind::Thread => ("Woken by", function_of(stack)),
             WakerKind::Outsider => ("Woken by", "[not recorded]".into()),
             WakerKind::Killer => ("Killed by", String::new()),
+            WakerKind::Signaller => ("Signalled by", String::new()),
             WakerKind::Interrupt(_) => ("Woken by", String::new()),
             WakerKind::Unknown | WakerKind::Unfinished => ("", String::new()),
         };
