@@ -34,6 +34,7 @@ impl From<crate::Frame> for Named {
 
 impl View<'_> {
     pub fn name(self, walked: &Walked<'_>, frames: &mut Frames) {
+        let mut has_replaced = false;
         for (index, (state, registers)) in walked.frames.iter().zip(walked.registers).enumerate() {
             let (blob, is_doubtful) = match self.find(state.address) {
                 Found::Outside => continue,
@@ -74,9 +75,11 @@ impl View<'_> {
                 frames.miss(Language::Java, self.cause(miss));
                 self.placeholder("unknown Java method").into()
             });
-            frames.is_inferred |= named.is_approximate || self.unloaded().is_stale;
+            frames.is_inferred |= named.is_approximate;
             (named.frames.into_iter()).for_each(|it| frames.replace(index, it));
+            has_replaced = true;
         }
+        frames.is_inferred |= has_replaced && self.unloaded().is_stale;
     }
 
     fn placeholder(self, what: &str) -> crate::Frame {
