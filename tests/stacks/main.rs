@@ -17,12 +17,9 @@ use std::ffi::OsStr;
 use prec_format::{Reader, Record, Sorter, StackEnd, StackNote};
 use prec_testkit::{Perf, Run, Sample, Scratch};
 
-fn record<S: AsRef<OsStr>>(dir: &Scratch, command: impl IntoIterator<Item = S>) {
+fn record<S: AsRef<OsStr>>(dir: &Scratch, args: impl IntoIterator<Item = S>) {
     let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
-    prec.args(["record", "-q", "--"])
-        .args(command)
-        .run()
-        .success();
+    prec.args(["record", "-q"]).args(args).run().success();
 }
 
 /// The samples that have a user stack, as perf names them, each with prec's note.

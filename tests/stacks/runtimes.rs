@@ -8,7 +8,7 @@ use prec_testkit::{Go, Need, Run, Sample, Scratch, fixture, require};
 use crate::{Stacks, assert_stacks, record};
 
 /// Builds the Go fixture, and records it stripped. perf names the frames by the full file.
-fn go(dir: &Scratch, flags: &[&str], sources: &[&str], record: &str) -> Stacks {
+fn go(dir: &Scratch, flags: &[&str], sources: &[&str], args: &str) -> Stacks {
     let program = dir.join("tour");
     // Not in the scratch home, so that Go's build cache is used.
     let mut build = Command::new("go");
@@ -16,9 +16,7 @@ fn go(dir: &Scratch, flags: &[&str], sources: &[&str], record: &str) -> Stacks {
     build.args(sources.iter().map(fixture)).run().success();
     let built = std::fs::read(&program).unwrap();
     dir.command("strip").arg(&program).run().success();
-    let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
-    prec.args(["record", "-q"]).args(record.split(' '));
-    prec.run().success();
+    record(dir, args.split(' '));
     std::fs::write(&program, built).unwrap();
     let _ = std::fs::remove_dir_all(dir.home().join(".debug"));
     Stacks::read(dir)
@@ -82,9 +80,7 @@ fn go_skips_no_caller_at_any_instruction_of_a_stack_switch() {
         let dir = Scratch::new();
         let sources = ["stacks/tour.go", "stacks/tour_callers.go"];
         go.build(&dir.join("tour"), &[], &sources);
-        let mut prec = dir.command(env!("CARGO_BIN_EXE_prec"));
-        prec.args("record -q -F 4999 ./tour 300".split(' '));
-        prec.run().success();
+        record(&dir, ["-F", "4999", "./tour", "300"]);
         let found = Stacks::read(&dir).ending_in("systemstack", |it| Some(it));
         let traced = found.iter().filter(|it| it.contains("main.trace"));
         let callers: Vec<_> = traced.flat_map(|it| it.rsplit(';').nth(1)).collect();
